@@ -1,0 +1,54 @@
+"""Measure, explain and improve how neural networks survive hardware faults."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use: importing torch takes seconds, and most commands never need it.
+_HOMES = {
+    "Compact": "training.compact",
+    "Damage": "faults.damage",
+    "EONS": "training.eons.trainer",
+    "Edit": "faults.damage",
+    "Fault": "faults.base",
+    "FixedPoint": "training.fixed_point.trainer",
+    "Group": "faults.sites",
+    "InputError": "support.errors",
+    "Model": "networks.model",
+    "Reservoir": "training.reservoir",
+    "Results": "campaigns.results",
+    "Scan": "campaigns.scan_result",
+    "Slayer": "training.slayer",
+    "Whetstone": "training.whetstone",
+    "compare": "campaigns.compare",
+    "export": "formats.loading",
+    "from_torch": "formats.modules",
+    "load": "formats.loading",
+    "load_data": "data.loading",
+    "load_defects": "formats.defects",
+    "paired": "campaigns.results",
+    "protect": "hardening.protect",
+    "read_results": "campaigns.merge",
+    "repair": "hardening.repair",
+    "replay": "campaigns.replay",
+    "resilience_scorer": "training.scorer",
+    "save": "formats.model_file",
+    "save_defects": "formats.defects",
+    "scan": "campaigns.scan",
+    "sweep": "campaigns.sweep",
+    "under_damage": "training.own_loop",
+    "worst_case": "campaigns.worst_case",
+    "write_report": "report.page",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'unscathed' has no attribute {name!r}")
+    return getattr(import_module(f"unscathed.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

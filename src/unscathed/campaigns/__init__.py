@@ -1,0 +1,1 @@
+"""Sweeps, comparisons and scans; their folders and executors."""

@@ -1,0 +1,1 @@
+"""Built-in sets, tables, arrays and speech, and how they are split."""

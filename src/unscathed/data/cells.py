@@ -1,0 +1,162 @@
+"""A table file as a header and rows of text cells."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from unscathed.support import files, limits
+from unscathed.support.errors import InputError, listing
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
+LABEL_NAMES = frozenset({"label", "labels", "class", "target", "y"})
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_NUMBER = re.compile(r"[+\-−]?(\d[\d.,]*\d|[.,]?\d+|\d+\.)([eE][+-]?\d+)?")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_SAMPLE = 300
+
+Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Cells:
+    """`rows` all have a cell for each of `names`; `lines` gives each row's place in the file."""
+
+    names: list[str]
+    has_header: bool
+    rows: list[list[str]]
+    lines: list[int]
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell.strip()) is not None
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def plain(name: str) -> str:
+    """A column's name as it is matched: whatever its letter case and padding."""
+    return " ".join(name.split()).casefold()
+
+
+def filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _split(text: str, delimiter: str) -> Iterator[Row]:
+    lines = io.StringIO(text, newline=None)
+    source = (line.strip() for line in lines) if delimiter == " " else lines
+    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
+    return ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
+
+
+def _usual_width(rows: list[Row]) -> int:
+    counts = Counter(len(row) for _, row in rows)
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _plausibility(text: str, delimiter: str) -> tuple[bool, float]:
+    """Whether a delimiter cuts most lines alike, and what share of the cells it leaves are numbers."""
+    rows = list(islice(_split(text, delimiter), _SAMPLE))
+    width = _usual_width(rows) if rows else 0
+    if width < 2:
+        return False, 0.0
+    cells = [cell for _, row in rows if len(row) == width for cell in row if cell.strip()]
+    return True, sum(map(is_number, cells)) / len(cells)
+
+
+def text_rows(path: Path) -> list[Row]:
+    """The rows of a delimited text file that are not empty, with their line numbers."""
+    from charset_normalizer import from_bytes
+
+    decoded = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if decoded is None or "\0" in (text := str(decoded)):
+        raise InputError("it is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+    head = text[: 2**18]
+    scores = {delimiter: _plausibility(head, delimiter) for delimiter in "\t;|, "}
+    # Spaces also occur inside cells, so they are the delimiter only where nothing else comes close.
+    scores[" "] = (scores[" "][0], scores[" "][1] - 0.34)
+    return list(_split(text, max(scores, key=lambda delimiter: scores[delimiter])))
+
+
+def _workbook_rows(path: Path) -> list[Row]:
+    from python_calamine import CalamineWorkbook
+
+    if path.suffix.lower() != ".xls":
+        files.check_unpacked_size(path, limits.TEXT_BYTES)
+    book = CalamineWorkbook.from_path(path)
+    sheets = {}
+    for name in book.sheet_names:
+        sheet = book.get_sheet_by_name(name)
+        if sheet.height > 1 and sheet.width > 1:
+            sheets[name] = sheet
+    if len(sheets) > 1:
+        raise InputError(f"it has tables on several sheets ({listing(sheets)}). Save the one you want alone.")
+    rows = [row for sheet in sheets.values() for row in sheet.to_python(skip_empty_area=False)]
+    cells = ([str(v).removesuffix(".0") if isinstance(v, float) else str(v) for v in row] for row in rows)
+    return [(line, row) for line, row in enumerate(cells, 1) if filled(row)]
+
+
+def _find_header(rows: list[Row], width: int, known: set[str]) -> tuple[list[str] | None, int]:
+    """The header, if there is one, and the place of the first row of data. Title rows come before both."""
+    sample = [row for _, row in rows[:_SAMPLE] if len(row) >= width]
+    numeric = [
+        column
+        for column in range(width)
+        if (cells := [row[column] for row in sample[1:] or sample if not is_missing(row[column])])
+        and 2 * sum(map(is_number, cells)) >= len(cells)
+    ]
+    usual = sorted(map(filled, sample))[len(sample) // 2]
+    header = None
+    for place, (_, row) in enumerate(rows[:_SAMPLE]):
+        numbers = sum(is_number(row[c]) for c in numeric if c < len(row))
+        words = sum(not is_number(row[c]) and not is_missing(row[c]) for c in numeric if c < len(row))
+        if header and (numbers > 0 or not numeric or not words):
+            return header, place
+        if 2 * filled(row) <= usual and not (numbers and len(row) >= width):
+            continue
+        unique = [cell for c, cell in enumerate(row[:width]) if sum(r[c] == cell for r in sample) <= 1]
+        counting = [cell for cell in row if cell] == [str(n) for n in range(filled(row))] and width > 3
+        named = any(plain(cell) in known and not is_number(cell) for cell in unique)
+        if words > numbers or named or counting or (not numeric and len(unique) == width):
+            header = row
+        elif len(row) >= width:
+            return header, place
+    return header, len(rows)
+
+
+def read_cells(path: Path, known: set[str]) -> Cells:
+    """Read a text table or a workbook. `known` holds column names that mark a row as the header."""
+    rows = _workbook_rows(path) if path.suffix.lower() in WORKBOOKS else text_rows(path)
+    if not rows:
+        raise InputError("it holds no table.")
+    width = _usual_width(rows[:_SAMPLE])
+    header, start = _find_header(rows, width, known | LABEL_NAMES)
+    rows = rows[start:]
+    if not rows:
+        raise InputError("it has a header but no rows.")
+    if header and len(header) < width:
+        # R leaves the column of row names without a heading; a delimiter may also end each row.
+        padding = [""] * (width - len(header))
+        header = padding + header if rows[0][1][-1].strip() else header + padding
+    width = max(width, len(header or ()))
+    for line, row in rows:
+        if len(row) != width:
+            if filled(row[width:]) or (
+                1 < len(row) < width and filled((header or ["?"] * width)[len(row) :])
+            ):
+                raise InputError(f"line {line} has {len(row)} cells, but the table has {width} columns.")
+            row[:] = (row + [""] * width)[:width]
+    used = [c for c in range(width) if (header and header[c].strip()) or any(r[c].strip() for _, r in rows)]
+    body = [row if len(used) == width else [row[c] for c in used] for _, row in rows]
+    names = [" ".join(header[c].split()) if header else "" for c in used]
+    names = [files.from_cell(name) or f"column {place}" for place, name in enumerate(names, 1)]
+    if twice := [name for name, count in Counter(map(plain, names)).items() if count > 1]:
+        raise InputError(f'two columns are called "{twice[0]}". Rename one.')
+    return Cells(names, header is not None, body, [line for line, _ in rows])

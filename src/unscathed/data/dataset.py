@@ -1,0 +1,134 @@
+"""Rows with labels, and how they are split."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unscathed.data.frames import Frames
+from unscathed.support.errors import InputError, check_count, listing
+from unscathed.support.identity import digest
+
+TEST_SHARE = 0.33
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Rows `X` (an array, a DataFrame or speech frames) and their labels `y`.
+
+    Attributes
+    ----------
+    test_rows
+        The data's own test set, where it comes with one.
+    fold
+        Labels that are scored as another label, or not at all where that is None.
+    target, header
+        For a table: the label column, and all its columns in order.
+    notes
+        What was filled or left out in reading.
+    """
+
+    X: Any
+    y: Any = None
+    name: str = "data"
+    test_rows: np.ndarray | None = None
+    fold: dict[str, str | None] = field(default_factory=dict)
+    target: str | None = None
+    header: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.X) == 0:
+            raise InputError(f"{self.name} has no rows.")
+        if self.y is not None and len(self.y) != len(self.X):
+            raise InputError(f"{self.name} has {len(self.X):,} rows but {len(self.y):,} labels.")
+
+    def __len__(self) -> int:
+        return len(self.X)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same for the same values and labels, whatever file or container held them."""
+        if isinstance(self.X, Frames):
+            parts: list[Any] = [self.X.features, self.X.rows]
+        elif isinstance(self.X, pd.DataFrame):
+            numbers = self.X.select_dtypes(["number", "bool"])
+            parts = [numbers.to_numpy(np.float64, na_value=np.nan)]
+            parts += [self.X[name].fillna("").tolist() for name in self.X if name not in numbers]
+        else:
+            parts = [self.X.astype(np.float64, copy=False) if self.X.ndim == 2 else self.X]
+        return digest(*parts, self.y if self.y is None or self.y.ndim > 1 else label_names(self.y).tolist())
+
+    def split(self, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Training and test rows: the data's own, or those of `train_test_split(test_size=0.33)`."""
+        check_count("the split seed", seed, 0, 2**32 - 1)
+        if self.test_rows is not None:
+            return np.setdiff1d(np.arange(len(self)), self.test_rows), self.test_rows
+        if len(self) < 3:
+            raise InputError(
+                f"{self.name} has {len(self)} rows, too few to split into training and test rows."
+            )
+        # scikit-learn's own shuffle, without the second that importing it takes.
+        order = np.random.RandomState(seed).permutation(len(self))
+        cut = ceil(TEST_SHARE * len(self))
+        return order[cut:], order[:cut]
+
+    def take(self, rows: np.ndarray) -> "Dataset":
+        labels = None if self.y is None else self.y[rows]
+        return Dataset(take(self.X, rows), labels, self.name, fold=self.fold)
+
+    def describe(self) -> str:
+        """One line that says what was read."""
+        parts = [f"{len(self):,} rows", f"{prod(self.X.shape[1:]):,} features"]
+        if self.y is not None:
+            classes = np.unique(self.y)
+            where = f'label "{self.target}"' if self.target else "labels"
+            parts.append(f"{where} with {len(classes)} classes ({listing(classes, 6)})")
+        return f"Read {self.name}: " + "; ".join([", ".join(parts), *self.notes]) + "."
+
+
+def take(X: Any, rows: np.ndarray | slice) -> Any:
+    return X.iloc[rows] if isinstance(X, pd.DataFrame) else X[rows]
+
+
+def as_array(values: Any) -> np.ndarray:
+    """An array from a list, a sparse matrix or a torch tensor."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if "bfloat" in str(values.dtype) else values
+    try:
+        return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
+    except ValueError as error:
+        raise InputError(f"the data is not a rectangular array: {error}") from error
+
+
+def as_rows(X: Any) -> Any:
+    if isinstance(X, pd.DataFrame | Frames):
+        return X
+    rows = as_array(X)
+    if rows.ndim < 2:
+        raise InputError(f"X needs a row a sample, but its shape is {rows.shape}. For one sample, pass [x].")
+    return pd.DataFrame(rows).infer_objects() if rows.dtype.kind in "OUS" and rows.ndim == 2 else rows
+
+
+def as_dataset(X: Any, y: Any = None) -> Dataset:
+    """A Dataset from arrays, tensors, a DataFrame, or a DataLoader of (inputs, labels) batches."""
+    if isinstance(X, Dataset):
+        return X
+    if y is None and hasattr(X, "batch_sampler"):
+        batches = [(as_array(batch[0]), as_array(batch[1])) for batch in X]
+        X, y = (np.concatenate(side) for side in zip(*batches, strict=True))
+    labels = None if y is None else as_array(y)
+    if labels is not None and labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    return Dataset(as_rows(X), labels)
+
+
+def label_names(labels: Any) -> np.ndarray:
+    """Labels as text, so that 1, 1.0 and "1" are one class."""
+    codes, distinct = pd.factorize(np.asarray(labels), use_na_sentinel=False)
+    names = [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in distinct.tolist()]
+    return np.array(names, dtype=object)[codes]

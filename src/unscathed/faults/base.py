@@ -1,0 +1,200 @@
+"""What every fault shares: choosing groups, drawing damages, and being written as text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import numpy as np
+
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.sampling import count_of, part_of, sample, subkey
+from unscathed.faults.sites import Group, Sites
+from unscathed.support.errors import InputError, check_choice, check_number, listing
+from unscathed.support.options import parse_settings
+
+CATALOGUE: dict[str, type["Fault"]] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """A way for hardware to fail. A subclass sets `name` and `kind`, and defines `edit`.
+
+    Attributes
+    ----------
+    count
+        "exact" hits floor or ceil of rate × sites; with "binomial" sites fail independently.
+    window
+        "start:stop" limits the fault to those steps of a spiking network.
+    share
+        This fault's rate as a multiple of the rate swept, for combining faults of unlike rates.
+    """
+
+    name: ClassVar[str]
+    kind: ClassVar[str] = "synapse"
+    needs: ClassVar[str] = "synapses"
+    # False where the rate measures something else than a share of the sites, and all of them are hit.
+    picks_sites: ClassVar[bool] = True
+    default_rates: ClassVar[tuple[float, ...]] = tuple(step / 10 for step in range(10))
+
+    count: str = "exact"
+    window: str | None = None
+    share: float = 1.0
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            CATALOGUE[cls.name] = cls
+
+    def __post_init__(self) -> None:
+        check_choice("count", self.count, ("exact", "binomial"))
+        check_number("share", self.share, 0, float("inf"))
+        self._steps()
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        """What happens to the sites that were hit. `index` holds flat positions, or is a mask."""
+        raise NotImplementedError
+
+    def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
+        """For a scan: one edit of all the sites at `index` for each value that the fault can give them."""
+        edit = self.edit(group, index, 1.0, 0)
+        if edit.operation in ("random", "noise", "drop"):
+            raise self.unscannable(group)
+        return [edit]
+
+    def unscannable(self, group: Group) -> InputError:
+        return InputError(
+            f'fault "{self.name}" has no finite list of single faults in "{group.name}", so it cannot be '
+            "scanned. Sweep it, or scan synapse-dead, weight-stuck, bit-flip or neuron-dead."
+        )
+
+    def fits(self, group: Group) -> bool:
+        return group.kind == self.kind
+
+    def by_default(self, group: Group) -> bool:
+        return group.role == "hidden"
+
+    def size(self, group: Group) -> int:
+        """How many sites this fault sees in a group."""
+        return group.size
+
+    @property
+    def parts(self) -> tuple["Fault", ...]:
+        return (self,)
+
+    def eligible(self, sites: Sites) -> list[Group]:
+        return [g for g in sites if self.fits(g) and (sites.chosen or self.by_default(g))]
+
+    def groups(self, sites: Sites) -> list[Group]:
+        """The groups that this fault hits. Hitting none is an error."""
+        groups = self.eligible(sites)
+        if not groups:
+            raise self._misfit(sites)
+        if self.window and (untimed := [group.name for group in groups if not group.timed]):
+            raise InputError(
+                f"a window needs a network that runs in time steps, and {listing(untimed)} does not. "
+                "Leave the window out."
+            )
+        return groups
+
+    def draw(self, sites: Sites, rate: float, rng: np.random.Generator, n: int = 1) -> list[Damage]:
+        """Draw `n` independent damages. Each uses one number of `rng`, so batches can be cut anywhere."""
+        check_number("a rate", rate, 0, 1)
+        return self.from_keys(sites, float(rate), rng.bit_generator.random_raw(n))
+
+    def from_keys(self, sites: Sites, rate: float, keys: Sequence[Any] | np.ndarray) -> list[Damage]:
+        groups = self.groups(sites)
+        bounds = [0, *accumulate(self.size(group) for group in groups)]
+        rate, window = min(1.0, rate * self.share), self._steps()
+        share_hit = rate if self.picks_sites else float(rate > 0)
+        damages = []
+        for key in keys:
+            hit = sample(key, bounds[-1], share_hit, self.count == "exact")
+            edits, faulted = [], 0
+            for place, group in enumerate(groups):
+                index = part_of(hit, bounds[place], bounds[place + 1])
+                if count := count_of(index):
+                    edit = self.edit(group, index, rate, int(subkey(key, -2 - place)))
+                    edit.window = window
+                    edits.append(edit)
+                    faulted += count
+            damages.append(Damage(tuple(edits), bounds[-1], faulted))
+        return damages
+
+    def single(self, group: Group, index: np.ndarray) -> list[Edit]:
+        """`variants`, within this fault's window."""
+        edits = self.variants(group, index)
+        for edit in edits:
+            edit.window = self._steps()
+        return edits
+
+    def _steps(self) -> tuple[int, int] | None:
+        if self.window is None:
+            return None
+        match = re.fullmatch(r"(\d{1,9}):(\d{1,9})", str(self.window))
+        if not match or int(match[1]) >= int(match[2]):
+            raise InputError(f'write a window as start:stop, such as 10:20, not "{self.window}".')
+        return int(match[1]), int(match[2])
+
+    def _misfit(self, sites: Sites) -> InputError:
+        where = "the selection" if sites.chosen else "this model"
+        message = f'fault "{self.name}" needs {self.needs}, and {where} has none.'
+        if others := [group.name for group in sites if self.fits(group)]:
+            message += f" Select other sites for it with --only: {listing(others)}."
+        return InputError(f"{message}\nFaults that fit it: {listing(fitting(sites), 40)}.")
+
+    def __str__(self) -> str:
+        changed = [
+            f"{field.name}={getattr(self, field.name)}"
+            for field in fields(self)
+            if getattr(self, field.name) != field.default
+        ]
+        return ",".join([self.name, *changed])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Combined(Fault):
+    """Several faults at once, each drawn on its own at the rate swept."""
+
+    members: tuple[Fault, ...]
+
+    @property
+    def parts(self) -> tuple[Fault, ...]:
+        return self.members
+
+    def groups(self, sites: Sites) -> list[Group]:
+        return list(dict.fromkeys(group for member in self.members for group in member.groups(sites)))
+
+    def from_keys(self, sites: Sites, rate: float, keys: Sequence[Any] | np.ndarray) -> list[Damage]:
+        drawn = [
+            member.from_keys(sites, rate, [subkey(key, place) for key in keys])
+            for place, member in enumerate(self.members)
+        ]
+        return [sum(parts, Damage()) for parts in zip(*drawn, strict=True)]
+
+    def __str__(self) -> str:
+        return " & ".join(map(str, self.members))
+
+
+FaultLike = str | Fault | Sequence[str | Fault]
+
+
+def fitting(sites: Sites) -> list[str]:
+    """The names of the faults that fit some of these sites."""
+    return [name for name, kind in CATALOGUE.items() if kind.eligible(kind.__new__(kind), sites)]
+
+
+def as_fault(fault: FaultLike) -> Fault:
+    """A fault from `name[,key=value...]`, from several of those, or as it is."""
+    if isinstance(fault, Fault):
+        return fault
+    if isinstance(fault, str) and "&" not in fault:
+        name, *pairs = (part.strip() for part in fault.split(","))
+        check_choice("fault", name, CATALOGUE)
+        kind = CATALOGUE[name]
+        return kind(**parse_settings(pairs, (field.name for field in fields(kind)), f"setting of {name}"))
+    given = fault.split("&") if isinstance(fault, str) else fault
+    members = tuple(part for each in given for part in as_fault(each).parts)
+    if not members:
+        raise InputError("name at least one fault.")
+    return members[0] if len(members) == 1 else Combined(members=members)

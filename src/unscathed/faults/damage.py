@@ -1,0 +1,108 @@
+"""Damage as plain data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from unscathed.faults.sampling import as_indices
+from unscathed.faults.sites import Sites
+from unscathed.support.errors import InputError, check_choice
+
+BIT_OPERATIONS = ("and", "or", "xor")
+_NEURON_OPERATIONS = ("remove", "set", "random", "drop")
+_VALUE_OPERATIONS = ("set", "add", "scale", "random", "noise", *BIT_OPERATIONS)
+OPERATIONS = ("remove", *_VALUE_OPERATIONS, "drop")
+
+
+@dataclass(slots=True, eq=False)
+class Edit:
+    """One operation on some sites of one group. It acts on whatever they hold when it is applied.
+
+    Attributes
+    ----------
+    index
+        Distinct flat positions in the group, or a mask over it.
+    operation
+        "remove"; "set", "add" or "scale"; "and", "or" or "xor" on the stored bits; "random" for any other
+        value (for a neuron: a new level each sample); "noise" with the operand as its deviation; "drop"
+        to lose each spike with the operand as its probability.
+    operand
+        One number, or one for each site hit.
+    window
+        The steps [start, stop) in which the edit holds; None for all.
+    key
+        Fixes the random operations, site by site.
+    altered
+        How many of the fault's sites change, where that is not the number of values that do.
+    """
+
+    group: str
+    index: np.ndarray
+    operation: str
+    operand: Any = 0.0
+    window: tuple[int, int] | None = None
+    key: int = 0
+    altered: int | None = None
+
+    def holds_at(self, step: int) -> bool:
+        return self.window is None or self.window[0] <= step < self.window[1]
+
+    def narrowed(self, keep: Any, index: np.ndarray | None = None) -> "Edit":
+        """This edit on those of its sites that `keep` picks, optionally renumbered as `index`."""
+        operand = self.operand[keep] if np.ndim(self.operand) else self.operand
+        return replace(self, index=as_indices(self.index)[keep] if index is None else index, operand=operand)
+
+
+@dataclass(slots=True, eq=False)
+class Damage:
+    """What is wrong with one chip: edits in order, hitting `faulted` of `sites` eligible sites."""
+
+    edits: tuple[Edit, ...] = ()
+    sites: int = 0
+    faulted: int = 0
+
+    def __add__(self, other: "Damage") -> "Damage":
+        return Damage(self.edits + other.edits, self.sites + other.sites, self.faulted + other.faulted)
+
+    def by_group(self) -> dict[str, list[Edit]]:
+        """Each group's edits. Removals come last: no later fault brings a dead site back."""
+        groups: dict[str, list[Edit]] = {}
+        for edit in sorted(self.edits, key=_removes) if len(self.edits) > 1 else self.edits:
+            groups.setdefault(edit.group, []).append(edit)
+        return groups
+
+    @property
+    def windowed(self) -> bool:
+        return any(edit.window for edit in self.edits)
+
+    def check(self, sites: Sites) -> None:
+        """Refuse damage that addresses sites which are not there, or asks what they cannot do."""
+        for edit in self.edits:
+            group = sites[edit.group]
+            allowed = _NEURON_OPERATIONS if group.kind == "neuron" else _VALUE_OPERATIONS
+            check_choice(
+                f'operation on "{group.name}"',
+                edit.operation,
+                ("remove", *allowed) if group.kind in ("synapse", "check") else allowed,
+            )
+            index = as_indices(edit.index)
+            if len(index) and not 0 <= index.min() <= index.max() < group.size:
+                raise InputError(
+                    f'the damage names a site outside 0 to {group.size - 1} in "{group.name}". '
+                    "Was it made for another model?"
+                )
+            if edit.window and not group.timed:
+                raise InputError(f'"{group.name}" does not run in time steps, so it takes no window.')
+
+
+def _removes(edit: Edit) -> bool:
+    return edit.operation == "remove"
+
+
+def spans(edits: Iterable[Edit], steps: int) -> list[tuple[int, int]]:
+    """The stretches of steps within which no edit starts or stops."""
+    cuts = {min(step, steps) for edit in edits for step in edit.window or ()}
+    return list(pairwise(sorted({0, steps, *cuts})))

@@ -1,0 +1,176 @@
+"""Applying edits to stored values, for every engine."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numba import njit
+
+from unscathed.faults.damage import BIT_OPERATIONS, Edit
+from unscathed.faults.sampling import as_indices, count_of, keyed, uniform, uniform_table
+from unscathed.faults.sites import Group
+from unscathed.faults.storage import Integer
+from unscathed.support.errors import InputError
+
+_SET, _ADD, _SCALE, _RANDOM, _NOISE = range(5)
+_CODES = {"remove": _SET, "set": _SET, "add": _ADD, "scale": _SCALE, "random": _RANDOM, "noise": _NOISE}
+_BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+_NO_TABLE = np.zeros(1, np.float32)
+
+
+@cache
+def _normal_quantiles() -> np.ndarray:
+    """65,536 equally likely values of a standard normal: a look-up is ten times quicker than a logarithm."""
+    from scipy.special import ndtri
+
+    return ndtri((np.arange(2**16) + 0.5) / 2**16).astype(np.float32)
+
+
+@njit(inline="always")
+def _edited(code: int, old: float, operand: float, site: int, rules: tuple, normal: np.ndarray) -> float:
+    key, whole, low, high = rules
+    if code == _RANDOM:
+        new = low + uniform(key, site) * (high - low)
+        if whole:
+            new = np.floor(new)
+            new = min(new + (new >= old), high)
+        return new
+    if code == _SET:
+        return operand
+    if code == _NOISE:
+        new = old + operand * normal[keyed(key, site) >> np.uint64(48)]
+    else:
+        new = old + operand if code == _ADD else old * operand
+    return min(max(np.rint(new), low), high) if whole else new
+
+
+@njit(inline="always")
+def _mask_loop(
+    code: int, values: np.ndarray, mask: np.ndarray, operand: float, rules: tuple, normal: np.ndarray
+) -> int:
+    altered = 0
+    for site in range(len(mask)):
+        old = values[site]
+        new = values.dtype.type(_edited(code, np.float64(old), operand, site, rules, normal))
+        values[site] = new if mask[site] else old
+        altered += mask[site] & (new != old)
+    return altered
+
+
+@njit(cache=True, nogil=True)
+def _edit_mask(
+    code: int, values: np.ndarray, mask: np.ndarray, operand: float, rules: tuple, normal: np.ndarray
+) -> int:
+    # A constant code in each call gives each loop a body without branches, which vectorises.
+    if code == _SET:
+        return _mask_loop(_SET, values, mask, operand, rules, normal)
+    if code == _RANDOM:
+        return _mask_loop(_RANDOM, values, mask, operand, rules, normal)
+    if code == _NOISE:
+        return _mask_loop(_NOISE, values, mask, operand, rules, normal)
+    return _mask_loop(code, values, mask, operand, rules, normal)
+
+
+@njit(cache=True, nogil=True, boundscheck=True)
+def _edit_indices(
+    code: int, values: np.ndarray, index: np.ndarray, operands: np.ndarray, rules: tuple, normal: np.ndarray
+) -> int:
+    altered = 0
+    for place, site in enumerate(index):
+        old = values[site]
+        operand = operands[min(place, len(operands) - 1)]
+        values[site] = _edited(code, np.float64(old), operand, site, rules, normal)
+        altered += values[site] != old
+    return altered
+
+
+def _edit_bits(values: np.ndarray, edit: Edit, group: Group) -> int:
+    index = as_indices(edit.index)
+    before = group.storage.encode(values[index])
+    after = _BITWISE[edit.operation](before, np.asarray(edit.operand, np.uint64))
+    with np.errstate(invalid="ignore"):
+        values[index] = group.storage.decode(after)
+    return int(np.bitwise_count(before ^ after).sum())
+
+
+def _storable(operand: object, group: Group) -> np.ndarray:
+    value = np.asarray(operand, np.float64)
+    if isinstance(group.storage, Integer):
+        ends = group.storage.decode(np.arange(2, dtype=np.uint64) << np.uint64(group.storage.bits - 1))
+        low = min(group.storage.low, ends[1])
+        return np.clip(np.rint(np.nan_to_num(value)), low, max(group.storage.high, -low - 1))
+    return value
+
+
+def apply_edit(values: np.ndarray, edit: Edit, group: Group) -> int:
+    """Apply one edit to a group's flat `values`, in place. Returns how many values, or bits, changed."""
+    if edit.operation in BIT_OPERATIONS:
+        return _edit_bits(values, edit, group)
+    code, storage = _CODES[edit.operation], group.storage
+    if isinstance(storage, Integer):
+        rules = (np.uint64(edit.key), True, float(storage.low), float(storage.high))
+    else:
+        rules = (np.uint64(edit.key), False, *(group.span if code == _RANDOM else (0.0, 0.0)))
+    normal = _normal_quantiles() if code == _NOISE else _NO_TABLE
+    operand = 0.0 if edit.operation == "remove" else edit.operand
+    if edit.operation == "set":
+        operand = _storable(operand, group)
+    if edit.index.dtype == np.bool_ and (isinstance(operand, float) or np.ndim(operand) == 0):
+        if len(edit.index) != len(values):
+            raise InputError(f'a mask of {len(edit.index)} sites does not fit "{group.name}".')
+        altered = _edit_mask(code, values, edit.index, float(operand), rules, normal)
+    else:
+        operands = np.atleast_1d(np.asarray(operand, np.float64))
+        altered = _edit_indices(code, values, as_indices(edit.index), operands, rules, normal)
+    return altered if edit.altered is None else edit.altered
+
+
+def damaged(group: Group, edits: Sequence[Edit]) -> np.ndarray:
+    """A flat copy of a group's values with the edits applied."""
+    values = group.flat.copy()
+    for edit in edits:
+        apply_edit(values, edit, group)
+    return values
+
+
+def count_altered(group: Group, edits: Sequence[Edit]) -> int:
+    """How many sites the edits change. A faulted neuron always counts."""
+    if group.kind == "neuron":
+        return sum(count_of(edit.index) for edit in edits)
+    values = group.flat.copy()
+    return sum(apply_edit(values, edit, group) for edit in edits)
+
+
+class WorkingCopy:
+    """One reusable copy of a group's values, so that sparse damage costs time in proportion to its size."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.values = group.flat.copy()
+        self._touched: list[np.ndarray] = []
+
+    def damage(self, edits: Sequence[Edit]) -> int:
+        """Undo the last damage and apply this one. Returns how many sites changed."""
+        clean = self.group.flat
+        if any(index.dtype == np.bool_ for index in self._touched):
+            np.copyto(self.values, clean)
+        else:
+            for index in self._touched:
+                self.values[index] = clean[index]
+        self._touched = [edit.index for edit in edits]
+        return sum(apply_edit(self.values, edit, self.group) for edit in edits)
+
+
+def forced_outputs(edit: Edit, group: Group, samples: np.ndarray) -> np.ndarray:
+    """What the neurons under a "remove", "set" or "random" edit output, shape (1 or samples, neurons)."""
+    index = as_indices(edit.index)
+    if edit.operation == "random":
+        return level_at(uniform_table(np.uint64(edit.key), samples, index), group, index)
+    level = 0.0 if edit.operation == "remove" else _storable(edit.operand, group)
+    return np.broadcast_to(level, (1, len(index)))
+
+
+def level_at(share: np.ndarray, group: Group, index: np.ndarray) -> np.ndarray:
+    """Turn uniform numbers in [0, 1) into uniform output levels of the neurons at `index`."""
+    top = group.flat[index]
+    return np.floor(share * (top + 1.0)) if isinstance(group.storage, Integer) else share * top

@@ -1,0 +1,111 @@
+"""Faults of neurons and of their spikes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unscathed.faults.base import Fault
+from unscathed.faults.damage import Edit
+from unscathed.faults.editing import level_at
+from unscathed.faults.sampling import as_indices, uniform_at
+from unscathed.faults.sites import Group
+from unscathed.faults.storage import Integer
+from unscathed.support.errors import check_choice, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class _NeuronFault(Fault):
+    kind = "neuron"
+    needs = "hidden neurons"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuronDead(_NeuronFault):
+    """The neuron outputs 0."""
+
+    name = "neuron-dead"
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        return Edit(group.name, index, "remove")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuronSaturated(_NeuronFault):
+    """The neuron outputs its maximum; a spiking neuron fires at every step."""
+
+    name = "neuron-saturated"
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        index = as_indices(index)
+        return Edit(group.name, index, "set", group.flat[index])
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuronRandom(_NeuronFault):
+    """The neuron outputs a uniform level, drawn anew `per` "sample" or once per "trial"."""
+
+    name = "neuron-random"
+    per: str = "sample"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("value of per", self.per, ("sample", "trial"))
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        if self.per == "sample":
+            return Edit(group.name, index, "random", key=key)
+        index = as_indices(index)
+        return Edit(group.name, index, "set", level_at(uniform_at(key, index), group, index))
+
+    def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
+        if not isinstance(group.storage, Integer):
+            raise self.unscannable(group)
+        return [Edit(group.name, index, "set", float(level)) for level in range(group.storage.high + 1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ParameterShift(Fault):
+    factor: float = 1.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("factor", self.factor, 0, 1_000_000)
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        return Edit(group.name, index, "scale", float(self.factor))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThresholdShift(_ParameterShift):
+    """The neuron's threshold is multiplied by `factor`."""
+
+    name = "threshold-shift"
+    kind = "threshold"
+    needs = "hidden spiking neurons"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeakShift(_ParameterShift):
+    """The parameter that sets the neuron's leak (τ in NIR, β in snnTorch) is multiplied by `factor`."""
+
+    name = "leak-shift"
+    kind = "leak"
+    needs = "hidden spiking neurons with a gradual leak"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpikeDrop(_NeuronFault):
+    """Each spike of every neuron is lost with the rate as its probability."""
+
+    name = "spike-drop"
+    needs = "spiking neurons"
+    picks_sites = False
+
+    def fits(self, group: Group) -> bool:
+        return super().fits(group) and group.spiking
+
+    def by_default(self, group: Group) -> bool:
+        return True
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        return Edit(group.name, index, "drop", rate, key=key)

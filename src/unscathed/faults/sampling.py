@@ -1,0 +1,136 @@
+"""Which sites a fault hits. Everything here is a pure function of a 64-bit key, callable from Numba."""
+
+import numpy as np
+from numba import njit
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# Above this rate a mask is quicker to draw and to apply than a list of indices.
+_DENSE_RATE = 0.02
+_ALWAYS_DENSE = 512
+
+
+@njit(cache=True, nogil=True, inline="always")
+def keyed(key: np.uint64, counter: int) -> np.uint64:
+    """The `counter`-th 64 random bits of the stream `key` (SplitMix64)."""
+    bits = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * _GOLDEN
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@njit(cache=True, nogil=True, inline="always")
+def uniform(key: np.uint64, counter: int) -> float:
+    """The `counter`-th number in [0, 1) of the stream `key`."""
+    return float(np.int64(keyed(key, counter) >> np.uint64(11))) * 2.0**-53
+
+
+def subkey(key: int, counter: int) -> np.uint64:
+    return np.uint64(keyed(np.uint64(key), counter))
+
+
+@njit(cache=True, nogil=True)
+def uniform_table(key: np.uint64, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Numbers in [0, 1), shape (rows, columns), each fixed by the key, its row's id and its column's."""
+    table = np.empty((len(rows), len(columns)))
+    for row in range(len(rows)):
+        row_key = keyed(key, rows[row])
+        for column in range(len(columns)):
+            table[row, column] = uniform(row_key, columns[column])
+    return table
+
+
+def uniform_at(key: int, index: np.ndarray) -> np.ndarray:
+    """One number in [0, 1) for each site in `index`."""
+    return uniform_table(np.uint64(key), np.zeros(1, np.int64), index)[0]
+
+
+@njit(cache=True, nogil=True)
+def exact_count(key: np.uint64, size: int, rate: float) -> int:
+    """floor or ceil of rate × size, with that product as the mean."""
+    return min(size, int(np.floor(rate * size + uniform(key, 0))))
+
+
+@njit(cache=True, nogil=True)
+def fill_mask(mask: np.ndarray, key: np.uint64, rate: float, exact: bool) -> int:
+    """Mark each site with probability `rate`, or an exact share of them. Returns how many are marked."""
+    size = len(mask)
+    half = size // 2
+    coins, cut, low = keyed(key, 1), np.uint64(rate * 2.0**32), np.uint64(2**32 - 1)
+    front, back = mask[:half], mask[half:]
+    for site in range(half):
+        bits = keyed(coins, site)
+        front[site] = (bits & low) < cut
+        back[site] = (bits >> np.uint64(32)) < cut
+    if size % 2:
+        mask[size - 1] = (keyed(coins, half) & low) < cut
+    marked = 0
+    for site in range(size):
+        marked += mask[site]
+    # Toggling uniformly chosen sites keeps every subset of the final size equally likely.
+    wanted = exact_count(key, size, rate) if exact else marked
+    picks, tries = keyed(key, 2), 0
+    while marked != wanted:
+        site = int(uniform(picks, tries) * size)
+        tries += 1
+        if mask[site] == (marked > wanted):
+            mask[site] = marked < wanted
+            marked += 1 if marked < wanted else -1
+    return marked
+
+
+@njit(cache=True, nogil=True)
+def _independent(key: np.uint64, size: int, rate: float) -> np.ndarray:
+    """Sites that fail independently, ascending, found by drawing the gaps between them."""
+    found = np.empty(int(rate * size + 4 * np.sqrt(rate * size)) + 16, np.int64)
+    scale = 1.0 / np.log1p(-rate)
+    count, site = 0, -1.0
+    while True:
+        site += 1.0 + np.floor(np.log(1.0 - uniform(key, count)) * scale)
+        if site >= size:
+            return found[:count]
+        if count == len(found):
+            found = np.concatenate((found, found))
+        found[count] = int(site)
+        count += 1
+
+
+@njit(cache=True, nogil=True)
+def _exactly(key: np.uint64, size: int, rate: float) -> np.ndarray:
+    """An exact share of the sites, ascending: draw a few too many, then thin them."""
+    wanted = exact_count(key, size, rate)
+    found, attempt = np.empty(0, np.int64), 0
+    while len(found) < wanted:
+        attempt += 1
+        found = _independent(keyed(key, 2 * attempt), size, (wanted + 2 * np.sqrt(wanted)) / size)
+    thinning, kept = keyed(key, 1), 0
+    for place in range(len(found)):
+        if uniform(thinning, place) * (len(found) - place) < wanted - kept:
+            found[kept] = found[place]
+            kept += 1
+    return found[:kept]
+
+
+def sample(key: np.uint64, size: int, rate: float, exact: bool) -> np.ndarray:
+    """Distinct sites out of `size`: ascending indices where they are few, otherwise a mask."""
+    if rate == 0:
+        return np.empty(0, np.int64)
+    if rate < _DENSE_RATE and size > _ALWAYS_DENSE:
+        return (_exactly if exact else _independent)(key, size, rate)
+    mask = np.empty(size, np.bool_)
+    fill_mask(mask, key, rate, exact)
+    return mask
+
+
+def as_indices(index: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(index) if index.dtype == np.bool_ else index
+
+
+def count_of(index: np.ndarray) -> int:
+    return int(np.count_nonzero(index)) if index.dtype == np.bool_ else len(index)
+
+
+def part_of(index: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """The sites from `start` to `stop`, numbered from `start`."""
+    if index.dtype == np.bool_:
+        return index[start:stop]
+    return index[index.searchsorted(start) : index.searchsorted(stop)] - start

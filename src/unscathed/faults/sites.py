@@ -1,0 +1,106 @@
+"""The places in a network where a fault can strike."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from unscathed.faults.storage import Storage
+from unscathed.support.errors import InputError, listing, unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A named array of sites of one kind.
+
+    Attributes
+    ----------
+    kind
+        "synapse", "delay", "neuron", "threshold", "leak", or "check" for error-correcting bits.
+    values
+        What the sites store. A neuron stores nothing; it has its highest output here.
+    role
+        "hidden" for what faults hit by default; "input", "output" or "bias" for what must be selected.
+    spiking, timed
+        Whether these neurons emit spikes, and whether damage here can be limited to a window of steps.
+    grid
+        For synapses that are not a dense array: the target and the source neuron of each.
+    """
+
+    name: str
+    kind: str
+    values: np.ndarray
+    storage: Storage
+    role: str = "hidden"
+    spiking: bool = False
+    timed: bool = False
+    grid: tuple[np.ndarray, np.ndarray] | None = None
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def size(self) -> int:
+        return self.values.size
+
+    @cached_property
+    def flat(self) -> np.ndarray:
+        return np.ascontiguousarray(self.values).reshape(-1)
+
+    @cached_property
+    def span(self) -> tuple[float, float]:
+        """The lowest and the highest value in the group."""
+        return float(self.flat.min()), float(self.flat.max())
+
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """The target and the source neuron of each synapse. A dense array's first axis is its targets."""
+        if self.grid is not None:
+            return self.grid
+        return np.divmod(np.arange(self.size), prod(self.shape[1:]))
+
+    def matches(self, pattern: str) -> bool:
+        """A pattern names a group, or the layer that owns it. Only the former selects a bias."""
+        name = self.name.partition("#")[0]
+        names = [name] if self.role == "bias" else [name, name.rpartition(".")[0]]
+        return any(each == pattern or fnmatchcase(each, pattern) for each in names)
+
+
+class Sites:
+    """A network's groups, in order. `chosen` tells that the user selected them."""
+
+    def __init__(self, groups: Iterable[Group], *, chosen: bool = False) -> None:
+        self._groups = {group.name: group for group in groups if group.size}
+        self.chosen = chosen
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups.values())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._groups
+
+    def __getitem__(self, name: str) -> Group:
+        if name not in self._groups:
+            raise unknown("group", name, self._groups)
+        return self._groups[name]
+
+    def __repr__(self) -> str:
+        return f"Sites({listing(f'{group.name}: {group.size}' for group in self)})"
+
+    def select(self, only: str | Sequence[str] | None) -> "Sites":
+        """The groups that match any of the glob patterns in `only`; all of them for none."""
+        if not only:
+            return self
+        patterns = [only] if isinstance(only, str) else only
+        for pattern in patterns:
+            if not any(group.matches(pattern) for group in self):
+                raise InputError(f'"{pattern}" selects nothing. The groups are: {listing(self._groups)}.')
+        return Sites((g for g in self if any(map(g.matches, patterns))), chosen=True)
+
+    def synapses(self) -> list[Group]:
+        return [group for group in self if group.kind == "synapse" and group.role != "bias"]

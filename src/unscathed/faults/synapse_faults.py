@@ -1,0 +1,170 @@
+"""Faults of whole synapses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unscathed.faults.base import Fault
+from unscathed.faults.damage import Edit
+from unscathed.faults.sampling import as_indices, uniform_at
+from unscathed.faults.sites import Group
+from unscathed.faults.storage import Integer
+from unscathed.support.errors import InputError, check_count
+
+_MOST_SCANNED_VALUES = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class SynapseDead(Fault):
+    """The synapse is removed: it carries no event and weighs 0."""
+
+    name = "synapse-dead"
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        return Edit(group.name, index, "remove")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightRandom(Fault):
+    """The weight takes any other storable value; a float, any value in its group's range."""
+
+    name = "weight-random"
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        return Edit(group.name, index, "random", key=key)
+
+    def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
+        storage = group.storage
+        if not isinstance(storage, Integer) or storage.high - storage.low > _MOST_SCANNED_VALUES:
+            raise self.unscannable(group)
+        old = group.flat[index]
+        return [Edit(group.name, index, "set", v + (v >= old)) for v in range(storage.low, storage.high)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightStuck(Fault):
+    """The weight sticks at its group's "low" or "high" value, at "either" with even odds, or at a number."""
+
+    name = "weight-stuck"
+    at: str | float = "either"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.at not in ("low", "high", "either") and not isinstance(self.at, int | float):
+            raise InputError(f'weight-stuck takes at=low, at=high, at=either or a number, not "{self.at}".')
+
+    def _levels(self, group: Group) -> list[float]:
+        if isinstance(self.at, str):
+            low, high = group.span
+            return {"low": [low], "high": [high], "either": [low, high]}[self.at]
+        storage = group.storage
+        if isinstance(storage, Integer) and not (storage.low <= self.at <= storage.high and self.at % 1 == 0):
+            raise InputError(
+                f'"{group.name}" stores whole numbers from {storage.low} to {storage.high}, '
+                f"so it cannot stick at {self.at}."
+            )
+        return [float(self.at)]
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        levels = self._levels(group)
+        if len(levels) == 1:
+            return Edit(group.name, index, "set", levels[0])
+        index = as_indices(index)
+        return Edit(group.name, index, "set", np.take(levels, uniform_at(key, index) < 0.5))
+
+    def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
+        return [Edit(group.name, index, "set", level) for level in self._levels(group)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightNoise(Fault):
+    """Gaussian noise on every weight. The rate is its deviation over the group's largest magnitude."""
+
+    name = "weight-noise"
+    picks_sites = False
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        return Edit(group.name, index, "noise", rate * max(map(abs, group.span)), key=key)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelayShift(Fault):
+    """The delay is one step shorter or longer. At an end of its range it moves inward."""
+
+    name = "delay-shift"
+    kind = "delay"
+    needs = "synapses with delays"
+
+    def fits(self, group: Group) -> bool:
+        return super().fits(group) and isinstance(group.storage, Integer)
+
+    def _shift(self, group: Group, index: np.ndarray, later: np.ndarray | bool) -> Edit:
+        assert isinstance(group.storage, Integer)
+        old = group.flat[index]
+        later = (later | (old <= group.storage.low)) & (old < group.storage.high)
+        return Edit(group.name, index, "add", np.where(later, 1.0, -1.0))
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        index = as_indices(index)
+        return self._shift(group, index, uniform_at(key, index) < 0.5)
+
+    def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
+        return [self._shift(group, index, later) for later in (False, True)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LineDead(Fault):
+    """Every synapse on one line of a `tile` × `tile` crossbar is dead. Only lines in use are sites."""
+
+    needs = "a matrix of synapses"
+    tile: int = 128
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("tile", self.tile)
+
+    def fits(self, group: Group) -> bool:
+        return super().fits(group) and (group.grid is not None or group.values.ndim > 1)
+
+    def along_and_across(self, targets: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        raise NotImplementedError
+
+    def _lines(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
+        """Each synapse's line, and whether each line holds a weight other than 0."""
+        if (self.name, self.tile) not in group.memo:
+            along, across = self.along_and_across(*group.ends())
+            line = np.unique(across * (along.max() + 1) + along // self.tile, return_inverse=True)[1]
+            group.memo[self.name, self.tile] = line.astype(np.int32), np.bincount(line, group.flat != 0) > 0
+        return group.memo[self.name, self.tile]
+
+    def size(self, group: Group) -> int:
+        return len(self._lines(group)[1])
+
+    def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
+        line, loaded = self._lines(group)
+        dead = np.zeros(len(loaded), np.bool_)
+        dead[index] = True
+        return Edit(group.name, dead.take(line), "remove", altered=int(np.count_nonzero(dead & loaded)))
+
+    def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
+        raise self.unscannable(group)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowDead(_LineDead):
+    """A row, which carries one source neuron's signal into a tile, is dead."""
+
+    name = "row-dead"
+
+    def along_and_across(self, targets: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return targets, sources
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnDead(_LineDead):
+    """A column, which collects a tile's sum for one target neuron, is dead."""
+
+    name = "column-dead"
+
+    def along_and_across(self, targets: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return sources, targets

@@ -1,0 +1,1 @@
+"""Files in and out: model files, TENNLab JSON, NIR and defect maps."""

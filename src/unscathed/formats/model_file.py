@@ -1,0 +1,83 @@
+"""The model file: arrays in safetensors, and what they mean as JSON in its header."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import safe_open
+
+from unscathed.formats.records import check_version, from_record, surroundings, to_record
+from unscathed.networks.model import Model
+from unscathed.support import files
+from unscathed.support.errors import InputError
+from unscathed.support.identity import digest
+
+VERSION = 1
+KEY = "unscathed"
+
+
+def is_foreign(model: Model) -> bool:
+    """Whether the network is a user's own module, whose code no file of ours can hold."""
+    return type(model.network).__name__ == "ModuleNetwork"
+
+
+def header(content: dict[str, Any]) -> dict[str, str]:
+    return {KEY: json.dumps({"version": VERSION, **content})}
+
+
+def to_bytes(model: Model) -> bytes:
+    if is_foreign(model):
+        from unscathed.formats.modules import weights_to_bytes
+
+        return weights_to_bytes(model)
+    arrays: dict[str, np.ndarray] = {}
+    record = to_record(model, arrays)
+    return safetensors.numpy.save(arrays, header({"model": record, "checksum": _checksum(record, arrays)}))
+
+
+def save(model: Model, path: str | Path) -> None:
+    """Write a model file. For a user's own module it holds tensors only, which `weights=` loads."""
+    if not isinstance(model, Model):
+        raise InputError(
+            f"only a model can be saved, not a {type(model).__name__}. A trainer's is its model_."
+        )
+    files.write(path, to_bytes(model))
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Our part of a safetensors file's header; empty for a file that something else wrote."""
+    with safe_open(path, "numpy") as file:
+        content = json.loads((file.metadata() or {}).get(KEY, "{}"))
+    if content:
+        check_version(content.get("version"), VERSION, "model file")
+    return content
+
+
+def read_model(path: Path) -> Model:
+    content = read_header(path)
+    if "model" not in content:
+        raise InputError(
+            "it holds tensors but no model. Name the module as file.py:function, and this file in --weights."
+        )
+    arrays = safetensors.numpy.load_file(path)
+    if content["checksum"] != _checksum(content["model"], arrays):
+        raise InputError("its content does not match its checksum, so the file is damaged.")
+    model = from_record(content["model"], arrays)
+    if not isinstance(model, Model):
+        raise InputError("it holds no model.")
+    return model
+
+
+def _checksum(record: Any, arrays: dict[str, np.ndarray]) -> str:
+    return digest(record, *(arrays[name] for name in sorted(arrays)))
+
+
+def fingerprint(model: Model) -> str:
+    """The same for models that compute the same from the same numbers."""
+    arrays: dict[str, np.ndarray] = {}
+    if is_foreign(model):
+        network: Any = model.network
+        return digest(_checksum(surroundings(model, arrays), arrays), network.fingerprint())
+    return _checksum(to_record(model, arrays), arrays)

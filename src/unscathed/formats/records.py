@@ -1,0 +1,92 @@
+"""A model's parts as JSON and named arrays, and back. Only the classes listed here can be rebuilt."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from unscathed.support.errors import InputError, check_choice
+
+# A stored name must keep its meaning and its fields for as long as the format's version stands.
+_CLASSES = {
+    "Model": "networks.model",
+    "Origin": "networks.model",
+    "Columns": "networks.encoders",
+    "Standardiser": "networks.encoders",
+    "SpikeEncoder": "networks.encoders",
+    "Votes": "networks.decoders",
+    "Readout": "networks.decoders",
+    "Protection": "faults.protection",
+    "Processor": "networks.event.processor",
+    "EventNetwork": "networks.event.network",
+    "FixedNetwork": "networks.fixed.network",
+    "DenseNetwork": "networks.torch.dense",
+    "SlayerNetwork": "networks.torch.slayer",
+    "SpikeResponse": "networks.torch.slayer",
+    "NirNetwork": "networks.torch.nir_graph",
+    "NirNode": "networks.torch.nir_nodes",
+    "NirRules": "networks.torch.nir_nodes",
+}
+
+
+def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "model") -> Any:
+    """Arrays go into `arrays` under their path or, without it, into the record itself."""
+    if is_dataclass(value):
+        check_choice("part of a model", type(value).__name__, _CLASSES)
+        parts = {f.name: to_record(getattr(value, f.name), arrays, f"{path}.{f.name}") for f in fields(value)}
+        return {"class": type(value).__name__, "fields": parts}
+    if isinstance(value, np.ndarray):
+        if arrays is None:
+            return {"values": value.tolist(), "dtype": value.dtype.name}
+        arrays[path] = np.array(value, order="C")
+        return {"array": path}
+    if isinstance(value, dict):
+        return {"pairs": [[key, to_record(each, arrays, f"{path}.{key}")] for key, each in value.items()]}
+    if isinstance(value, tuple | list):
+        return [to_record(each, arrays, f"{path}.{place}") for place, each in enumerate(value)]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def from_record(record: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    match record:
+        case {"class": str(name), "fields": dict(parts)}:
+            check_choice("part of a model", name, _CLASSES)
+            kind = getattr(import_module(f"unscathed.{_CLASSES[name]}"), name)
+            return kind(**{key: from_record(each, arrays) for key, each in parts.items()})
+        case {"array": str(path)}:
+            return arrays[path]
+        case {"values": values, "dtype": str(dtype)} if dtype.rstrip("0123456789") in (
+            "int",
+            "uint",
+            "float",
+            "bool",
+        ):
+            return np.array(values, dtype)
+        case {"pairs": list(pairs)}:
+            return {key: from_record(each, arrays) for key, each in pairs}
+        case list():
+            return tuple(from_record(each, arrays) for each in record)
+        case dict():
+            raise InputError(f"it holds a part that is not known: {sorted(record)}.")
+    return record
+
+
+def surroundings(model: Any, arrays: dict[str, np.ndarray] | None = None) -> dict[str, Any]:
+    """Everything of a model but its network, for formats that store the network their own way."""
+    names = [field.name for field in fields(model) if field.name != "network"]
+    return {name: to_record(getattr(model, name), arrays, f"model.{name}") for name in names}
+
+
+def from_surroundings(
+    record: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None
+) -> dict[str, Any]:
+    return {name: from_record(each, arrays or {}) for name, each in record.items()}
+
+
+def check_version(found: Any, known: int, what: str) -> None:
+    if not isinstance(found, int) or not 1 <= found <= known:
+        raise InputError(
+            f"it is a {what} of format version {found}, and this release reads versions up to {known}. Upgrade unscathed."
+        )

@@ -1,0 +1,1 @@
+"""Protection and repair of trained models."""

@@ -1,0 +1,1 @@
+"""Models, and the three engines that evaluate their networks."""

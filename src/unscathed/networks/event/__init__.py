@@ -1,0 +1,1 @@
+"""The event engine: sparse recurrent networks with delays, under RISP's rules."""

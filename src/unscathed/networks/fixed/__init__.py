@@ -1,0 +1,1 @@
+"""The fixed engine: integer feed-forward networks."""

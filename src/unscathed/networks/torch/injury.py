@@ -1,0 +1,66 @@
+"""Damage on tensors. Gradients flow through it, so evaluation and training share it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from unscathed.faults.damage import Edit
+from unscathed.faults.editing import forced_outputs
+from unscathed.faults.sampling import as_indices, subkey, uniform_table
+from unscathed.faults.sites import Group
+
+
+def injure_outputs(
+    outputs: torch.Tensor, group: Group, edits: Sequence[Edit], samples: np.ndarray, step: int = 0
+) -> torch.Tensor:
+    """Neuron edits on `outputs[sample, ..., neuron]` at one step. `samples` are the rows' places in the data."""
+    for edit in edits:
+        if not edit.holds_at(step):
+            continue
+        index = as_indices(edit.index)
+        columns = torch.from_numpy(index).to(outputs.device)
+        spread = (-1, *[1] * (outputs.ndim - 2), len(index))
+        if edit.operation == "drop":
+            kept = uniform_table(subkey(edit.key, step), samples, index) >= edit.operand
+            values = outputs[..., columns] * torch.from_numpy(kept).to(outputs).view(spread)
+        else:
+            values = torch.tensor(forced_outputs(edit, group, samples)).to(outputs).view(spread)
+        outputs = outputs.clone()
+        outputs[..., columns] = values
+    return outputs
+
+
+class _Substitute(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, master: torch.Tensor, used: torch.Tensor, slope: torch.Tensor | None
+    ) -> torch.Tensor:
+        context.slope, context.shape = slope, master.shape
+        return used.view_as(used)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return (
+            (gradient if context.slope is None else gradient * context.slope).sum_to_size(context.shape),
+            None,
+            None,
+        )
+
+
+def substitute(master: torch.Tensor, used: torch.Tensor, slope: torch.Tensor | None = None) -> torch.Tensor:
+    """`used` in the forward pass, with its gradient times `slope` going to `master`. It may stack several."""
+    return _Substitute.apply(master, used, slope)
+
+
+def slope_under(size: int, edits: Sequence[Edit]) -> np.ndarray:
+    """1 where a damaged value still follows its master, 0 where it is removed, set or random."""
+    follows = np.ones(size, np.bool_)
+    for edit in edits:
+        if edit.operation in ("remove", "set", "random"):
+            if edit.index.dtype == np.bool_:
+                follows &= ~edit.index
+            else:
+                follows[edit.index] = False
+    return follows

@@ -1,0 +1,1 @@
+"""The two papers as study files, with their tables and figures."""

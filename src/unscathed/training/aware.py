@@ -1,0 +1,42 @@
+"""The fault that a network is trained against."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unscathed.faults.base import Fault, as_fault
+from unscathed.faults.damage import Damage
+from unscathed.faults.sites import Sites
+from unscathed.support.errors import InputError, check_number
+
+DEFAULT_RATE = 0.3
+
+
+@dataclass(frozen=True)
+class Aware:
+    fault: Fault
+    rate: float
+
+    @classmethod
+    def parse(cls, text: "str | Aware") -> "Aware":
+        """From `fault:rate`, such as "synapse-dead:0.3"."""
+        if isinstance(text, Aware):
+            return text
+        fault, _, written = str(text).rpartition(":")
+        try:
+            rate = float(written)
+        except ValueError:
+            raise InputError(f'write aware as FAULT:RATE, such as synapse-dead:0.3, not "{text}".') from None
+        check_number("the rate to train against", rate, 0, 1)
+        return cls(as_fault(fault or "synapse-dead"), rate)
+
+    def draw(self, sites: Sites, rng: np.random.Generator, n: int = 1) -> list[Damage]:
+        return self.fault.draw(sites, self.rate, rng, n)
+
+    def draw_around(self, sites: Sites, rng: np.random.Generator, n: int = 1) -> list[Damage]:
+        """Damages at rates from 0 to twice ours, so that the network stays good on a sound chip too."""
+        rates = rng.uniform(0, min(2 * self.rate, (1 + self.rate) / 2), n)
+        return [self.fault.draw(sites, rate, rng)[0] for rate in rates]
+
+    def __str__(self) -> str:
+        return f"{self.fault}:{self.rate:g}"

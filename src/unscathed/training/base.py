@@ -1,0 +1,119 @@
+"""What every trainer shares: scikit-learn's contract, and the way from raw rows to a model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from unscathed.data.dataset import as_dataset
+from unscathed.networks.decoders import Decoder, Votes
+from unscathed.networks.encoders import Columns, Encoder
+from unscathed.networks.model import Model, check_finite
+from unscathed.networks.network import Network
+from unscathed.support import limits
+from unscathed.support.devices import check_device
+from unscathed.support.errors import InputError, check_count
+from unscathed.training.aware import Aware
+from unscathed.training.journal import Journal
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What to learn: finite numeric rows `X` (an array, or lazy speech frames) and classes `y` from 0."""
+
+    X: Any
+    y: np.ndarray
+    classes: int
+    aware: Aware | None
+    journal: Journal
+
+
+class Learned(NamedTuple):
+    encoder: Encoder
+    network: Network
+    decoder: Decoder = Votes()
+
+
+class Trainer(ClassifierMixin, BaseEstimator):
+    """A subclass stores its settings, `aware` and `random_state` among them, and defines `learn`.
+
+    Attributes
+    ----------
+    model_
+        The trained model.
+    """
+
+    method: ClassVar[str]
+    aware: str | None
+    random_state: Any
+
+    def check(self) -> None:
+        """Refuse settings that cannot be trained with. Subclasses add their own."""
+        check_device(getattr(self, "device", "cpu"))
+        if self.aware is not None:
+            Aware.parse(self.aware)
+        if self.random_state is not None and not isinstance(self.random_state, np.random.RandomState):
+            check_count("random_state", self.random_state, 0)
+
+    def learn(self, lesson: Lesson) -> Learned:
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any, *, checkpoints: str | Path | None = None) -> Self:
+        """Train on rows `X`, shape (samples, features), and labels `y`.
+
+        Text columns are one-hot encoded and gaps filled. Long training saves its state in the folder
+        `checkpoints`, if given, and goes on from what it finds there.
+        """
+        self.check()
+        data = as_dataset(X, y)
+        self.classes_, codes = _classes(data.y)
+        rows, columns = data.X, None
+        if isinstance(rows, np.ndarray) and rows.ndim == 2 and np.isnan(rows).any():
+            rows = pd.DataFrame(rows)
+        if isinstance(rows, pd.DataFrame):
+            columns = Columns.fit(rows)
+            rows = columns(rows)
+        self.n_features_in_ = int(np.prod(data.X.shape[1:]))
+        check_count("the number of features", self.n_features_in_)
+        check_finite(rows)
+        rows = rows.reshape(len(rows), -1) if isinstance(rows, np.ndarray) else rows
+
+        seed = self.random_state
+        if seed is None or isinstance(seed, np.random.RandomState):
+            seed = check_random_state(seed).randint(2**31)
+        journal = Journal(int(seed), Path(checkpoints) if checkpoints else None)
+        aware = None if self.aware is None else Aware.parse(self.aware)
+        encoder, network, decoder = self.learn(Lesson(rows, codes, len(self.classes_), aware, journal))
+        name = self.method + ("+aware" if aware else "")
+        self.model_ = Model(network, name, tuple(self.classes_.tolist()), columns, encoder, decoder)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.model_.predict(X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+def _classes(y: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    if y is None or y.ndim != 1 or pd.isna(y).any():
+        raise InputError("training needs one label for each row, and none may be missing.")
+    classes, codes = np.unique(y, return_inverse=True)
+    if len(classes) < 2:
+        raise InputError(
+            f'training needs at least two classes, but the training rows hold one class, "{classes[0]}".'
+        )
+    if y.dtype.kind == "f" and np.any(classes % 1) and len(classes) > min(20, len(y) // 4):
+        raise InputError(
+            f"the labels are continuous ({len(classes):,} values in {len(y):,} rows), not classes."
+        )
+    limits.check_limit("the number of classes", len(classes), limits.CLASSES)
+    return classes, codes

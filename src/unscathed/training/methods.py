@@ -1,0 +1,50 @@
+"""The methods by name."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unscathed.data.dataset import Dataset, take
+from unscathed.networks.model import Model, Origin
+from unscathed.support.errors import check_choice
+
+if TYPE_CHECKING:
+    from unscathed.training.base import Trainer
+
+METHODS = {
+    "eons": "eons.trainer:EONS",
+    "reservoir": "reservoir:Reservoir",
+    "whetstone": "whetstone:Whetstone",
+    "slayer": "slayer:Slayer",
+    "fixed-point": "fixed_point.trainer:FixedPoint",
+    "compact": "compact:Compact",
+}
+
+
+def trainer_for(method: str, settings: Mapping[str, Any] | None = None) -> "Trainer":
+    """A method's trainer with checked settings."""
+    check_choice("method", method, METHODS)
+    module, name = METHODS[method].split(":")
+    trainer = getattr(import_module(f"unscathed.training.{module}"), name)()
+    for setting in settings or {}:
+        check_choice(f"setting of {method}", setting, trainer.get_params())
+    trainer.set_params(**(settings or {})).check()
+    return trainer
+
+
+def remembering(model: Model, data: Dataset, split_seed: int) -> Model:
+    """The model, knowing which rows of the data it has not seen."""
+    origin = Origin(
+        data.name, data.fingerprint, data.split(split_seed)[1], split_seed, data.target, data.header
+    )
+    return replace(model, origin=origin, fold=data.fold or model.fold)
+
+
+def train(trainer: "Trainer", data: Dataset, split_seed: int = 0, checkpoints: Path | None = None) -> Model:
+    """Train on the training rows of a split."""
+    rows = data.split(split_seed)[0]
+    return remembering(
+        trainer.fit(take(data.X, rows), data.y[rows], checkpoints=checkpoints).model_, data, split_seed
+    )
