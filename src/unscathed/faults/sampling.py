@@ -63,7 +63,13 @@ def fill_mask(mask: np.ndarray, key: np.uint64, rate: float, exact: bool) -> int
         back[site] = (bits >> np.uint64(32)) < cut
     if size % 2:
         mask[size - 1] = (keyed(coins, half) & low) < cut
-    marked = 0
+    return settle_count(mask, key, rate, exact)
+
+
+@njit(cache=True, nogil=True)
+def settle_count(mask: np.ndarray, key: np.uint64, rate: float, exact: bool) -> int:
+    """Bring independent marks to an exact share of the sites, if asked to. Returns how many are marked."""
+    size, marked = len(mask), 0
     for site in range(size):
         marked += mask[site]
     # Toggling uniformly chosen sites keeps every subset of the final size equally likely.

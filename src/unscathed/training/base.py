@@ -32,6 +32,11 @@ class Lesson:
     aware: Aware | None
     journal: Journal
 
+    def shuffled(self, most: int) -> tuple[Any, np.ndarray]:
+        """At most so many of the rows and their classes, in a random order."""
+        rows = self.journal.rng("rows").permutation(len(self.y))[:most]
+        return self.X[rows], self.y[rows]
+
 
 class Learned(NamedTuple):
     encoder: Encoder

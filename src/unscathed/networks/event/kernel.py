@@ -66,17 +66,18 @@ def _reach(marked: np.ndarray, tails: np.ndarray, heads: np.ndarray, usable: np.
 def wire(layout: tuple, values: tuple, effects: np.ndarray, whole: int, like: np.ndarray) -> tuple:
     """Build a plan, with numbers of the type of `like`.
 
-    `layout` is (sources, targets, leaky, inputs, outputs, floor, lag) and `values` is (weights, delays,
-    alive, thresholds). `effects` is empty or has an entry a neuron. A `whole` above 0 keeps every neuron, in
-    a ring for delays up to `whole`, so that state fits the plan under any damage.
+    `layout` is (sources, targets, leaky, channels, outputs, floor, lag), where a neuron's input channel is -1
+    for none, and `values` is (weights, delays, alive, thresholds). `effects` is empty or has an entry a
+    neuron. A `whole` above 0 keeps every neuron, in a ring for delays up to `whole`, so that state fits the
+    plan under any damage.
     """
-    sources, targets, leaky, inputs, outputs, floor, lag = layout
+    sources, targets, leaky, channels, outputs, floor, lag = layout
     weights, delays, alive, thresholds = values
     neurons, synapses = len(thresholds), len(sources)
     kept, usable = np.full(neurons, whole > 0), alive.copy()
     if whole == 0:
-        for neuron in inputs:
-            kept[neuron] = True
+        for neuron in range(neurons):
+            kept[neuron] = channels[neuron] >= 0
         for neuron in range(len(effects)):
             kept[neuron] |= effects[neuron].force > SILENT
         for synapse in range(synapses):
@@ -121,12 +122,10 @@ def wire(layout: tuple, values: tuple, effects: np.ndarray, whole: int, like: np
             faulty = len(effects) > 0 and (effects[neuron].force != HEALTHY or effects[neuron].drop > 0)
             # Charge is below a positive threshold until an event comes, unless it is carried over.
             needs_event = whole > 0 or thresholds[neuron] <= 0
-            table[at + _NEURON], table[at + _STOP], table[at + _CHANNEL] = neuron, place[row[neuron] + 1], -1
+            table[at + _NEURON], table[at + _STOP] = neuron, place[row[neuron] + 1]
+            table[at + _CHANNEL] = channels[neuron]
             table[at + _FLAGS] = _LEAKY * leaky[neuron] + _NEEDS_EVENT * needs_event + _FAULTY * faulty
             numbers[1 + row[neuron]] = thresholds[neuron]
-    for channel, neuron in enumerate(inputs):
-        if kept[neuron]:
-            table[_HEAD + _ROW * row[neuron] + _CHANNEL] = channel
     for channel, neuron in enumerate(outputs):
         table[_HEAD + _ROW * cells + channel] = row[neuron]
     for synapse in range(synapses):

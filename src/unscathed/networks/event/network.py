@@ -248,7 +248,9 @@ class EventNetwork(Network):
     def _layout(self) -> tuple:
         processor, order = self.processor, self._order
         leaky = {"none": False, "all": True}.get(processor.leak_mode, self.leaky) | np.zeros_like(self.leaky)
-        ends = (self.inputs.copy(), self.outputs.copy())
+        channels = np.full(len(leaky), -1, np.int32)
+        channels[self.inputs] = np.arange(len(self.inputs))
+        ends = (channels, self.outputs.copy())
         rules = (float(processor.min_potential), int(processor.fire_like_ravens))
         return (self.sources[order], self.targets[order], leaky, *ends, *rules)
 

@@ -1,0 +1,1 @@
+"""EONS: evolving the structure and the parameters of an event network."""

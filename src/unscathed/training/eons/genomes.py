@@ -1,0 +1,74 @@
+"""A population of networks as arrays of fixed capacity, which compiled code can breed and score."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from unscathed.networks.event.network import EventNetwork
+from unscathed.networks.event.processor import Processor
+
+# RISP-127's range for weights, thresholds and the floor.
+TOP = 127
+SOURCE, TARGET, WEIGHT, DELAY = range(4)
+
+
+class Frame(NamedTuple):
+    """What all genomes share. Neurons are numbered inputs first, then outputs, then room for hidden ones."""
+
+    inputs: int
+    outputs: int
+    hidden: int
+    synapses: int
+    max_delay: int
+
+
+class Genomes(NamedTuple):
+    """A row a network.
+
+    Attributes
+    ----------
+    thresholds
+        Shape (networks, neurons). A hidden neuron that is not there has 0.
+    synapses, sizes
+        Shape (networks, capacity, 4): source, target, weight and delay; and how many of them are in use.
+    floors
+        The network's own parameter, `min_potential`.
+    """
+
+    thresholds: np.ndarray
+    synapses: np.ndarray
+    sizes: np.ndarray
+    floors: np.ndarray
+
+
+def blank(frame: Frame, networks: int) -> Genomes:
+    neurons = frame.inputs + frame.outputs + frame.hidden
+    shapes = ((networks, neurons), (networks, frame.synapses, 4), (networks,), (networks,))
+    return Genomes(*(np.zeros(shape, np.int32) for shape in shapes))
+
+
+@njit(cache=True, nogil=True)
+def count_hidden(frame: Frame, thresholds: np.ndarray) -> int:
+    count = 0
+    for neuron in range(frame.inputs + frame.outputs, len(thresholds)):
+        count += thresholds[neuron] > 0
+    return count
+
+
+def as_network(frame: Frame, genomes: Genomes, member: int, steps: int) -> EventNetwork:
+    present = genomes.thresholds[member] > 0
+    number = np.cumsum(present) - 1
+    sources, targets, weights, delays = genomes.synapses[member, : genomes.sizes[member]].T
+    return EventNetwork(
+        thresholds=genomes.thresholds[member, present],
+        leaky=np.zeros(number[-1] + 1),
+        sources=number[sources],
+        targets=number[targets],
+        weights=weights,
+        delays=delays,
+        inputs=np.arange(frame.inputs),
+        outputs=frame.inputs + np.arange(frame.outputs),
+        processor=Processor(min_potential=int(genomes.floors[member])),
+        steps=steps,
+    )

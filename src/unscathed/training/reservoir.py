@@ -1,0 +1,172 @@
+"""A random recurrent network whose spike counts feed a linear classifier."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+
+from unscathed.networks.decoders import Readout
+from unscathed.networks.encoders import SpikeEncoder
+from unscathed.networks.event.network import EventNetwork
+from unscathed.support import limits
+from unscathed.support.errors import check_choice, check_count, check_number
+from unscathed.training.base import Learned, Lesson, Trainer
+
+PENALTY = 0.03
+_MOST_ROWS = 2**16
+# Each damaged copy is run on a sample of the rows where all of them together would be more than this.
+_MOST_DAMAGED_ROWS = 2**17
+# The share of the ring over which the odds of a synapse fall by a factor of e.
+_REACH = 0.03
+
+
+def _nearby_pairs(
+    rng: np.random.Generator, sources: int, targets: int, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Distinct pairs between two layers that are spread round one ring, the near ones more likely."""
+    count = min(count, sources * targets)
+    band = min(targets, 4 * count // sources + 8)
+    place = (np.arange(sources)[:, None] + 0.5) / sources * targets
+    near = np.floor(place).astype(np.int64) + np.arange(band) - band // 2
+    # The largest sums of log odds and Gumbel noise are a weighted draw without replacement.
+    merit = rng.gumbel(size=near.shape) - ((near + 0.5 - place) / (targets * _REACH)) ** 2
+    chosen = np.sort(np.argsort(-merit, axis=None)[:count])
+    return chosen // band, near.ravel()[chosen] % targets
+
+
+def random_reservoir(
+    rng: np.random.Generator, inputs: int, hidden: int, outputs: int, synapses: int, steps: int
+) -> EventNetwork:
+    """Two fifths of the synapses come from the inputs, one fifth is recurrent, and the rest reach the outputs.
+
+    As in a liquid state machine, synapses are mostly short, so that outputs differ in what they respond to.
+    """
+    neurons, forward = inputs + hidden + outputs, 2 * synapses // 5
+    first, middle, last = np.split(np.arange(neurons), [inputs, inputs + hidden])
+    layers = (
+        (first, middle, forward, (32, 128), 0.0),
+        (middle, middle, synapses - 2 * forward, (16, 65), 0.4),
+        (middle, last, forward, (16, 65), 0.0),
+    )
+    parts = []
+    for tails, heads, count, magnitudes, inhibitory in layers:
+        sources, targets = _nearby_pairs(rng, len(tails), len(heads), count)
+        signs = np.where(rng.random(len(sources)) < inhibitory, -1, 1)
+        parts.append((tails[sources], heads[targets], signs * rng.integers(*magnitudes, len(sources))))
+    sources, targets, weights = np.concatenate(parts, axis=1)
+    thresholds, delays = rng.integers(64, 128, neurons), rng.integers(1, 16, len(weights))
+    return EventNetwork(
+        thresholds, np.zeros(neurons), sources, targets, weights, delays, first, last, steps=steps
+    )
+
+
+def fit_readout(
+    counts: np.ndarray,
+    y: np.ndarray,
+    classes: int,
+    penalty: float = PENALTY,
+    emphasis: np.ndarray | None = None,
+) -> Readout:
+    """Logistic regression on `counts[sample, output]`. A class that `y` lacks is never the answer."""
+    present = np.unique(y)
+    weights, bias = np.zeros((classes, counts.shape[1])), np.full(classes, -1e9)
+    bias[present] = 0
+    if len(present) > 1:
+        mean = np.average(counts, axis=0, weights=emphasis)
+        # Half a spike keeps an output that hardly ever fires from being blown up.
+        scale = np.sqrt(np.average((counts - mean) ** 2, axis=0, weights=emphasis)) + 0.5
+        solver = "newton-cholesky" if len(present) * counts.shape[1] <= 500 else "lbfgs"
+        with warnings.catch_warnings():
+            # Outputs that move together make the solver complain, and the penalty settles them all the same.
+            warnings.simplefilter("ignore")
+            fitted = LogisticRegression(C=1 / penalty, solver=solver, tol=1e-3, max_iter=300)
+            fitted.fit((counts - mean) / scale, y, emphasis)
+        # For two classes there is one row, which scores the second against the first.
+        scored = present[-len(fitted.coef_) :]
+        weights[scored] = fitted.coef_ / scale
+        bias[scored] = fitted.intercept_ - weights[scored] @ mean
+    return Readout(weights, bias)
+
+
+class Reservoir(Trainer):
+    """A random RISP-127 network, of which only the linear readout is trained.
+
+    Parameters
+    ----------
+    hidden, outputs, synapses, steps
+        The size of the reservoir, and how long it runs each sample.
+    spikes, gap, ranges, complement
+        The encoder: the most spikes an input, the steps between them, the overlapping ramps a feature, and
+        whether each ramp has a falling twin.
+    penalty
+        The strength of the readout's L2 penalty.
+    aware
+        A fault to train against, as "fault:rate". The readout is then fitted on damaged reservoirs too.
+    omega, copies
+        With `aware`: the sound reservoir's share of the fit, and how many damaged ones share the rest.
+    """
+
+    method = "reservoir"
+
+    def __init__(
+        self,
+        *,
+        hidden: int = 100,
+        outputs: int = 20,
+        synapses: int = 500,
+        steps: int = 1000,
+        spikes: int = 10,
+        gap: int = 5,
+        ranges: int = 1,
+        complement: bool = False,
+        penalty: float = PENALTY,
+        aware: str | None = None,
+        omega: float = 0.85,
+        copies: int = 100,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden = hidden
+        self.outputs = outputs
+        self.synapses = synapses
+        self.steps = steps
+        self.spikes = spikes
+        self.gap = gap
+        self.ranges = ranges
+        self.complement = complement
+        self.penalty = penalty
+        self.aware = aware
+        self.omega = omega
+        self.copies = copies
+        self.random_state = random_state
+
+    def check(self) -> None:
+        super().check()
+        check_choice("value of complement", self.complement, (True, False))
+        check_count("synapses", self.synapses, 3, limits.SYNAPSES)
+        most = {"hidden": limits.NEURONS, "outputs": 10_000, "steps": limits.STEPS, "copies": 10_000}
+        for name, high in (most | {"spikes": 255, "gap": 1000, "ranges": 64}).items():
+            check_count(name, getattr(self, name), 1, high)
+        check_number("penalty", self.penalty, 1e-9, 1e9)
+        check_number("omega", self.omega, 0, 1)
+
+    def learn(self, lesson: Lesson) -> Learned:
+        encoder = SpikeEncoder.fit(
+            lesson.X, spikes=self.spikes, gap=self.gap, ranges=self.ranges, complement=self.complement
+        )
+        sizes = (encoder.width, self.hidden, self.outputs, self.synapses, self.steps)
+        network = random_reservoir(lesson.journal.rng("wiring"), *map(int, sizes))
+        X, y = lesson.shuffled(_MOST_ROWS)
+        spikes = encoder(X)
+        counts, emphasis = network.respond(network.prepare(spikes)), None
+        if lesson.aware:
+            rng, rows = lesson.journal.rng("damage"), len(y)
+            each = min(rows, _MOST_DAMAGED_ROWS // self.copies)
+            picks = np.arange(self.copies * each).reshape(self.copies, each) % rows
+            damages = lesson.aware.draw(network.sites, rng, self.copies)
+            hurt = [
+                network.respond(network.prepare(spikes[p]), d) for p, d in zip(picks, damages, strict=True)
+            ]
+            counts, y = np.concatenate([counts, *hurt]), np.concatenate([y, y[picks.ravel()]])
+            emphasis = np.repeat([self.omega, (1 - self.omega) * rows / picks.size], [rows, picks.size])
+        return Learned(encoder, network, fit_readout(counts, y, lesson.classes, self.penalty, emphasis))
