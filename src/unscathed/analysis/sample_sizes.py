@@ -1,0 +1,25 @@
+"""How many trials or faults a wanted precision takes."""
+
+import numpy as np
+from scipy import special
+
+from unscathed.analysis.intervals import TAIL
+
+_Z = float(special.ndtri(1 - TAIL))
+
+
+def faults_for_margin(population: int, margin: float) -> int:
+    """Faults to sample for a share within ±`margin` at 95% (Leveugle et al., DATE 2009)."""
+    return max(1, round(population / (1 + margin**2 * (population - 1) / (_Z**2 * 0.25))))
+
+
+def trials_for_precision(pilot: np.ndarray, precision: float) -> int:
+    """Trials after which a bounded interval should reach no further than `precision` from the mean.
+
+    The pilot's trials must not be counted among them: then the interval is valid whatever the pilot showed.
+    """
+    # The pilot's deviation is itself uncertain, so it is taken a fifth larger.
+    spread = _Z * 1.2 * pilot.std()
+    unseen = -np.log(TAIL) * max(pilot.mean(), 1 - pilot.mean(), 0.5)
+    # Solves spread / √n + unseen / n = precision.
+    return int(np.ceil(((spread + np.sqrt(spread**2 + 4 * precision * unseen)) / (2 * precision)) ** 2))

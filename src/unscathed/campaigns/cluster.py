@@ -1,0 +1,78 @@
+"""Running tasks on a Dask cluster."""
+
+import pickle
+import threading
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+from unscathed.campaigns.executors import Work
+from unscathed.support import threads
+from unscathed.support.errors import InputError, import_extra
+
+distributed = import_extra("distributed", "cluster")
+_IN_FLIGHT = 1024
+
+
+class _Shared(distributed.WorkerPlugin):  # type: ignore[name-defined]
+    """What all tasks share. Dask sends a plugin once to each worker, also to those that join later."""
+
+    def __init__(self, shared: Any) -> None:
+        self.pickled = distributed.protocol.pickle.dumps(shared)
+
+    def setup(self, worker: Any) -> None:
+        self.copies = threading.local()
+
+
+def _in_worker(task: Any, work: Work, name: str) -> Any:
+    plugin = distributed.get_worker().plugins[name]
+    # A copy for each thread, since a module runs one trial at a time.
+    if not hasattr(plugin.copies, "shared"):
+        plugin.copies.shared = pickle.loads(plugin.pickled)
+    with threads.limited(1):
+        return work(plugin.copies.shared, task.content)
+
+
+class _Opaque:
+    """Keeps Dask from looking inside a task for keys and futures."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+class _Cluster:
+    def __init__(self, client: Any, name: str) -> None:
+        self._client, self._name = client, name
+
+    def map(self, work: Work, tasks: Iterable[Any]) -> Iterator[Any]:
+        futures = (
+            self._client.submit(_in_worker, _Opaque(task), work, self._name, pure=False) for task in tasks
+        )
+        running = distributed.as_completed(list(islice(futures, _IN_FLIGHT)), with_results=True)
+        for future, result in running:
+            if future.cancelled():
+                raise ConnectionError("the Dask scheduler dropped a task")
+            running.update(list(islice(futures, 1)))
+            future.release()
+            yield result
+
+
+@contextmanager
+def connect(address: str, shared: Any) -> Iterator[_Cluster]:
+    try:
+        client = distributed.Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"no Dask scheduler answers at {address}: {error}. Start one with `dask scheduler`."
+        ) from error
+    name = f"unscathed-{uuid.uuid4().hex}"
+    with client:
+        client.register_plugin(_Shared(shared), name=name)
+        try:
+            yield _Cluster(client, name)
+        finally:
+            # Tidying up must not hide why the campaign stopped, nor wait for a worker that has died.
+            with suppress(Exception):
+                client.sync(client.scheduler.unregister_worker_plugin, name=name, callback_timeout=0.5)

@@ -1,0 +1,256 @@
+"""Train several networks with each method, and sweep them all."""
+
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from unscathed.campaigns.executors import Execution, Executor
+from unscathed.campaigns.folder import claimed, new_run, write_run
+from unscathed.campaigns.results import Results, finish, ledgers
+from unscathed.campaigns.tables import Ledger
+from unscathed.campaigns.trials import (
+    Piece,
+    Protocol,
+    Subject,
+    finished,
+    network_row,
+    patterns,
+    piece_size,
+    trial_work,
+)
+from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.faults.base import FaultLike
+from unscathed.faults.bit_faults import BitFault
+from unscathed.formats.loading import load
+from unscathed.formats.model_file import save
+from unscathed.networks.bench import Bench
+from unscathed.networks.model import Model
+from unscathed.support import files, limits
+from unscathed.support.errors import InputError, check_choice, check_count, check_number
+from unscathed.support.identity import digest, stream
+from unscathed.support.progress import advance
+from unscathed.training.aware import DEFAULT_RATE
+from unscathed.training.methods import METHODS, train, trainer_for
+
+DEFAULT_METHODS = ("eons", "eons+aware", "reservoir", "whetstone", "slayer")
+_AWARE_BIT_RATE = 0.01
+_PIECES_A_TASK = 20
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Every network to train: `entries` gives each label its method and settings."""
+
+    data: dict[str, Dataset]
+    entries: dict[str, tuple[str, dict[str, Any]]]
+    protocol: Protocol
+    splits: tuple[int, ...] = (0,)
+    device: str = "cpu"
+    out: Path | None = None
+    _benches: dict[Subject, Bench] = field(default_factory=dict)
+
+    def path(self, part: str, subject: Subject) -> Path | None:
+        name = files.slug(f"{subject.data[:30]}-{subject.method[:30]}-{subject.split}-{subject.network}")
+        return self.out and self.out / part / (f"{name}.safetensors" if part == "models" else name)
+
+    def bench(self, subject: Subject, model: Model) -> Bench:
+        """The last one is kept, since a large network's tasks come in a row."""
+        if (bench := self._benches.get(subject)) is None:
+            data = self.data[subject.data]
+            bench = Bench(model, data.take(data.split(subject.split)[1]), device=self.device)
+            self._benches.clear()
+            self._benches[subject] = bench
+        return bench
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_benches": {}}
+
+
+def compare(
+    X: Any,
+    y: Any = None,
+    *,
+    methods: Sequence[str] = DEFAULT_METHODS,
+    networks: int = 5,
+    settings: Mapping[str, Any] | None = None,
+    aware_rate: float | None = None,
+    fault: FaultLike = "synapse-dead",
+    rates: Sequence[float] | None = None,
+    trials: int = 20,
+    seed: int = 0,
+    split_seed: int | Sequence[int] = 0,
+    only: str | Sequence[str] | None = None,
+    out: str | Path | None = None,
+    jobs: int | None = None,
+    device: str = "cpu",
+    scheduler: str | None = None,
+    shard: str | None = None,
+) -> Results:
+    """Train `networks` networks with each method on each split, and sweep each on its test rows.
+
+    Parameters
+    ----------
+    methods
+        Names of methods. One with "+aware" is trained against `fault` at `aware_rate`, which is 0.3 by
+        default and 0.01 for bit faults.
+    settings
+        For the trainers: "eons.generations" is for one method, "steps" for all that have it.
+
+    The other parameters are those of `sweep`.
+    """
+    protocol = Protocol.of(fault, rates, seed, only)
+    if aware_rate is None:
+        aware_rate = (
+            _AWARE_BIT_RATE if any(isinstance(p, BitFault) for p in protocol.fault.parts) else DEFAULT_RATE
+        )
+    check_number("the rate to train against", aware_rate, 0, 1)
+    data = as_dataset(X, y)
+    splits = tuple(dict.fromkeys(split_seed if isinstance(split_seed, Sequence) else [split_seed]))
+    entries = _entries(
+        [methods] if isinstance(methods, str) else methods, settings or {}, f"{protocol.fault}:{aware_rate:g}"
+    )
+    contest = Contest(
+        {data.name: data}, entries, protocol, splits, device, Path(out).resolve() if out else None
+    )
+    return hold(contest, networks, trials, Execution(jobs, device, scheduler, shard))
+
+
+def _entries(
+    labels: Sequence[str], settings: Mapping[str, Any], aware: str
+) -> dict[str, tuple[str, dict[str, Any]]]:
+    entries, known = {}, set()
+    for label in labels:
+        check_choice("method", label, [*METHODS, *(f"{method}+aware" for method in METHODS)])
+        method = label.removesuffix("+aware")
+        names = sorted(set(trainer_for(method).get_params()) - {"random_state", "aware", "device"})
+        keys = {prefix + name: name for prefix in ("", f"{method}.", f"{label}.") for name in names}
+        chosen = {name: settings[key] for key, name in keys.items() if key in settings}
+        entries[label] = method, chosen | ({"aware": aware} if label != method else {})
+        known |= keys.keys()
+    for key in settings:
+        check_choice("setting", key, sorted(known))
+    return entries
+
+
+def hold(
+    contest: Contest, networks: int, trials: int, execution: Execution, command: str = "compare"
+) -> Results:
+    """Train and sweep whatever of a contest its folder lacks."""
+    check_count("networks", networks, 1, limits.TRIALS)
+    if not contest.entries or not contest.splits:
+        raise InputError("name at least one method and one split seed.")
+    protocol = contest.protocol
+    protocol.check_trials(trials, networks * len(contest.splits) * len(contest.entries) * len(contest.data))
+    methods = {}
+    for label, (method, given) in contest.entries.items():
+        chosen = trainer_for(method, given).get_params()
+        methods[label] = {
+            "method": method,
+            **{k: v for k, v in chosen.items() if k not in ("random_state", "device")},
+        }
+    test_rows = {
+        name: len(data.split(split)[1]) for name, data in contest.data.items() for split in contest.splits
+    }
+    settings = {
+        "command": command,
+        "data": {name: data.fingerprint for name, data in contest.data.items()},
+        "methods": methods,
+        "splits": contest.splits,
+        **protocol.settings,
+        "shard": execution.share,
+    }
+    rows = ", ".join(f"{count:,} test rows of {name}" for name, count in test_rows.items())
+    everyone = (
+        (Subject(data, split, label, network), network + sum(places))
+        for network in range(networks)
+        for data, split, label, places in _crossed(contest)
+    )
+    subjects = [subject for subject, number in everyone if execution.owns(number)]
+
+    with claimed(
+        contest.out, new_run(settings, {"rows": rows, "threads": 1, "device": contest.device})
+    ) as run:
+        for name, count in (("trials", trials), ("networks", networks)):
+            run["notes"][name] = max(count, run["notes"].get(name, 0))
+        if contest.out:
+            write_run(contest.out, run)
+        trial_table, network_table = ledgers(contest.out)
+        done = finished(trial_table.table())
+        recorded = set(network_table.table()[list(Subject._fields)].itertuples(index=False, name=None))
+        open_ = [s for s in subjects if s not in recorded or any(protocol.pieces(s, trials, trials, done))]
+        if open_:
+            with execution.executor(contest, "processes") as executor:
+                models = _train_all(contest, open_, recorded, network_table, executor)
+                tasks = []
+                for subject in open_:
+                    size = piece_size(trial_work(models[subject].network, test_rows[subject.data]))
+                    pieces = [piece for _, piece in protocol.pieces(subject, trials, size, done)]
+                    mark = digest(settings["data"][subject.data], methods[subject.method])
+                    for start in range(0, len(pieces), _PIECES_A_TASK):
+                        tasks.append((subject, models[subject], pieces[start : start + _PIECES_A_TASK], mark))
+                total, count = sum(piece.new for task in tasks for piece in task[2]), 0
+                for lines in executor.map(_sweep, tasks):
+                    trial_table.append(lines)
+                    advance("Trials", count := count + lines.count("\n"), total)
+        if contest.out:
+            shutil.rmtree(contest.out / "checkpoints", ignore_errors=True)
+        return finish(trial_table, network_table, run)
+
+
+def _crossed(contest: Contest) -> Iterator[tuple[str, int, str, tuple[int, int, int]]]:
+    for first, data in enumerate(contest.data):
+        for second, split in enumerate(contest.splits):
+            for third, label in enumerate(contest.entries):
+                yield data, split, label, (first, second, third)
+
+
+def _train_all(
+    contest: Contest, subjects: list[Subject], recorded: set[tuple], table: Ledger, executor: Executor
+) -> dict[Subject, Model]:
+    paths = {subject: contest.path("models", subject) for subject in subjects}
+    models = {subject: load(path) for subject, path in paths.items() if path and path.exists()}
+    tasks = [(s, models.get(s)) for s in subjects if s not in models or s not in recorded]
+    advance("Training", 0, len(tasks))
+    for number, (subject, model, row) in enumerate(executor.map(_train, tasks), 1):
+        if subject not in models and (path := paths[subject]):
+            save(model, path)
+        if subject not in recorded:
+            table.append(row)
+        models[subject] = model
+        advance("Training", number, len(tasks))
+    return models
+
+
+def _train(contest: Contest, task: tuple[Subject, Model | None]) -> tuple[Subject, Model, str]:
+    subject, model = task
+    protocol, seconds = contest.protocol, float("nan")
+    try:
+        if model is None:
+            trainer = trainer_for(*contest.entries[subject.method])
+            # The label is left out, so that a method and its +aware twin start alike.
+            trainer.random_state = int(
+                stream(protocol.seed, "train", subject.split, subject.network).integers(2**31)
+            )
+            if "device" in trainer.get_params():
+                trainer.set_params(device=contest.device)
+            # A cluster's worker can keep checkpoints only where it sees the result folder.
+            checkpoints = (
+                contest.path("checkpoints", subject) if contest.out and contest.out.is_dir() else None
+            )
+            began = time.perf_counter()
+            model = train(trainer, contest.data[subject.data], subject.split, checkpoints)
+            seconds = time.perf_counter() - began
+        bench = contest.bench(subject, model)
+        protocol.fault.groups(bench.sites(protocol.fault, patterns(protocol.selections[0])))
+    except InputError as error:
+        raise InputError(f"{subject.method} on {subject.data}: {error}") from error
+    return subject, model, network_row(bench, subject, seconds)
+
+
+def _sweep(contest: Contest, task: tuple[Subject, Model, list[Piece], str]) -> str:
+    subject, model, pieces, mark = task
+    bench = contest.bench(subject, model)
+    return "".join(contest.protocol.run(bench, subject, piece, mark) for piece in pieces)

@@ -1,0 +1,284 @@
+"""The effect of every single fault."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from unscathed.analysis.sample_sizes import faults_for_margin
+from unscathed.campaigns.executors import Execution
+from unscathed.campaigns.folder import claimed, new_run
+from unscathed.campaigns.rows import rows_to_score
+from unscathed.campaigns.scan_result import CRITICAL, GroupScan, Scan, most_critical, read_scan
+from unscathed.campaigns.sweep import Benches
+from unscathed.campaigns.trials import selection
+from unscathed.data.dataset import as_dataset
+from unscathed.faults.base import Fault, FaultLike, as_fault
+from unscathed.faults.bit_faults import BitFault
+from unscathed.faults.damage import Edit
+from unscathed.faults.editing import damaged, forced_outputs
+from unscathed.faults.sites import Group
+from unscathed.formats.model_file import fingerprint
+from unscathed.networks.bench import Bench
+from unscathed.networks.event.network import EventNetwork
+from unscathed.networks.model import Model
+from unscathed.support import files, threads
+from unscathed.support.errors import InputError, check_count, check_number
+from unscathed.support.identity import stream
+from unscathed.support.progress import advance, log
+
+_BLOCK_SECONDS = 1.0
+_LARGEST_BLOCK = 2**19
+_LONG_SECONDS = 30
+
+
+class Block(NamedTuple):
+    """Some sites of a group, under one variant of the fault or, for None, under all."""
+
+    group: str
+    sites: np.ndarray
+    variant: int | None = None
+
+
+Part = tuple[str, np.ndarray, np.ndarray, np.ndarray]
+
+
+def scan(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    fault: FaultLike = "synapse-dead",
+    only: str | Sequence[str] | None = None,
+    margin: float | None = None,
+    seed: int = 0,
+    out: str | Path | None = None,
+    jobs: int | None = None,
+    device: str = "cpu",
+    scheduler: str | None = None,
+    shard: str | None = None,
+) -> Scan:
+    """For every site, and every value that the fault can give it, count the predictions that change.
+
+    Parameters
+    ----------
+    margin
+        Sample each group's faults instead, enough for its critical share to be within ± this much.
+
+    The other parameters are those of `sweep`.
+    """
+    fault, execution, data = one_fault(fault), Execution(jobs, device, scheduler, shard), as_dataset(X, y)
+    check_count("seed", seed, 0)
+    if margin is not None:
+        check_number("margin", margin, 1e-5, 0.5)
+    scored, words = rows_to_score(model, data)
+    benches = Benches({"": model}, scored, device)
+    with threads.limited(threads.count_jobs(jobs)):
+        bench = benches[""]
+        groups = fault.groups(bench.logical_sites(fault).select(only))
+        shapes = {group.name: (*group.shape, len(fault.single(group, np.arange(1)))) for group in groups}
+        settings = {
+            "command": "scan",
+            "data": {data.name: data.fingerprint},
+            "methods": {model.method: {"fingerprint": fingerprint(model), **model.network.settings}},
+            **{
+                "fault": str(fault),
+                "only": [selection(only)],
+                "margin": margin,
+                "seed": seed,
+                "shard": execution.share,
+            },
+        }
+        notes = {"rows": words, "samples": len(bench), "accuracy": bench.clean_score, "device": device}
+        with claimed(out, new_run(settings, notes | {"off_chip": model.off_chip})) as run:
+            if out and Path(out, "scan.npz").exists():
+                return read_scan([Path(out)], run)
+            with _kept(Path(out, "checkpoints") if out else None) as parts:
+                blocks = [
+                    block
+                    for place, (name, shape) in enumerate(shapes.items())
+                    for block in _to_do(name, shape, margin, stream(seed, "scan", place), execution, parts)
+                ]
+                _work_through(blocks, shapes, (fault, benches), execution, parts)
+            found = _assemble(bench, fault, groups, shapes, parts, run)
+            if out:
+                found.write(Path(out))
+                shutil.rmtree(Path(out, "checkpoints"), ignore_errors=True)
+            return found
+
+
+def one_fault(fault: FaultLike) -> Fault:
+    if len((fault := as_fault(fault)).parts) > 1:
+        raise InputError("a scan tries one fault at a time. Scan each of these on its own.")
+    return fault
+
+
+class _Parts(list[Part]):
+    """Finished blocks, which are also written to `folder` every few seconds."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder, self.saved_at = folder, time.monotonic()
+        for path in sorted(folder.glob("*.npz")) if folder else ():
+            with np.load(path, allow_pickle=False) as arrays:
+                columns = iter(arrays.values())
+                self += [(name.item(), *rest) for name, *rest in zip(*[columns] * 4, strict=True)]  # type: ignore[misc]
+        self.saved = len(self)
+
+    def add(self, part: Part) -> None:
+        self.append(part)
+        if time.monotonic() - self.saved_at > 2:
+            self.save()
+
+    def save(self) -> None:
+        if self.folder and self.saved < len(self):
+            with files.atomic(self.folder / f"{uuid.uuid4().hex}.npz") as scratch, scratch.open("wb") as file:
+                np.savez(file, *(column for part in self[self.saved :] for column in part))
+        self.saved, self.saved_at = len(self), time.monotonic()
+
+
+@contextmanager
+def _kept(folder: Path | None) -> Iterator[_Parts]:
+    parts = _Parts(folder)
+    try:
+        yield parts
+    except KeyboardInterrupt:
+        parts.save()
+        raise
+
+
+def _to_do(
+    name: str,
+    shape: tuple[int, ...],
+    margin: float | None,
+    rng: np.random.Generator,
+    execution: Execution,
+    parts: _Parts,
+) -> list[Block]:
+    """This shard's faults of one group, less those that are finished."""
+    (shard, shards), variants = execution.share, shape[-1]
+    done = np.concatenate([np.empty(0, np.int64), *(part[1] for part in parts if part[0] == name)])
+    if margin is None:
+        sites = np.array_split(np.arange(prod(shape[:-1])), shards)[shard]
+        return [Block(name, sites[~np.isin(sites, done[::variants] // variants)])]
+    sampled = np.sort(rng.choice(prod(shape), faults_for_margin(prod(shape), margin), replace=False))
+    faults = np.setdiff1d(np.array_split(sampled, shards)[shard], done)
+    return [Block(name, faults[faults % variants == each] // variants, each) for each in range(variants)]
+
+
+def _work_through(
+    blocks: list[Block],
+    shapes: dict[str, tuple[int, ...]],
+    shared: tuple[Fault, Benches],
+    execution: Execution,
+    parts: _Parts,
+) -> None:
+    """Time the first faults of each group, say how long the rest will take, and run them in pieces of a second."""
+    pace: dict[str, float] = {}
+    pieces, expected = [], 0.0
+    for block in blocks:
+        shape, size = shapes[block.group], 2
+        variants, row = shape[-1] if block.variant is None else 1, prod(shape[1:-1])
+        while len(block.sites) and block.group not in pace:
+            size = size if size < row else size // row * row
+            began = time.perf_counter()
+            parts.add(_run_block(shared, block._replace(sites=block.sites[:size])))
+            took, count = time.perf_counter() - began, len(block.sites[:size])
+            block = block._replace(sites=block.sites[size:])
+            # The first call also compiles kernels and runs the undamaged network, so it tells nothing.
+            if size > 2 and (took > _BLOCK_SECONDS / 10 or size * variants >= _LARGEST_BLOCK):
+                pace[block.group] = took / count
+            size *= 8
+        if len(block.sites):
+            size = int(np.clip(_BLOCK_SECONDS / pace[block.group], 1, max(1, _LARGEST_BLOCK // variants)))
+            size = size if size < row else size // row * row
+            pieces += [
+                block._replace(sites=block.sites[at : at + size]) for at in range(0, len(block.sites), size)
+            ]
+            expected += pace[block.group] * len(block.sites)
+    if expected > _LONG_SECONDS:
+        wait = f"{expected / 3600:.1f} hours" if expected > 5400 else f"{expected / 60:.1f} minutes"
+        log.warning(
+            f"This scan will take about {wait}. --margin samples the faults instead; --only selects groups."
+        )
+    if pieces:
+        spread = "threads" if isinstance(shared[1].models[""].network, EventNetwork) else "inline"
+        with execution.executor(shared, spread) as executor:  # type: ignore[arg-type]
+            for number, part in enumerate(executor.map(_run_block, pieces), 1):
+                parts.add(part)
+                advance("Scanning", number, len(pieces))
+
+
+def _run_block(shared: tuple[Fault, Benches], block: Block) -> Part:
+    fault, bench = shared[0], shared[1][""]
+    group = bench.logical_sites(fault)[block.group]
+    variants = fault.single(group, block.sites)
+    chosen = np.arange(len(variants)) if block.variant is None else np.array([block.variant])
+    effects = bench.model.network.scan(bench.inputs, group, [variants[each] for each in chosen], bench.judge)
+    protection = bench.model.protection
+    if (
+        protection
+        and group.name in protection.sites
+        and (protection.scheme == "triple" or isinstance(fault, BitFault))
+    ):
+        # One fault is outvoted, and one wrong bit is corrected.
+        for counts in effects:
+            counts[np.isin(block.sites, protection.sites[group.name])] = 0
+    return (
+        block.group,
+        (block.sites[:, None] * len(variants) + chosen).ravel(),
+        effects.changed.ravel(),
+        effects.gained.ravel(),
+    )
+
+
+def single_edit(fault: Fault, group: Group, site: int, variant: int) -> Edit:
+    return fault.single(group, np.array([site]))[variant]
+
+
+def _critical(fault: Fault, group: Group, found: GroupScan) -> pd.DataFrame:
+    places = found.worst(100)
+    sites, variants = np.divmod(found.positions(places), found.shape[-1])
+    rows = []
+    for place, site, variant in zip(places, sites, variants, strict=True):
+        edit, old = single_edit(fault, group, site, variant), group.flat[site]
+        if group.kind == "neuron":
+            old, new = np.nan, forced_outputs(edit, group, np.arange(1))[0, 0]
+        else:
+            new = damaged(
+                replace(group, values=group.flat[site : site + 1]), [replace(edit, index=np.arange(1))]
+            )[0]
+        if group.grid is None:
+            position = ", ".join(map(str, np.unravel_index(site, group.shape)))
+        else:
+            position = f"{group.grid[1][site]} → {group.grid[0][site]}"
+        rows.append(
+            (group.name, site, position, variant, old, new, found.changed[place], found.gained[place])
+        )
+    return pd.DataFrame(rows, columns=list(CRITICAL)).astype(CRITICAL | {"group": "str"})
+
+
+def _assemble(
+    bench: Bench,
+    fault: Fault,
+    groups: list[Group],
+    shapes: dict[str, tuple[int, ...]],
+    parts: _Parts,
+    run: dict[str, Any],
+) -> Scan:
+    found = {}
+    for group in groups:
+        bits = tuple(fault.positions(group).tolist()) if isinstance(fault, BitFault) else None
+        mine = sorted((part[1:] for part in parts if part[0] == group.name), key=lambda part: part[0][0])
+        found[group.name] = GroupScan.of(shapes[group.name], list(mine), bits)
+    network = bench.model.network
+    names = ("sources", "targets", "inputs", "outputs") if isinstance(network, EventNetwork) else ()
+    critical = most_critical([_critical(fault, group, found[group.name]) for group in groups])
+    return Scan(found, critical, run, {name: getattr(network, name) for name in names})

@@ -1,0 +1,204 @@
+"""Accuracy against fault rate, for trained models."""
+
+import glob
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unscathed.analysis.sample_sizes import trials_for_precision
+from unscathed.campaigns.executors import Execution, Spread
+from unscathed.campaigns.folder import claimed, new_run, write_run
+from unscathed.campaigns.results import Results, finish, ledgers
+from unscathed.campaigns.rows import rows_to_score
+from unscathed.campaigns.trials import (
+    Piece,
+    Protocol,
+    Subject,
+    finished,
+    network_row,
+    patterns,
+    piece_size,
+    trial_work,
+)
+from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.faults.base import FaultLike
+from unscathed.formats.model_file import fingerprint
+from unscathed.networks.bench import Bench, Measure
+from unscathed.networks.model import Model
+from unscathed.support import threads
+from unscathed.support.errors import InputError, check_number
+from unscathed.support.progress import advance, log
+
+_PILOT_TRIALS = 100
+# Below this much work a trial, an event sweep spends its time in Python, which threads cannot share.
+_KERNEL_BOUND = 2e7
+_WORTH_PROCESSES = 100_000
+
+
+@dataclass
+class Benches:
+    """Models and their rows. Only those travel to a worker, which prepares them once."""
+
+    models: dict[str, Model]
+    data: Dataset
+    device: str = "cpu"
+    measure: Measure | None = None
+    _ready: dict[str, Bench] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Bench:
+        if name not in self._ready:
+            self._ready[name] = Bench(self.models[name], self.data, measure=self.measure, device=self.device)
+        return self._ready[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_ready": {}}
+
+
+def sweep(
+    model: Model | Mapping[str, Model],
+    X: Any,
+    y: Any = None,
+    *,
+    fault: FaultLike = "synapse-dead",
+    rates: Sequence[float] | None = None,
+    trials: int = 100,
+    seed: int = 0,
+    only: str | Sequence[str] | None = None,
+    per_layer: bool = False,
+    precision: float | None = None,
+    measure: Measure | None = None,
+    out: str | Path | None = None,
+    jobs: int | None = None,
+    device: str = "cpu",
+    scheduler: str | None = None,
+    shard: str | None = None,
+) -> Results:
+    """Score a model under random damages at each rate.
+
+    Parameters
+    ----------
+    model
+        One model, or several by name, which then meet the same damages where their shapes agree.
+    X, y
+        Rows and labels; or a Dataset or DataLoader as `X`. Of a model's own data, only held-out rows are scored.
+    fault
+        `name[,key=value...]`, a Fault, or several to combine.
+    rates
+        By default 0, 0.1, ..., 0.9; a log scale for bit faults.
+    only
+        Glob patterns that select groups of sites.
+    per_layer
+        One curve for each group, damaged alone.
+    precision
+        Replaces `trials` by as many as a pilot run shows are needed for intervals of ± this much.
+    measure
+        `measure(outputs, y)` as the score, in place of accuracy.
+    out
+        A result folder. The same call again finishes what is missing there.
+    """
+    protocol, execution = Protocol.of(fault, rates, seed, only), Execution(jobs, device, scheduler, shard)
+    models = dict(model) if isinstance(model, Mapping) else {getattr(model, "method", ""): model}
+    protocol.check_trials(trials, len(models))
+    if precision is not None:
+        check_number("precision", precision, 1e-4, 0.5)
+    data = as_dataset(X, y)
+    scored, words = _common_rows(list(models.values()), data)
+    benches = Benches(models, scored, device, measure)
+    with threads.limited(threads.count_jobs(jobs)):
+        for name in models:
+            groups = protocol.fault.groups(
+                benches[name].sites(protocol.fault, patterns(protocol.selections[0]))
+            )
+    if per_layer:
+        protocol = replace(
+            protocol, selections=tuple(glob.escape(g.name) for g in groups if "#" not in g.name)
+        )
+    first = next(iter(models.values()))
+    split = first.origin.split_seed if first.origin and scored is not data else 0
+    subjects = [Subject(data.name, split, name, 0) for name in models]
+    prints = {name: fingerprint(each) for name, each in models.items()}
+    work = max(trial_work(each.network, len(scored)) for each in models.values())
+    settings = {
+        "command": "sweep",
+        "data": {data.name: data.fingerprint},
+        "methods": {
+            name: {"fingerprint": prints[name], **each.network.settings} for name, each in models.items()
+        },
+        **protocol.settings,
+        "measure": measure and getattr(measure, "__name__", type(measure).__name__),
+        "shard": execution.share,
+    }
+    notes = {"rows": words, "batch": piece_size(work), "threads": threads.count_jobs(jobs), "device": device}
+
+    with claimed(out, new_run(settings, notes)) as run:
+        notes = run["notes"]
+        if precision is not None:
+            sized = notes.setdefault("trials for precision", {})
+            if str(precision) not in sized:
+                sized[str(precision)] = _pilot(protocol, benches, subjects, notes["batch"], precision)
+            protocol.check_trials(trials := sized[str(precision)], len(models))
+        notes["trials"] = max(trials, notes.get("trials", 0))
+        if out:
+            write_run(Path(out), run)
+        trial_table, network_table = ledgers(out)
+        known = set(network_table.table()["method"])
+        network_table.append(
+            "".join(network_row(benches[s.method], s) for s in subjects if s.method not in known)
+        )
+        done = finished(trial_table.table())
+        tasks = [
+            (subject, piece, prints[subject.method] + data.fingerprint)
+            for subject in subjects
+            for number, piece in protocol.pieces(subject, trials, notes["batch"], done)
+            if execution.owns(number)
+        ]
+        total, count = sum(task[1].new for task in tasks), 0
+        spread: Spread = "inline"
+        if all(each.network.engine == "event" for each in models.values()):
+            spread = "processes" if work < _KERNEL_BOUND and total > _WORTH_PROCESSES else "threads"
+        elif any(each.network.engine == "torch" for each in models.values()):
+            # Float sums can depend on the number of threads, so a folder keeps the number it began with.
+            execution = replace(execution, jobs=notes["threads"])
+        if tasks:
+            with execution.executor((protocol, benches), spread) as executor:
+                for rows in executor.map(_run_piece, tasks):
+                    trial_table.append(rows)
+                    advance("Trials", count := count + rows.count("\n"), total)
+        return finish(trial_table, network_table, run)
+
+
+def _run_piece(shared: tuple[Protocol, Benches], task: tuple[Subject, Piece, str]) -> str:
+    protocol, benches = shared
+    return protocol.run(benches[task[0].method], *task)
+
+
+def _common_rows(models: list[Model], data: Dataset) -> tuple[Dataset, str]:
+    """The rows that none of the models was trained on."""
+    origins = {
+        model.origin.held_out.tobytes(): model
+        for model in models
+        if getattr(model, "origin", None) and model.origin and model.origin.fingerprint == data.fingerprint
+    }
+    if len(origins) > 1:
+        raise InputError(
+            "these models hold out different rows of this data. Train them with one --split-seed."
+        )
+    return rows_to_score(next(iter(origins.values()), models[0]), data)
+
+
+def _pilot(protocol: Protocol, benches: Benches, subjects: list[Subject], size: int, precision: float) -> int:
+    needed = 1
+    for subject in subjects:
+        bench = benches[subject.method]
+        scores: dict[tuple[str, float], list[float]] = {}
+        pieces = [piece for _, piece in protocol.pieces(subject, _PILOT_TRIALS, size, {}) if piece.rate > 0]
+        for number, piece in enumerate(pieces, 1):
+            found = bench.score(protocol.damages(bench, subject, piece, "pilot")).score
+            scores.setdefault((piece.only, piece.rate), []).extend(found)
+            advance("Pilot run", number, len(pieces))
+        needed = max([needed, *(trials_for_precision(np.array(each), precision) for each in scores.values())])
+    log.info(f"A pilot run asks for {needed:,} trials a rate to reach ±{precision:g}.")
+    return needed

@@ -1,0 +1,126 @@
+"""The few faults that together hurt most."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unscathed.analysis.intervals import bounded_interval
+from unscathed.campaigns.rows import at_most, rows_to_choose_on
+from unscathed.campaigns.scan import one_fault, scan, single_edit
+from unscathed.campaigns.scan_result import Scan
+from unscathed.data.dataset import as_dataset
+from unscathed.faults.base import FaultLike
+from unscathed.faults.damage import Damage
+from unscathed.networks.bench import Bench
+from unscathed.networks.model import Model
+from unscathed.support import threads
+from unscathed.support.errors import check_count
+from unscathed.support.identity import stream
+from unscathed.support.progress import advance
+
+_SEARCH_ROWS = 1000
+_CANDIDATES = 150
+_RANDOM_TRIALS = 100
+
+Single = tuple[str, int, int]
+
+
+def worst_case(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    faults: int = 10,
+    fault: FaultLike = "synapse-dead",
+    only: str | Sequence[str] | None = None,
+    margin: float | None = None,
+    seed: int = 0,
+    split_seed: int = 0,
+    jobs: int | None = None,
+    device: str = "cpu",
+) -> pd.DataFrame:
+    """Search greedily on training rows for the `faults` single faults that hurt most together.
+
+    Returns
+    -------
+    A row for each number of faults from 0: the `group`, `site` and `variant` added, the `accuracy` on
+    held-out rows with all so far, and the accuracy under as many `random` faults, from `low` to `high`.
+    """
+    check_count("the number of faults", faults, 1, 10_000)
+    kind = one_fault(fault)
+    model, training, held_out = rows_to_choose_on(model, as_dataset(X, y), split_seed)
+    model, training = replace(model, origin=None), at_most(training, _SEARCH_ROWS)
+    found = scan(model, training, fault=kind, only=only, margin=margin, seed=seed, jobs=jobs, device=device)
+    with threads.limited(threads.count_jobs(jobs)):
+        search, test = Bench(model, training, device=device), Bench(model, held_out, device=device)
+        sites = search.logical_sites(kind)
+
+        def damage_of(singles: Sequence[Single]) -> Damage:
+            return Damage(
+                tuple(single_edit(kind, sites[name], site, variant) for name, site, variant in singles)
+            )
+
+        candidates = {
+            each: damage_of([each]) for each in _candidates(found, search, max(_CANDIDATES, 3 * faults))
+        }
+        chosen: list[Single] = []
+        while candidates and len(chosen) < faults:
+            so_far = damage_of(chosen)
+            best = list(candidates)[
+                int(np.argmin(_standing(search, [so_far + each for each in candidates.values()])))
+            ]
+            chosen.append(best)
+            candidates = {each: damage for each, damage in candidates.items() if each[:2] != best[:2]}
+            advance("Searching", len(chosen), faults)
+
+        rng = stream(seed, "random singles")
+        draws = [damage_of(_random_singles(found, rng, len(chosen))).edits for _ in range(_RANDOM_TRIALS)]
+        rows = [(0, "", -1, -1, *[test.clean_score] * 4)]
+        for count, single in enumerate(chosen, 1):
+            chance = bounded_interval(test.score([Damage(edits[:count]) for edits in draws]).score)
+            worst = test.score([damage_of(chosen[:count])]).score[0]
+            rows.append((count, *single, worst, float(chance), chance.low, chance.high))
+    return pd.DataFrame(
+        rows, columns=["faults", "group", "site", "variant", "accuracy", "random", "low", "high"]
+    )
+
+
+def _candidates(found: Scan, bench: Bench, count: int) -> list[Single]:
+    """The faults that do most harm alone. Among those that do none, the ones at the largest values."""
+    ranked, known = [], bench.model.network.sites
+    for name, group in found.groups.items():
+        sites, variants = np.divmod(group.positions(), group.shape[-1])
+        size = np.abs(known[name].flat[sites]) if name in known else np.zeros(len(sites))
+        for place in np.lexsort((-size, -group.changed, group.gained))[:count]:
+            harm = (group.gained[place], -group.changed[place], -size[place] / (size.max() or 1))
+            ranked.append((harm, (name, int(sites[place]), int(variants[place]))))
+    return [single for _, single in sorted(ranked)[:count]]
+
+
+def _standing(bench: Bench, damages: list[Damage]) -> np.ndarray:
+    """Right answers under each damage, plus a fraction for how safe they are, which breaks ties."""
+    model, found = bench.model, []
+    rows = np.flatnonzero(bench.clean == bench.truth)
+    scale = float(np.std(model.decoder(bench.clean_outputs))) or 1.0
+    for chunk in model.network.evaluate(bench.inputs, [model.logical(damage) for damage in damages]):
+        scores = np.nan_to_num(model.decoder(chunk.values)[:, rows].astype(np.float64), posinf=0, neginf=0)
+        own = scores[:, np.arange(len(rows)), bench.truth[rows]]
+        scores[:, np.arange(len(rows)), bench.truth[rows]] = -np.inf
+        safety = np.tanh(np.maximum(own - scores.max(axis=2), 0) / scale).sum(axis=1) / (len(rows) + 1)
+        found.append(bench.tally(*chunk).correct + safety)
+    return np.concatenate(found)
+
+
+def _random_singles(found: Scan, rng: np.random.Generator, count: int) -> list[Single]:
+    names = list(found.groups)
+    bounds = np.cumsum([0, *(prod(group.shape[:-1]) for group in found.groups.values())])
+    sites = rng.choice(bounds[-1], count, replace=False)
+    places = bounds.searchsorted(sites, "right") - 1
+    return [
+        (names[place], int(site - bounds[place]), int(rng.integers(found.groups[names[place]].shape[-1])))
+        for site, place in zip(sites, places, strict=True)
+    ]

@@ -1,0 +1,133 @@
+"""MODEL, whichever of its forms it has; and models written for other tools."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unscathed.data.dataset import Dataset, take
+from unscathed.formats.model_file import read_model
+from unscathed.formats.tennlab import read_tennlab, write_tennlab
+from unscathed.networks.encoders import Columns, SpikeEncoder
+from unscathed.networks.event.network import EventNetwork
+from unscathed.networks.model import Model
+from unscathed.support import files, limits
+from unscathed.support.errors import InputError, check_choice, check_number, reading
+from unscathed.support.progress import log
+
+_ENCODER = ("spikes", "gap", "ranges", "complement", "low", "high")
+
+
+def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> Model:
+    """Read a model file, a TENNLab JSON, a .nir graph, or `file.py:function` returning a PyTorch module.
+
+    Parameters
+    ----------
+    data
+        Gives a foreign TENNLab network its class names, and its encoder the ranges of the training rows.
+    options
+        For a TENNLab network: `steps`; its encoder's `spikes`, `gap`, `ranges`, `complement`, and `low` and
+        `high` in place of `data`; `classes`; `encoding`. For a NIR graph: `framework`, `step` and the others
+        of docs/nir.md. For a module: `weights`, and those of `from_torch`.
+    """
+    if re.fullmatch(r".+\.py:\w+", str(source)):
+        from unscathed.formats.modules import from_torch, read_module
+
+        _check_options(options, "a module", ["weights", *_keywords(from_torch)])
+        return read_module(str(source), **options)
+    suffix = Path(source).suffix.lower()
+    if suffix in (".py", ".pt", ".pth", ".pkl"):
+        raise InputError(
+            f"{source} is not a model. Name a PyTorch module as file.py:function, where the function returns it."
+        )
+    path = files.existing(
+        source, limits.ARRAY_BYTES if suffix in (".safetensors", ".nir") else limits.TEXT_BYTES
+    )
+    if suffix == ".nir":
+        from unscathed.formats.nir import read_nir
+
+        _check_options(options, "a NIR graph", _keywords(read_nir))
+        with reading(path, "NIR graph"):
+            return read_nir(path, **options)
+    with path.open("rb") as file:
+        # A safetensors file opens with its header's length in eight bytes, of which the last four are zero.
+        ours = suffix == ".safetensors" or file.read(9)[4:] == b"\0\0\0\0{"
+    with reading(path, "model file" if ours else "TENNLab network"):
+        model = read_model(path) if ours else read_tennlab(path)
+    known = (
+        ["steps", "classes", "encoding", *(() if model.encoder else _ENCODER)]
+        if model.network.engine == "event"
+        else []
+    )
+    _check_options(options, "this model", known)
+    return _dressed(model, model.network, data, options) if isinstance(model.network, EventNetwork) else model
+
+
+def _keywords(function: Any) -> list[str]:
+    return [name for name, each in signature(function).parameters.items() if each.kind == each.KEYWORD_ONLY]
+
+
+def _check_options(options: Mapping[str, Any], what: str, known: list[str]) -> None:
+    for name in options:
+        check_choice(f"option for {what}", name, known)
+
+
+def _dressed(model: Model, network: EventNetwork, data: Dataset | None, options: dict[str, Any]) -> Model:
+    """An event network with what a TENNLab file does not hold."""
+    if "steps" in options or "encoding" in options:
+        processor = replace(network.processor, encoding=options.get("encoding", network.processor.encoding))
+        model = replace(
+            model, network=replace(network, steps=options.get("steps", network.steps), processor=processor)
+        )
+    if "classes" in options:
+        model = replace(model, classes=tuple(options["classes"]))
+    elif model.classes is None and data is not None and data.y is not None:
+        labels = np.unique(data.y)
+        if len(labels) == len(network.outputs):
+            model = replace(model, classes=tuple(labels.tolist()))
+    settings = {name: options[name] for name in _ENCODER if name in options}
+    if model.encoder or not (settings or (data is not None and len(data.X.shape) == 2)):
+        return model
+    if not options.get("steps", network.steps):
+        raise InputError(
+            "a TENNLab file does not say how long to run. Give it steps, such as --set steps=50."
+        )
+    if "low" in settings or "high" in settings:
+        low, high = settings.pop("low", 0), settings.pop("high", 1)
+        check_number("ranges", ranges := settings.get("ranges", 1), 1, 64, whole=True)
+        rows = np.empty(
+            (2, max(1, len(network.inputs) // (ranges * (2 if settings.get("complement") else 1))))
+        )
+        with reading("low and high", "range, one number or one for each feature"):
+            rows[0], rows[1] = low, high
+    elif data is not None and data.y is not None:
+        rows = take(data.X, data.split()[0])
+        if hasattr(rows, "columns"):
+            model = replace(model, columns=Columns.fit(rows))
+            rows = model.numbers(rows)
+        log.info(f"The encoder's ranges come from {len(rows):,} training rows (split seed 0).")
+    else:
+        raise InputError(
+            "this network's encoder needs the features' range. Give it low and high, such as --set low=0 high=8."
+        )
+    try:
+        return replace(model, encoder=SpikeEncoder.fit(rows, **settings))
+    except InputError as error:
+        raise InputError(
+            f"{error} The options ranges and complement set how many inputs a feature has."
+        ) from error
+
+
+def export(model: Model, path: str | Path, *, to: str) -> None:
+    """Write a model for TENNLab's processor (`to="risp"`) or as a NIR graph (`to="nir"`)."""
+    check_choice("format", to, ("risp", "nir"))
+    if to == "risp":
+        write_tennlab(model, Path(path))
+    else:
+        from unscathed.formats.nir import write_nir
+
+        write_nir(model, Path(path))
