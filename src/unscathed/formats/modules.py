@@ -1,0 +1,178 @@
+"""Users' own PyTorch modules: as objects, as `file.py:function`, and their tensors in a file."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import nn
+
+from unscathed.formats.model_file import header, read_header
+from unscathed.formats.records import from_surroundings, surroundings
+from unscathed.networks.model import Model
+from unscathed.networks.torch.calling import Calling
+from unscathed.networks.torch.loan import borrowed
+from unscathed.networks.torch.module import ModuleNetwork
+from unscathed.support import files, limits
+from unscathed.support.errors import InputError, check_choice, listing, reading, unknown
+from unscathed.support.identity import digest
+
+OPTIONS = ("classes", "storage", "steps", "stepwise", "time_first", "batch_size", "output")
+# Marks the stored values of a group that a state dict has no plain tensor for.
+_CODES = "#codes"
+
+
+def from_torch(
+    module: nn.Module,
+    *,
+    classes: Sequence[Any] | None = None,
+    storage: str | None = None,
+    steps: int | None = None,
+    stepwise: bool = False,
+    time_first: bool = False,
+    batch_size: int | None = None,
+    output: Callable[[Any], torch.Tensor] | None = None,
+) -> Model:
+    """A model that runs `module` in evaluation mode. The module is neither copied nor changed.
+
+    Parameters
+    ----------
+    classes
+        The label of each output. Without them, labels are the outputs' numbers.
+    storage
+        Hold float weights as "float16", "bfloat16", "int2" to "int16", or such as "int8-sign-magnitude".
+    steps
+        Call the module this many times with the same input, and sum its outputs.
+    stepwise
+        Inputs have shape (samples, steps, ...): call the module once a step, and sum its outputs.
+    time_first
+        Inputs have shape (samples, steps, ...), and the module takes (steps, samples, ...).
+    batch_size
+        Samples in one call. By default it follows from their size.
+    output
+        Turns what the module returns into a tensor with a row a sample. By default that is the first
+        tensor, and a spiking module's record of steps is summed.
+    """
+    network = ModuleNetwork(module, Calling(steps, stepwise, time_first, batch_size, output), storage)
+    return Model(network, "module", None if classes is None else tuple(np.asarray(classes).tolist()))
+
+
+def read_module(spec: str, weights: str | Path | None = None, **options: Any) -> Model:
+    """The module that `file.py:function` returns, with the tensors in `weights`. This runs the file.
+
+    `options` are those of `from_torch`.
+    """
+    for name in options:
+        check_choice("option of a module", name, OPTIONS)
+    file, _, function = str(spec).rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        raise InputError(f'name a module as file.py:function, not "{spec}".')
+    build = partial(_build, files.existing(file, limits.TEXT_BYTES).resolve(), function)
+    module = build()
+    saved: dict[str, Any] = {}
+    kept: dict[str, Any] = {}
+    if weights is not None:
+        path = files.existing(weights)
+        with reading(path, "safetensors file of weights"):
+            content = read_header(path)
+            if "model" in content:
+                raise InputError("it is a whole model, so name it in place of the module.")
+            kept = {"values": _load_tensors(module, path)}
+            if content:
+                options = content["options"] | {k: v for k, v in options.items() if v is not None}
+                saved = from_surroundings(content["surroundings"])
+                kept["ranges"] = {name: tuple(ends) for name, ends in content["ranges"].items()}
+                if options.get("storage") == content["options"].get("storage"):
+                    kept["scales"] = {name: float(scale) for name, scale in content["scales"].items()}
+    model: Any = from_torch(module, **options)
+    saved |= {"method": function, "classes": model.classes or saved.get("classes")}
+    return replace(model, network=replace(model.network, build=build, **kept), **saved)
+
+
+def _build(path: Path, function: str) -> nn.Module:
+    name = f"_unscathed_module_{digest(str(path))}"
+    location = importlib.util.spec_from_file_location(name, path)
+    assert location and location.loader
+    # As when Python runs the file, it can import its neighbours.
+    sys.path.insert(0, str(path.parent))
+    try:
+        # A function that draws its weights gives the same module each time, so that a campaign can resume.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            source = sys.modules[name] = importlib.util.module_from_spec(location)
+            exec(compile(path.read_bytes(), path, "exec"), vars(source))
+            if not callable(getattr(source, function, None)):
+                own = (k for k, v in vars(source).items() if getattr(v, "__module__", None) == name)
+                raise unknown(f"function of {path.name}", function, own)
+            module = getattr(source, function)()
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"running {path}:{function} raised {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(path.parent))
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{path}:{function} must return a torch.nn.Module, not a {type(module).__name__}.")
+    return module
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_quantized
+
+
+def _load_tensors(module: nn.Module, path: Path) -> dict[str, np.ndarray]:
+    """Load a file's tensors into a module of our own. Returns the stored values that came beside them."""
+    tensors = safetensors.torch.load_file(path)
+    codes = {name.removesuffix(_CODES): tensors.pop(name).numpy() for name in list(tensors) if _CODES in name}
+    state = module.state_dict()
+    plain = {name: tensor for name, tensor in state.items() if _is_plain(tensor)}
+    # A file may hold tied tensors once.
+    loaded = {
+        plain[name].data_ptr() for name in tensors if name in plain and plain[name].layout == torch.strided
+    }
+    missing = [
+        name
+        for name, tensor in plain.items()
+        if name not in tensors and not (tensor.layout == torch.strided and tensor.data_ptr() in loaded)
+    ]
+    if missing:
+        raise InputError(f"it lacks the module's tensors {listing(missing, 5)}. Is it for another module?")
+    for name, tensor in tensors.items():
+        like = plain.get(name)
+        state[name] = (
+            tensor if like is None or like.layout == torch.strided else tensor.to_sparse(layout=like.layout)
+        )
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        raise InputError(f"its tensors do not fit the module. {' '.join(str(error).split())}") from error
+    return codes
+
+
+def weights_to_bytes(model: Model) -> bytes:
+    """The module's state dict as safetensors, with the rest of the model in the header."""
+    network = model.network
+    assert isinstance(network, ModuleNetwork)
+    slots, tensors = network.slots, {}
+    with borrowed(network.module):
+        for name, slot in slots.items():
+            if slot.plain and slot.differs:
+                slot.install(slot.real(torch.tensor(slot.group.flat)))
+            elif not slot.plain and (slot.differs or not isinstance(slot.like, nn.Parameter)):
+                tensors[name + _CODES] = torch.tensor(slot.group.values).contiguous()
+        for name, tensor in network.module.state_dict().items():
+            if _is_plain(tensor):
+                tensors[name] = tensor.to_dense().cpu().clone(memory_format=torch.contiguous_format)
+    content = {
+        "surroundings": surroundings(model),
+        "options": {name: v for name, v in network.settings.items() if name in OPTIONS and name != "output"},
+        "ranges": network.ranges,
+        "scales": {name: float(s.scale) for name, s in slots.items() if s.plain and s.scale is not None},
+    }
+    return safetensors.torch.save(tensors, header(content))

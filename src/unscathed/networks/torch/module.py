@@ -1,0 +1,227 @@
+"""The torch engine: any `nn.Module` as a network."""
+
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from math import isfinite, prod
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import nn
+
+from unscathed.faults.damage import Damage
+from unscathed.faults.sites import Sites
+from unscathed.networks.network import Network, Outputs, Size, chunks
+from unscathed.networks.torch import stacking
+from unscathed.networks.torch.calling import Calling
+from unscathed.networks.torch.loan import borrowed
+from unscathed.networks.torch.probe import Neurons
+from unscathed.networks.torch.runner import Runner
+from unscathed.networks.torch.slots import Slot, checked_values, find_slots, parse_storage, stored_as
+from unscathed.support.devices import check_device
+from unscathed.support.errors import InputError
+from unscathed.support.identity import digest
+
+
+class Prepared:
+    """Samples as one tensor, with what each network keeps from running on them."""
+
+    def __init__(self, samples: torch.Tensor) -> None:
+        self.samples = samples
+        self.runners: WeakKeyDictionary[Network, Runner] = WeakKeyDictionary()
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __reduce__(self) -> tuple:
+        return Prepared, (self.samples,)
+
+
+def check_ranges(ranges: Any) -> None:
+    if not isinstance(ranges, dict) or not all(
+        isinstance(ends, tuple) and len(ends) == 2 and all(map(isfinite, ends)) and ends[0] <= ends[1]
+        for ends in ranges.values()
+    ):
+        raise InputError("each clipping range must be a finite lowest and highest output.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ModuleNetwork(Network):
+    """A user's module. It is never copied and never written to.
+
+    Attributes
+    ----------
+    storage, scales
+        The format that float weights are rounded to, if any, and fixed integer steps for some groups.
+    values
+        Stored values that replace the module's own, by group.
+    ranges
+        The lowest and the highest output that each group of neurons is clipped to.
+    build
+        Makes the module anew in another process. Without it, the module itself is pickled.
+    """
+
+    engine = "torch"
+
+    module: nn.Module
+    calling: Calling = field(default_factory=Calling)
+    storage: str | None = None
+    scales: dict[str, float] = field(default_factory=dict)
+    values: dict[str, np.ndarray] = field(default_factory=dict)
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    build: Callable[[], nn.Module] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.module, nn.Module):
+            raise InputError(f"this takes a torch.nn.Module, not a {type(self.module).__name__}.")
+        check_ranges(self.ranges)
+        self._survey()
+
+    def _survey(self) -> tuple[dict[str, Slot], Sites]:
+        """The slots and their sites, found again if the user has trained or moved the module since."""
+        stamp = [
+            (id(each), each.layout == torch.strided and each.data_ptr(), each.is_inference() or each._version)
+            for each in self.module.parameters()
+            if not isinstance(each, nn.parameter.UninitializedTensorMixin)
+        ]
+        if vars(self).get("_stamp") != stamp:
+            slots = self._find_slots()
+            sites = Sites(slot.group for slot in slots.values())
+            vars(self).update(_surveyed=(slots, sites), _stamp=stamp)
+        return vars(self)["_surveyed"]
+
+    def _find_slots(self) -> dict[str, Slot]:
+        with borrowed(self.module):
+            slots = find_slots(self.module)
+        if self.storage is not None:
+            storage = parse_storage(self.storage)
+            slots = {name: stored_as(slot, storage, self.scales.get(name)) for name, slot in slots.items()}
+        groups = {name: slot.group for name, slot in slots.items()}
+        slots |= {name: slots[name].holding(new) for name, new in checked_values(groups, self.values).items()}
+        timed = self.calling.looped
+        return {name: replace(slot, group=replace(slot.group, timed=timed)) for name, slot in slots.items()}
+
+    def _declared_neurons(self) -> Neurons | None:
+        return None
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return self._survey()[0]
+
+    @property
+    def sites(self) -> Sites:
+        return self._survey()[1]
+
+    def runner(self, inputs: Prepared) -> Runner:
+        slots = self.slots
+        if self not in inputs.runners or inputs.runners[self].slots is not slots:
+            inputs.runners[self] = Runner(
+                self.module, slots, self.calling, self.ranges, inputs.samples, self._declared_neurons()
+            )
+        return inputs.runners[self]
+
+    def sites_on(self, inputs: Prepared) -> Sites:
+        return self.runner(inputs).sites
+
+    def prepare(self, inputs: Any, *, device: str = "cpu") -> Prepared:
+        check_device(device)
+        if not isinstance(inputs, torch.Tensor):
+            # Lazy speech frames turn into an array only when sliced.
+            array = np.asarray(inputs if isinstance(inputs, list) else inputs[:])
+            if array.dtype.kind not in "biuf":
+                raise InputError(f"a module takes numbers, but the data is of type {array.dtype}.")
+            inputs = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        if inputs.ndim < 2 + self.calling.stepwise or not inputs.numel():
+            wanted = "(samples, steps, ...)" if self.calling.stepwise else "(samples, ...)"
+            raise InputError(f"the inputs must have shape {wanted}, not {tuple(inputs.shape)}.")
+        if device != "cpu" and not all(
+            slot.plain or not slot.like.is_quantized for slot in self.slots.values()
+        ):
+            raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
+        return Prepared(inputs.detach().to(device))
+
+    def evaluate(self, inputs: Prepared, damages: Sequence[Damage]) -> Iterator[Outputs]:
+        runner = self.runner(inputs)
+        shape = (len(inputs), *runner.output_shape)
+        for batch in chunks(damages, 4 * prod(shape)):
+            outputs = Outputs(np.empty((len(batch), *shape), np.float32), np.zeros(len(batch), np.int64))
+            # The module goes back before each yield: the caller may never come for the rest.
+            with runner.lent():
+                fit = [place for place, damage in enumerate(batch) if stacking.can_stack(runner, damage)]
+                size = stacking.stack_size(runner) if len(fit) >= stacking.FEWEST else 0
+                for start in range(0, len(fit), size) if size else ():
+                    places = fit[start : start + size]
+                    stacked = stacking.run_stacked(runner, [batch[place] for place in places])
+                    outputs.values[places], outputs.altered[places] = stacked
+                for place in sorted(set(range(len(batch))) - set(fit if size else ())):
+                    outputs.altered[place] = runner.run(batch[place], outputs.values[place])
+            yield outputs
+
+    def size(self, inputs: Prepared | None = None) -> Size:
+        synapses = sum(group.size for group in self.sites.synapses())
+        if inputs is None:
+            return Size(0, synapses, 0)
+        width = prod(inputs.samples.shape[1 + self.calling.stepwise :])
+        return Size(width + sum(g.size for g in self.sites_on(inputs) if g.kind == "neuron"), synapses, width)
+
+    @property
+    def work(self) -> float:
+        # A kernel is used at every position of its image; a hundred of them is typical.
+        once = sum(slot.group.size * (100 if slot.like.ndim > 2 else 1) for slot in self.slots.values())
+        return max(1.0, float(once)) * (self.calling.steps or (25 if self.calling.stepwise else 1))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        calling = {each.name: getattr(self.calling, each.name) for each in fields(self.calling)}
+        calling["output"] = self.calling.output and getattr(self.calling.output, "__name__", "custom")
+        given = {**calling, "storage": self.storage, "clipped": bool(self.ranges)}
+        return {name: value for name, value in given.items() if value}
+
+    def fingerprint(self) -> str:
+        """The same for the same layers, numbers and settings."""
+        layers = [(name, type(each).__name__) for name, each in self.module.named_modules()]
+        stored = [
+            part
+            for name, slot in self.slots.items()
+            for part in (name, slot.group.values, None if slot.scale is None else slot.scale.tolist())
+        ]
+        buffers = [
+            tensor.detach().cpu().to_dense().double().numpy()
+            for each in self.module.modules()
+            for name, tensor in each._buffers.items()
+            if tensor is not None and name not in getattr(each, "_non_persistent_buffers_set", ())
+        ]
+        return digest(layers, self.settings, self.ranges, *stored, *buffers)
+
+    def with_values(self, values: Mapping[str, np.ndarray]) -> "ModuleNetwork":
+        """This network with other stored values in some groups: integer codes where a group is quantised."""
+        return replace(self, values={**self.values, **{name: np.array(new) for name, new in values.items()}})
+
+    def clipped(self, inputs: Prepared) -> "ModuleNetwork":
+        """This network with each layer's outputs held to the range seen on `inputs`, and NaN turned to 0."""
+        if not (ranges := self.runner(inputs).extremes):
+            raise InputError("the module has no linear or convolutional layer whose outputs can be clipped.")
+        return replace(self, ranges=dict(ranges))
+
+    def __repr__(self) -> str:
+        return f"ModuleNetwork({type(self.module).__name__}, {self.sites})"
+
+    def __reduce__(self) -> tuple:
+        # As bytes, because multiprocessing would move the user's tensors into shared memory. The tensors
+        # travel even with `build`, which may train or draw them anew.
+        import cloudpickle
+
+        parts = {each.name: getattr(self, each.name) for each in fields(self)}
+        if self.build:
+            parts["module"] = self.module.state_dict()
+        return _unpickled, (cloudpickle.dumps(parts),)
+
+
+def _unpickled(content: bytes) -> ModuleNetwork:
+    parts = pickle.loads(content)
+    if parts["build"]:
+        state, parts["module"] = parts["module"], parts["build"]()
+        parts["module"].load_state_dict(state)
+    return ModuleNetwork(**parts)

@@ -1,0 +1,287 @@
+"""One module on one set of inputs, run under damage after damage."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.editing import WorkingCopy, count_altered
+from unscathed.faults.sites import Sites
+from unscathed.networks.torch.calling import Calling
+from unscathed.networks.torch.cells import clear_state, is_cell
+from unscathed.networks.torch.loan import Loan, State, borrowed, move
+from unscathed.networks.torch.probe import Neurons, find_neurons
+from unscathed.networks.torch.slots import Slot
+from unscathed.networks.torch.taps import Tap, Tapper, clip
+from unscathed.support.errors import InputError, unknown
+
+Ranges = Mapping[str, tuple[float, float]]
+Edits = Mapping[str, Sequence[Edit]]
+Listening = Callable[[], AbstractContextManager]
+
+
+class Runner:
+    """Everything that trials on the same inputs share. `neurons` spares the run that finds them."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        slots: dict[str, Slot],
+        calling: Calling,
+        ranges: Ranges,
+        inputs: torch.Tensor,
+        neurons: Neurons | None = None,
+    ) -> None:
+        self.module, self.slots, self.calling, self.ranges = module, slots, calling, ranges
+        self.inputs, self.device = inputs, inputs.device
+        self.batch = calling.rows_at_once(inputs)
+        # What shortcuts keep of the undamaged run.
+        self.memo: dict[Any, Any] = {}
+        self._declared = neurons
+        self._copies: dict[str, WorkingCopy] = {}
+        self._moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._resting = [
+            (slot, self.tensor(slot, slot.group.flat)) for slot in slots.values() if slot.differs
+        ]
+        self._loan: Loan | None = None
+        self._clean: State = []
+        self._step = 0
+        self._time_axis: int | None = None
+        self.output_shape = self._settle()
+
+    def tensor(self, slot: Slot, values: np.ndarray) -> torch.Tensor:
+        writable = values if values.flags.writeable else values.copy()
+        return slot.real(torch.from_numpy(writable).to(self.device))
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """The module, undamaged and on our device, with gradients off. Leaving undoes what was installed."""
+        outer = self._loan, self._clean
+        with borrowed(self.module) as loan, torch.no_grad():
+            try:
+                if outer[0]:
+                    loan.rewind(outer[1])
+                else:
+                    move(loan, self.device, self._moved)
+                    clear_state(loan.modules)
+                    for slot, tensor in self._resting:
+                        slot.install(tensor)
+                self._loan, self._clean = loan, loan.state()
+                loan.rewind(self._clean)
+                yield
+            finally:
+                self._loan, self._clean = outer
+
+    def forward(
+        self,
+        rows: np.ndarray,
+        listening: Listening = nullcontext,
+        windowed: Edits | None = None,
+    ) -> torch.Tensor:
+        """One batch through the lent module, as it stands. It keeps no state from the batch."""
+        assert self._loan
+        before = self._loan.state()
+        self._loan.rewind(before)
+        try:
+            # A module that draws random numbers draws the same ones in every trial.
+            with self._seeded(int(rows[0])):
+                batch = self.inputs.index_select(0, torch.from_numpy(rows).to(self.device))
+                on_step = self._clock(windowed or {})
+                with listening():
+                    outputs = self.calling(self.module, batch, on_step)
+        finally:
+            self._loan.rewind(before, original=True)
+        outputs = outputs if self._time_axis is None else outputs.sum(self._time_axis)
+        return outputs[:, None] if outputs.ndim == 1 else outputs
+
+    def batches(self) -> list[np.ndarray]:
+        rows = np.arange(len(self.inputs))
+        return [rows[start : start + self.batch] for start in range(0, len(rows), self.batch)]
+
+    def run(self, damage: Damage, out: np.ndarray) -> int:
+        """Write the lent module's outputs under one damage into `out`. Returns how many sites changed."""
+        assert self._loan
+        self._loan.rewind(self._clean)
+        altered, windowed, of_neurons = 0, {}, {}
+        for name, edits in damage.by_group().items():
+            if name not in self.slots and name in self.neurons.taps:
+                of_neurons[name] = edits
+                altered += count_altered(self.neurons.taps[name].group, edits)
+            elif any(edit.window for edit in edits):
+                windowed[name] = edits
+                altered += count_altered(self.slot(name).group, edits)
+            else:
+                altered += self.install(name, edits)
+        for rows in self.batches():
+            outputs = self.forward(rows, self.injuring(of_neurons, rows), windowed)
+            out[rows[0] : rows[-1] + 1] = outputs.cpu().numpy()
+        return altered
+
+    def slot(self, name: str) -> Slot:
+        if name in self.slots:
+            return self.slots[name]
+        if name not in self.neurons.constants:
+            raise unknown("group", name, (group.name for group in self.sites))
+        return self.neurons.constants[name]
+
+    def install(self, name: str, edits: Sequence[Edit]) -> int:
+        """Give the lent module one group's damaged values. Returns how many changed."""
+        slot = self.slot(name)
+        if name not in self._copies:
+            self._copies[name] = WorkingCopy(slot.group)
+        altered = self._copies[name].damage(edits)
+        slot.install(self.tensor(slot, self._copies[name].values))
+        return altered
+
+    def injuring(self, edits: Edits, rows: np.ndarray) -> Listening:
+        """What applies neuron edits, and then the clipping ranges, to the batch of `rows`."""
+        if not edits and not self.ranges:
+            return nullcontext
+
+        def change(tap: Tap, outputs: torch.Tensor, calls: int) -> torch.Tensor:
+            name = tap.group.name
+            if name in edits:
+                outputs = tap.injure(outputs, edits[name], rows, self._step if self.calling.looped else calls)
+            return clip(outputs, *self.ranges[name]) if name in self.ranges else outputs
+
+        taps = self.neurons.taps if edits else self._found.taps
+        if strangers := self.ranges.keys() - taps.keys():
+            raise unknown("layer to clip", min(strangers), taps)
+        return Tapper(
+            (tap for name, tap in taps.items() if name in edits or name in self.ranges), change
+        ).tapping
+
+    def _clock(self, windowed: Edits) -> Callable[[int], None]:
+        """Time is the step of our loop or, where the module loops itself, how often a layer has run."""
+        active: dict[str, list[Edit]] = {}
+
+        def update(name: str, step: int) -> None:
+            now = [edit for edit in windowed[name] if edit.holds_at(step)]
+            if now != active.get(name):
+                active[name] = now
+                self.install(name, now)
+
+        def on_step(step: int) -> None:
+            self._step = step
+            for name in windowed:
+                update(name, step)
+
+        if not self.calling.looped:
+            for name in windowed:
+                self.slot(name).owner.register_forward_pre_hook(
+                    lambda *_, name=name, steps=count(): update(name, next(steps)),  # noqa: B008
+                    prepend=True,
+                )
+        return on_step
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        torch.default_generator.manual_seed(seed)
+        with torch.random.fork_rng([self.device]) if self.device.type == "cuda" else nullcontext():
+            if self.device.type == "cuda":
+                torch.cuda.default_generators[self.device.index].manual_seed(seed)
+            yield
+
+    def _few(self, other: bool) -> np.ndarray:
+        """Rows for a trial run: a whole batch if the user fixed its size, and else few. Or another number."""
+        size = min(self.batch, len(self.inputs), self.calling.batch_size or 2)
+        return np.arange(size + other) % len(self.inputs)
+
+    def _settle(self) -> tuple[int, ...]:
+        """Find the type of input that the module takes, and the shape of one sample's outputs."""
+        rows, failure = self._few(False), None
+        for inputs in _readings(self.inputs, self.module):
+            self.inputs = inputs
+            try:
+                with self.lent():
+                    shape = self.forward(rows).shape
+                break
+            except InputError:
+                raise
+            except Exception as error:
+                failure = failure or error
+        else:
+            raise InputError(
+                f"the module cannot run on samples of shape {tuple(self.inputs.shape[1:])}: "
+                f"{type(failure).__name__}: {str(failure).rstrip('.')}. Check the data's shape."
+            ) from failure
+        if len(shape) == 3 and any(map(is_cell, self.module.modules())):
+            # Recorded spikes, with the steps before or after the samples. Only another batch size tells.
+            self._time_axis = 0 if shape[1] == len(rows) else 1
+            if shape[0] == shape[1]:
+                with self.lent():
+                    self._time_axis = int(len(self.forward(self._few(True))) != len(rows) + 1)
+            shape = torch.Size([shape[1 - self._time_axis], shape[2]])
+        if shape[0] != len(rows):
+            raise InputError(
+                f"the module returns shape {tuple(shape)} for {len(rows)} samples, not a row a sample. "
+                "Pass output=, a function that reduces what it returns to that."
+            )
+        return tuple(shape[1:])
+
+    @cached_property
+    def neurons(self) -> Neurons:
+        """The taps, with the highest output seen in each group as its neurons' maximum."""
+        if not self._declared:
+            for name, tap in self._found.taps.items():
+                tap.group.values[...] = 1 if tap.group.spiking else self.extremes.get(name, (0, 0))[1]
+        return self._found
+
+    @cached_property
+    def _found(self) -> Neurons:
+        if self._declared:
+            return self._declared
+
+        def run(listening: Listening, other: bool) -> None:
+            # A module that is written for one batch size leaves the samples on the first axis.
+            with self.lent(), suppress(*[Exception] * other):
+                self.forward(self._few(other), listening)
+
+        return find_neurons(self.module, self.slots, run)
+
+    @cached_property
+    def extremes(self) -> dict[str, tuple[float, float]]:
+        """The lowest and the highest output of each group of neurons, undamaged and unclipped."""
+        seen: dict[str, tuple[float, float]] = {}
+
+        def note(tap: Tap, outputs: torch.Tensor, calls: int) -> torch.Tensor:
+            low, high = map(float, outputs.float().nan_to_num(0.0).aminmax())
+            before = seen.get(tap.group.name, (low, high))
+            seen[tap.group.name] = min(low, before[0]), max(high, before[1])
+            return outputs
+
+        taps = self._found.taps.values()
+        with self.lent():
+            for rows in self.batches():
+                self.forward(rows, Tapper(taps, note).tapping)
+        return seen
+
+    @cached_property
+    def sites(self) -> Sites:
+        neurons, looped = self.neurons, self.calling.looped
+        groups = [(slot.group, slot.owner in neurons.repeated) for slot in self.slots.values()]
+        groups += [(each.group, False) for each in (*neurons.taps.values(), *neurons.constants.values())]
+        return Sites(
+            replace(g, timed=True) if (looped or again) and not g.timed else g for g, again in groups
+        )
+
+
+def _readings(inputs: torch.Tensor, module: nn.Module) -> Iterator[torch.Tensor]:
+    """The inputs in each type that the module may want, the likeliest first."""
+    real = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
+    if inputs.is_floating_point():
+        yield inputs.to(real)
+        yield inputs.float()
+        if torch.equal(inputs, inputs.round()):
+            yield inputs.long()
+    else:
+        yield inputs
+        yield inputs.long()
+        yield inputs.to(real)

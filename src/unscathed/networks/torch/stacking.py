@@ -1,0 +1,74 @@
+"""Many damages of a small module in one call, so that Python's overhead does not rule."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from unscathed.faults.damage import Damage
+from unscathed.faults.editing import apply_edit
+from unscathed.networks.torch.runner import Runner
+
+# Above this many products for all samples, a trial outweighs the calls that make it.
+_SMALL = 4_000_000
+_STACK_VALUES = 2**18
+FEWEST = 4
+
+
+def can_stack(runner: Runner, damage: Damage) -> bool:
+    return all(edit.group in runner.slots and not edit.window for edit in damage.edits)
+
+
+def stack_size(runner: Runner) -> int:
+    """How many damages the lent module takes at once: 0 where it is too large, or fails a trial of it."""
+    if "stack" not in runner.memo:
+        runner.memo["stack"] = _tried_size(runner)
+    return runner.memo["stack"]
+
+
+def _tried_size(runner: Runner) -> int:
+    slots, samples = runner.slots.values(), len(runner.inputs)
+    weights = sum(slot.group.size for slot in slots)
+    flat = all(slot.plain and slot.like.ndim <= 2 for slot in slots)
+    if not flat or not weights or runner.ranges or weights * samples > _SMALL:
+        return 0
+    plain = np.empty((samples, *runner.output_shape), np.float32)
+    runner.run(Damage(), plain)
+    twice = {name: np.stack([slot.group.flat] * 2) for name, slot in runner.slots.items()}
+    try:
+        with warnings.catch_warnings():
+            # vmap warns where it falls back to a loop, which gains nothing.
+            warnings.filterwarnings("error", message=".*performance drop.*")
+            stacked = _run(runner, twice)
+    except Exception:
+        return 0
+    if not np.allclose(stacked, plain, rtol=1e-4, atol=1e-5):
+        return 0
+    widest = max(len(slot.like) if slot.like.ndim else 1 for slot in slots)
+    return max(FEWEST, _STACK_VALUES // max(weights, samples * widest))
+
+
+def _run(runner: Runner, values: dict[str, np.ndarray]) -> np.ndarray:
+    def one(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+        for name, tensor in tensors.items():
+            runner.slots[name].install(tensor)
+        return torch.cat([runner.forward(rows) for rows in runner.batches()])
+
+    with runner.lent():
+        stacks = {name: runner.tensor(runner.slots[name], stack) for name, stack in values.items()}
+        return torch.vmap(one)(stacks).cpu().numpy()
+
+
+def run_stacked(runner: Runner, damages: Sequence[Damage]) -> tuple[np.ndarray, np.ndarray]:
+    """The outputs under each damage, and how many sites each changed."""
+    names = {edit.group for damage in damages for edit in damage.edits} or {next(iter(runner.slots))}
+    values = {name: np.tile(runner.slots[name].group.flat, (len(damages), 1)) for name in names}
+    altered = np.zeros(len(damages), np.int64)
+    for place, damage in enumerate(damages):
+        altered[place] = sum(
+            apply_edit(values[name][place], edit, runner.slots[name].group)
+            for name, edits in damage.by_group().items()
+            for edit in edits
+        )
+    return _run(runner, values), altered

@@ -1,0 +1,23 @@
+"""The activation of a binary neuron."""
+
+import torch
+from torch import nn
+
+THRESHOLD = 0.5
+
+
+class Step(nn.Module):
+    """1 where the input reaches the neuron's threshold, and else 0. Gradients take a sigmoid's way."""
+
+    threshold: torch.Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("threshold", torch.full((width,), THRESHOLD))
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        spikes = (inputs >= self.threshold).to(inputs.dtype)
+        if not inputs.requires_grad:
+            return spikes
+        soft = torch.sigmoid(4 * (inputs - self.threshold))
+        return spikes + (soft - soft.detach())
