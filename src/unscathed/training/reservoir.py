@@ -38,7 +38,7 @@ def _nearby_pairs(
 def random_reservoir(
     rng: np.random.Generator, inputs: int, hidden: int, outputs: int, synapses: int, steps: int
 ) -> EventNetwork:
-    """Two fifths of the synapses come from the inputs, one fifth is recurrent, and the rest reach the outputs.
+    """Two fifths of the synapses leave the inputs, two fifths reach the outputs, and the rest recur.
 
     As in a liquid state machine, synapses are mostly short, so that outputs differ in what they respond to.
     """

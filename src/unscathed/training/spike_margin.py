@@ -1,4 +1,4 @@
-"""Credit for a sample by how far its class leads in spikes, which searches can climb where accuracy is flat."""
+"""Credit by how far the right class leads in spikes, which a search can climb where accuracy is flat."""
 
 import numpy as np
 from numba import njit

@@ -30,6 +30,8 @@ class Packed:
         The largest magnitude among the amounts, and whether all are whole numbers.
     ready
         What the network that last ran these inputs worked out about them.
+    fired
+        The network that was last scanned on these inputs, and which of its neurons fire.
     """
 
     processor: Processor
@@ -40,6 +42,7 @@ class Packed:
     largest: float
     whole: bool
     ready: tuple = (None, None)
+    fired: tuple = (None, None)
     _typed: dict[type, np.ndarray] = field(default_factory=dict)
 
     def amounts_as(self, lane: type) -> np.ndarray:
@@ -47,10 +50,15 @@ class Packed:
             self._typed[lane] = self.amounts.astype(lane)
         return self._typed[lane]
 
+    def amounts_from(self, block: int, lane: type) -> np.ndarray:
+        """The amounts that go with `masks[block:]`."""
+        amounts = self.amounts_as(lane)
+        return amounts if len(amounts) == 1 else amounts[block * (len(amounts) // len(self.masks)) :]
+
 
 @njit(cache=True, nogil=True)
 def _pack_bits(bits: np.ndarray) -> tuple[np.ndarray, np.uint64, np.uint64]:
-    """Masks of the entries of `bits[sample, step, input]` that are not 0, and the least and greatest of those."""
+    """Masks of the entries of `bits[sample, step, input]` other than 0, and their least and greatest."""
     samples, steps, inputs = bits.shape
     rows = bits.reshape(samples, steps * inputs)
     masks = np.zeros((-(-samples // LANES), steps * inputs, 2), np.uint64)
@@ -130,8 +138,8 @@ def pack(spikes: Any, processor: Processor, inputs: int, raw: bool = False) -> P
     values = np.asarray(spikes)
     if values.ndim != 3 or values.shape[2] != inputs or not len(values) or values.dtype.kind not in "biuf":
         raise InputError(
-            f"spikes must be numbers of shape (samples, steps, {inputs}), not {values.dtype} of shape {values.shape}. "
-            "To give this network rows of features, load it with an encoder."
+            f"spikes must be numbers of shape (samples, steps, {inputs}), not {values.dtype} of shape "
+            f"{values.shape}. To give this network rows of features, load it with an encoder."
         )
     if raw:
         events = ~np.isnan(values)

@@ -3,6 +3,9 @@
 LLVM maps them to whatever SIMD registers the machine has. A `mask` holds one bit a lane and is stored
 as two uint64 words; `lanes` hold one number a lane. Arrays are addressed flat, in whole vectors.
 
+Only AVX-512 has registers for masks. Elsewhere LLVM would take a vector of bits apart one by one, so there
+a mask stays two words, and is widened by shuffling its bytes to their lanes and testing a bit in each.
+
 Numba's cache does not notice edits here: delete the `__pycache__` folders after one.
 """
 
@@ -10,11 +13,21 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, register_model
 
 LANES = 128
+_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
+    ","
+)
+_MASK_REGISTERS, _AVX2 = "+avx512bw" in _FEATURES, "+avx2" in _FEATURES
+
+_BYTE, _SHORT = ir.IntType(8), ir.IntType(16)
 _BITS = ir.VectorType(ir.IntType(1), LANES)
-_WORD = ir.IntType(LANES)
+_STORED = ir.IntType(LANES) if _MASK_REGISTERS else ir.VectorType(ir.IntType(64), 2)
+_HELD = _BITS if _MASK_REGISTERS else _STORED
+# The 16-bit lanes of one AVX2 register.
+_PART = 16
 
 
 class _Lanes(types.Type):
@@ -40,7 +53,55 @@ class _LanesModel(models.PrimitiveModel):
 @register_model(_Mask)
 class _MaskModel(models.PrimitiveModel):
     def __init__(self, manager: Any, mask: Any) -> None:
-        super().__init__(manager, mask, _BITS)
+        super().__init__(manager, mask, _HELD)
+
+
+def _vector(element: Any, values: Any) -> Any:
+    return ir.Constant(ir.VectorType(element, len(values)), list(values))
+
+
+def _pick(builder: Any, first: Any, places: Any, second: Any = None) -> Any:
+    """Elements of two vectors by their places. The second is all 0 unless given."""
+    second = ir.Constant(first.type, None) if second is None else second
+    return builder.shuffle_vector(first, second, _vector(ir.IntType(32), places))
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        places = range(2 * parts[0].type.count)
+        parts = [_pick(builder, low, places, high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _own_bits(builder: Any, mask: Any) -> list[Any]:
+    """A mask as 16-bit lanes, a register at a time: above 0 where it is set, else 0."""
+    octets = builder.bitcast(mask, ir.VectorType(_BYTE, LANES // 8))
+    bits = _vector(_SHORT, [1 << lane % 8 for lane in range(_PART)])
+    parts = []
+    for first in range(0, LANES, _PART):
+        places = [place for lane in range(first, first + _PART) for place in (lane // 8, LANES // 8)]
+        parts.append(builder.and_(builder.bitcast(_pick(builder, octets, places), bits.type), bits))
+    return parts
+
+
+def _condition(builder: Any, mask: Any) -> Any:
+    if _MASK_REGISTERS:
+        return mask
+    bits = _joined(builder, _own_bits(builder, mask))
+    return builder.icmp_signed("!=", bits, ir.Constant(bits.type, None))
+
+
+def _shorts_where(builder: Any, mask: Any, amounts: Any) -> Any:
+    """16-bit amounts where the mask is set and 0 elsewhere, which AVX2 gives in one instruction."""
+    part = ir.VectorType(_SHORT, _PART)
+    sign = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(part, [part, part]), "llvm.x86.avx2.psign.w"
+    )
+    parts = [
+        builder.call(sign, [_pick(builder, amounts, range(place * _PART, (place + 1) * _PART)), bits])
+        for place, bits in enumerate(_own_bits(builder, mask))
+    ]
+    return _joined(builder, parts)
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any, vector: Any) -> Any:
@@ -55,7 +116,7 @@ def _spread(context: Any, builder: Any, value: Any, given: Any, lanes: Any) -> A
         return value
     blank = ir.Constant(context.get_value_type(lanes), ir.Undefined)
     first = builder.insert_element(blank, context.cast(builder, value, given, lanes.dtype), ir.IntType(32)(0))
-    return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(ir.IntType(32), LANES), None))
+    return _pick(builder, first, [0] * LANES, blank)
 
 
 def _at_least(builder: Any, lanes: Any, left: Any, right: Any) -> Any:
@@ -75,9 +136,8 @@ def load(_: Any, array: Any, index: Any) -> Any:
 @intrinsic
 def load_mask(_: Any, words: Any, index: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(
-            builder.load(_address(context, builder, signature, args, _WORD), align=1), _BITS
-        )
+        stored = builder.load(_address(context, builder, signature, args, _STORED), align=1)
+        return builder.bitcast(stored, _HELD)
 
     return _MASK(words, index), code
 
@@ -87,7 +147,7 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     """Store lanes or a mask."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        stored = builder.bitcast(args[2], _WORD) if value == _MASK else args[2]
+        stored = builder.bitcast(args[2], _STORED) if value == _MASK else args[2]
         builder.store(stored, _address(context, builder, signature, args, stored.type), align=1)
 
     return types.none(array, index, value), code
@@ -97,8 +157,13 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 def add_where(_: Any, mask: Any, lanes: Any, amount: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         add = builder.fadd if isinstance(lanes.dtype, types.Float) else builder.add
-        return builder.select(
-            args[0], add(args[1], _spread(context, builder, args[2], amount, lanes)), args[1]
+        amounts = _spread(context, builder, args[2], amount, lanes)
+        if _MASK_REGISTERS:
+            return builder.select(args[0], add(args[1], amounts), args[1])
+        if _AVX2 and lanes.dtype == types.int16:
+            return add(args[1], _shorts_where(builder, args[0], amounts))
+        return add(
+            args[1], builder.select(_condition(builder, args[0]), amounts, ir.Constant(amounts.type, None))
         )
 
     return lanes(mask, lanes, amount), code
@@ -107,15 +172,27 @@ def add_where(_: Any, mask: Any, lanes: Any, amount: Any) -> Any:
 @intrinsic
 def zero_where(_: Any, mask: Any, lanes: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(args[0], ir.Constant(args[1].type, None), args[1])
+        return builder.select(_condition(builder, args[0]), ir.Constant(args[1].type, None), args[1])
 
     return lanes(mask, lanes), code
 
 
 @intrinsic
+def zero_from(_: Any, lanes: Any, bound: Any) -> Any:
+    """`zero_where(reaches(lanes, bound), lanes)`, without narrowing the mask and widening it again."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        reached = _at_least(builder, lanes, args[0], _spread(context, builder, args[1], bound, lanes))
+        return builder.select(reached, ir.Constant(args[0].type, None), args[0])
+
+    return lanes(lanes, bound), code
+
+
+@intrinsic
 def reaches(_: Any, lanes: Any, bound: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _at_least(builder, lanes, args[0], _spread(context, builder, args[1], bound, lanes))
+        reached = _at_least(builder, lanes, args[0], _spread(context, builder, args[1], bound, lanes))
+        return builder.bitcast(reached, _HELD)
 
     return _MASK(lanes, bound), code
 
@@ -130,6 +207,19 @@ def raised_to(_: Any, lanes: Any, bound: Any) -> Any:
 
 
 @intrinsic
+def worth_adding(_: Any, mask: Any) -> Any:
+    """False for an empty mask, on machines where asking takes less time than adding nothing."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if _MASK_REGISTERS:
+            return cgutils.true_bit
+        word = builder.bitcast(args[0], ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", word, word.type(0))
+
+    return types.boolean(mask), code
+
+
+@intrinsic
 def either(_: Any, left: Any, right: Any) -> Any:
     return _MASK(left, right), lambda context, builder, signature, args: builder.or_(*args)
 
@@ -141,9 +231,9 @@ def both(_: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def every_lane(_: Any) -> Any:
-    return _MASK(), lambda context, builder, signature, args: builder.bitcast(_WORD(-1), _BITS)
+    return _MASK(), lambda context, builder, signature, args: builder.bitcast(ir.IntType(LANES)(-1), _HELD)
 
 
 @intrinsic
 def no_lane(_: Any) -> Any:
-    return _MASK(), lambda context, builder, signature, args: ir.Constant(_BITS, None)
+    return _MASK(), lambda context, builder, signature, args: ir.Constant(_HELD, None)

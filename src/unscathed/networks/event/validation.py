@@ -15,9 +15,8 @@ def _within(what: str, values: Any, length: int | None, low: float, high: float,
         raise InputError(f"the network's list of {what}s has the wrong shape, {array.shape}.")
     good = (array >= low) & (array <= high) & (array == np.floor(array) if whole else True)
     if not good.all():
-        raise InputError(
-            f"a {what} is {array[~good][0]:g}, but must be a {'whole ' if whole else ''}number from {low:g} to {high:g}."
-        )
+        kind = "whole number" if whole else "number"
+        raise InputError(f"a {what} is {array[~good][0]:g}, but must be a {kind} from {low:g} to {high:g}.")
     return array
 
 

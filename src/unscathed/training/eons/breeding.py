@@ -20,7 +20,7 @@ _MUTATED = 0.9
 
 
 class Rules(NamedTuple):
-    """How many children are `elites` or `fresh`; the odds of two parents; and the most `mutations` a child."""
+    """How a generation is bred. `crossover` and `merge` are odds, and the rest are counts."""
 
     elites: int
     fresh: int
@@ -198,7 +198,7 @@ def merge(parents: Genomes, pair: tuple, children: Genomes, child: int) -> None:
 
 @njit(cache=True, nogil=True)
 def tournament(rng: Generator, population: int, entrants: int) -> int:
-    """The winner's rank. The best entrant wins with odds of 0.9, else the next best with those odds, and so on."""
+    """The winner's rank. The best entrant wins with odds of 0.9, else the next best does, and so on."""
     wins = 0
     while wins < entrants - 1 and rng.random() >= _BEST_WINS:
         wins += 1

@@ -8,10 +8,10 @@ from numba import njit
 from unscathed.faults.damage import Damage
 from unscathed.faults.sampling import keyed, settle_count, uniform
 from unscathed.faults.synapse_faults import SynapseDead
-from unscathed.networks.event import kernel
+from unscathed.networks.event import kernel, wiring
+from unscathed.networks.event.circuit import lane_type
 from unscathed.networks.event.inputs import Packed
 from unscathed.networks.event.lanes import LANES
-from unscathed.networks.event.network import lane_type
 from unscathed.support import threads
 from unscathed.training.aware import Aware
 from unscathed.training.eons.genomes import DELAY, SOURCE, TARGET, TOP, WEIGHT, Frame, Genomes, as_network
@@ -20,7 +20,7 @@ from unscathed.training.spike_margin import mean_credit
 
 @njit(cache=True, nogil=True)
 def _in_use(frame: Frame, genomes: Genomes, member: int) -> tuple:
-    """A genome as `kernel.wire` takes it, without the many inputs that have no synapse."""
+    """A genome as `wiring.wire` takes it, without the many inputs that have no synapse."""
     size, synapses = genomes.sizes[member], genomes.synapses[member]
     number = np.full(genomes.thresholds.shape[1], -1, np.int32)
     channels = np.full(frame.outputs + 2 * size, -1, np.int32)
@@ -50,7 +50,7 @@ def _score_dead_synapses(
     """Fill `scores[member, copy]`. Copy 0 is sound, and each other copy has a key for its dead synapses."""
     masks, amounts, steps, y, credit = lesson
     keys, rate, exact = fault
-    counts, effects = np.empty((len(y), frame.outputs), np.int32), np.empty(0, kernel.EFFECT)
+    counts, effects = np.empty((len(y), frame.outputs), np.int32), np.empty(0, wiring.EFFECT)
     for member in range(bounds[0], bounds[1]):
         layout, values = _in_use(frame, genomes, member)
         alive, synapses = values[2], genomes.synapses[member]
@@ -66,7 +66,7 @@ def _score_dead_synapses(
                 settle_count(dead, keys[copy - 1], rate, exact)
             for place in range(len(dead)):
                 alive[place] = not dead[place]
-            table, numbers = kernel.wire(layout, values, effects, np.intp(0), amounts)
+            table, numbers = wiring.wire(layout, values, effects, np.intp(0), amounts)
             kernel.run_plan(table, numbers, masks, amounts, steps, effects, np.intp(0), counts)
             scores[member, copy] = mean_credit(counts, y, credit)
 
