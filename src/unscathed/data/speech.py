@@ -1,5 +1,6 @@
 """A folder of labelled speech, such as TIMIT, as frames of cepstra."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,15 @@ from unscathed.support.progress import advance
 
 _AUDIO = (".wav", ".flac", ".sph")
 _WINDOW_SECONDS, _SHIFT_SECONDS = 0.025, 0.010
+# An aligner may round the last label's end up to a frame's.
+_OVERRUN_SECONDS = 0.1
 _SILENCES = ["bcl", "dcl", "gcl", "pcl", "tcl", "kcl", "epi", "h#", "pau"]
 # TIMIT's 61 phones are scored as 39 (Lee and Hon, 1989).
 TIMIT_FOLD: dict[str, str | None] = {
     "ao": "aa", "ax": "ah", "ax-h": "ah", "axr": "er", "ix": "ih", "ux": "uw", "el": "l", "em": "m",
     "en": "n", "nx": "n", "eng": "ng", "hv": "hh", "zh": "sh", "q": None,
     **dict.fromkeys(_SILENCES, "sil"),
-}
+}  # fmt: skip
 
 
 def cepstra(samples: np.ndarray, rate: int) -> np.ndarray:
@@ -77,14 +80,23 @@ def _utterances(folder: Path) -> list[tuple[Path, Path]]:
     return [(recordings[key], labels[key]) for key in sorted(recordings)]
 
 
-def _frame_labels(path: Path, frames: int, rate: int) -> np.ndarray:
-    """The phone at the centre of each frame's window; "" where there is none."""
+def _frame_labels(path: Path, frames: int, length: int, rate: int) -> np.ndarray:
+    """The phone at the centre of each frame's window; "" where there is none. `length` is in samples."""
     centres = np.arange(frames) * int(_SHIFT_SECONDS * rate) + int(_WINDOW_SECONDS * rate) // 2
     labels = np.full(frames, "", dtype=object)
-    with reading(path, "label file of `start_sample end_sample phone` lines"):
-        for line in filter(str.strip, path.read_text("utf-8-sig").splitlines()):
-            start, stop, phone = line.split()
-            labels[centres.searchsorted(int(start)) : centres.searchsorted(int(stop))] = phone.lower()
+    with reading(path, "label file"):
+        for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
+            if not line.strip():
+                continue
+            if not (match := re.fullmatch(r"\s*(\d+)\s+(\d+)\s+(\S+)\s*", line)):
+                raise InputError(f"line {number} is not `start_sample end_sample phone`: {line[:60]!r}.")
+            start, stop = int(match[1]), int(match[2])
+            if stop > length + _OVERRUN_SECONDS * rate:
+                raise InputError(
+                    f"it labels up to sample {stop:,}, but its recording has {length:,}. "
+                    "Is that cut short, or resampled since it was labelled?"
+                )
+            labels[centres.searchsorted(start) : centres.searchsorted(stop)] = match[3].lower()
         if not labels.any():
             raise InputError("it labels no frame of its recording.")
     return labels
@@ -104,7 +116,7 @@ def read_corpus(root: Path) -> Dataset:
                     f"it is sampled at {rate} Hz, but {train[0][0]} at {first_rate} Hz. Resample it."
                 )
             features.append(cepstra(samples.mean(axis=1) * 32768, rate))
-        labels.append(_frame_labels(label_file, len(features[-1]), rate))
+        labels.append(_frame_labels(label_file, len(features[-1]), len(samples), rate))
         advance("Reading speech", done, len(train) + len(test))
     lengths = [len(each) for each in features]
     ends = np.cumsum(lengths)

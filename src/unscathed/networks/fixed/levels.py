@@ -49,7 +49,7 @@ def activate_on_device(
 
 
 def activate(sums: torch.Tensor, bias: torch.Tensor, thresholds: np.ndarray, offset: int) -> torch.Tensor:
-    """The level, less `offset`, of each of the int32 `sums[neuron, sample]` plus its neuron's int64 `bias`."""
+    """The level, less `offset`, of the int32 `sums[neuron, sample]` plus each neuron's int64 `bias`."""
     if not sums.is_cpu:
         return activate_on_device(sums, bias, thresholds, offset)
     return torch.from_numpy(_activate(sums.numpy(), bias.numpy(), thresholds, offset))

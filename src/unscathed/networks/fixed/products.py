@@ -35,7 +35,7 @@ def by_onednn(weights: torch.Tensor, signals: torch.Tensor) -> torch.Tensor:
     lift = -min(0, int(weights.min()))
     raised = torch.ones((len(weights) + 1, weights.shape[1]), dtype=torch.int8)
     torch.add(weights, lift, out=raised[:-1])
-    packed = torch.ops.onednn.qlinear_prepack(signals.T, list(raised.shape))
+    packed = torch.ops.onednn.qlinear_prepack(signals.T.contiguous(), list(raised.shape))
     one, zero = torch.ones(1), torch.zeros(1, dtype=torch.int64)
     sums = torch.ops.onednn.qlinear_pointwise(
         raised.view(torch.uint8), 1.0, 0, packed, one, zero, None, 1.0, 0, torch.float32, "none", [], ""
@@ -57,7 +57,7 @@ def _passes(routine: Product, low: int, high: int) -> bool:
 
 @cache
 def integer_routines() -> tuple[Product, ...]:
-    """The integer routines that are both quick and exact here. Without AVX-512 VNNI, `_int_mm` is a plain loop."""
+    """The routines that are quick and exact here. Without AVX-512 VNNI, `_int_mm` is a plain loop."""
     has = torch.cpu.get_capabilities()
     candidates = [
         (by_int_mm, has.get("avx512_vnni"), -128, 127),
@@ -67,7 +67,7 @@ def integer_routines() -> tuple[Product, ...]:
 
 
 def product(weights: torch.Tensor, signals: torch.Tensor, largest: int) -> torch.Tensor:
-    """`weights[out, in] @ signals[in, sample]` as int32, for int8 weights from −`largest` to `largest` − 1."""
+    """`weights[out, in] @ signals[in, sample]` as int32, for weights from −`largest` to `largest` − 1."""
     large = weights.numel() * signals.shape[1] >= _WORTH_INTEGERS and min(*weights.shape, *signals.shape) > 1
     if large and weights.is_cpu and torch.backends.mkldnn.enabled:
         routines = integer_routines()

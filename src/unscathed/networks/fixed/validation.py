@@ -22,7 +22,7 @@ def _integers(what: str, values: Any, dimensions: int, low: int, high: int, kind
     array = np.asarray(values)
     if array.ndim != dimensions or array.size == 0 or array.dtype.kind not in "iu":
         raise InputError(
-            f"{what} must be a {dimensions}-dimensional array of integers, not {array.dtype} of shape {array.shape}."
+            f"{what} must be a {dimensions}-D array of integers, not {array.dtype} of shape {array.shape}."
         )
     if not low <= array.min() <= array.max() <= high:
         raise InputError(

@@ -46,7 +46,7 @@ class Stages:
         return self.lesson.aware.draw_around(sites, rng)[0] if self.lesson.aware else Damage()
 
     def pretrained(self) -> DenseNetwork:
-        """Hidden layers from Boltzmann machines, or at random without pre-training, under a random last layer."""
+        """Hidden layers from Boltzmann machines (random, given no epochs) under a random last layer."""
         lesson, recipe = self.lesson, self.recipe
         widths = [self.encoder.width, *[recipe.width] * recipe.depth, lesson.classes]
         rng = lesson.journal.rng("start")
