@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -170,9 +171,13 @@ def hold(
     )
     subjects = [subject for subject, number in everyone if execution.owns(number)]
 
-    with claimed(
-        contest.out, new_run(settings, {"rows": rows, "threads": 1, "device": contest.device})
-    ) as run:
+    shapes = {
+        name: {"features": prod(data.X.shape[1:]), "classes": len(set(data.y)), "rows": len(data)}
+        for name, data in contest.data.items()
+    }
+    notes = {"rows": rows, "shapes": shapes, "threads": 1, "device": contest.device}
+
+    with claimed(contest.out, new_run(settings, notes)) as run:
         for name, count in (("trials", trials), ("networks", networks)):
             run["notes"][name] = max(count, run["notes"].get(name, 0))
         if contest.out:
@@ -229,13 +234,11 @@ def _train(contest: Contest, task: tuple[Subject, Model | None]) -> tuple[Subjec
     protocol, seconds = contest.protocol, float("nan")
     try:
         if model is None:
-            trainer = trainer_for(*contest.entries[subject.method])
+            trainer = trainer_for(*contest.entries[subject.method], contest.device)
             # The label is left out, so that a method and its +aware twin start alike.
             trainer.random_state = int(
                 stream(protocol.seed, "train", subject.split, subject.network).integers(2**31)
             )
-            if "device" in trainer.get_params():
-                trainer.set_params(device=contest.device)
             # A cluster's worker can keep checkpoints only where it sees the result folder.
             checkpoints = (
                 contest.path("checkpoints", subject) if contest.out and contest.out.is_dir() else None

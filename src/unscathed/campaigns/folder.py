@@ -116,3 +116,10 @@ def claimed(out: str | Path | None, run: dict[str, Any]) -> Iterator[dict[str, A
                     with suppress(FileNotFoundError):
                         (folder / name).unlink()
             raise
+
+
+def page_is_current(folder: Path) -> bool:
+    """Whether the folder's report is newer than all that it is made from."""
+    page = folder / "report.html"
+    sources = (path for pattern in ("*.csv", "*.npz", "run.json") for path in folder.glob(pattern))
+    return page.exists() and all(path.stat().st_mtime_ns < page.stat().st_mtime_ns for path in sources)

@@ -1,12 +1,13 @@
 """Reading result folders, and merging the shards of one campaign."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from unscathed.campaigns import tables
-from unscathed.campaigns.folder import read_run, what_differs
+from unscathed.campaigns.folder import claimed, read_run, what_differs
 from unscathed.campaigns.results import Results, listed
 from unscathed.campaigns.scan_result import Scan, read_scan
 from unscathed.campaigns.trials import Subject
@@ -50,3 +51,17 @@ def _common_run(paths: list[Path]) -> dict[str, Any]:
         runs[0]["notes"]["missing shards"] = absent
     runs[0]["settings"]["shard"] = [0, 1]
     return runs[0]
+
+
+def write_results(results: Results | Scan, out: Path, sources: Sequence[Path]) -> None:
+    """Make merged results a result folder of their own, which a campaign can go on in."""
+    with claimed(out, results.run):
+        if (out / "trials.csv").exists():
+            results = read_results(out, *sources)
+        if isinstance(results, Scan):
+            results.write(out)
+            return
+        for model in (path for source in sources for path in source.glob("models/*.safetensors")):
+            files.write(out / "models" / model.name, model.read_bytes())
+        files.write(out / "trials.csv", tables.to_csv(results.trials))
+        results.write_tables(out)

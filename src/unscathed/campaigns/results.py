@@ -44,7 +44,7 @@ class Results:
         """A row a network, as networks.csv."""
         if self.trials.empty or self.trials["only"].nunique() > 1:
             return self._networks
-        areas = curves.network_areas(self._from_zero, AREA_RATE).droplevel(["fault", "only"]).rename("g_0.3")
+        areas = curves.network_areas(self.from_zero, AREA_RATE).droplevel(["fault", "only"]).rename("g_0.3")
         return self._networks.drop(columns="g_0.3").join(areas, on=areas.index.names)[list(tables.NETWORKS)]
 
     @cached_property
@@ -60,7 +60,7 @@ class Results:
         ]
 
     @cached_property
-    def _from_zero(self) -> pd.DataFrame:
+    def from_zero(self) -> pd.DataFrame:
         """The trials, with those of rate 0 where it was not swept: they all score as the undamaged network."""
         needed = self.trials[[*curves.CURVE, *curves.NETWORK, "rate", "trial", "score"]]
         if needed.empty or needed["rate"].min() == 0:
@@ -73,8 +73,9 @@ class Results:
         """The r of the g_r that headlines these results: 0.3, or the highest rate where that is lower."""
         return min(AREA_RATE, float(self.trials["rate"].max()))
 
-    def _curve(self, method: str | None) -> pd.DataFrame:
-        rows = self._from_zero
+    def curve(self, method: str | None = None) -> pd.DataFrame:
+        """The scores of the only curve, or of one method's."""
+        rows = self.from_zero
         if method is not None:
             check_choice("method", method, rows["method"].unique())
             rows = rows[rows["method"] == method]
@@ -89,12 +90,12 @@ class Results:
     def area(self, rate: float = AREA_RATE, *, method: str | None = None) -> Estimate:
         """g: the mean accuracy over rates from 0 to `rate`, as a float with `.low` and `.high`."""
         check_number("the area's rate", rate, np.nextafter(0, 1).item(), self.trials["rate"].max().item())
-        return curves.area(curves.by_unit(self._curve(method)), rate)
+        return curves.area(curves.by_unit(self.curve(method)), rate)
 
     def tolerated_rate(self, drop: float = TOLERATED_DROP, *, method: str | None = None) -> float:
         """Where mean accuracy first falls `drop` (0.05 is five points) below the undamaged; inf for nowhere."""
         check_number("drop", drop, 0, 1)
-        return curves.tolerated_rate(curves.by_unit(self._curve(method)).mean(), drop)
+        return curves.tolerated_rate(curves.by_unit(self.curve(method)).mean(), drop)
 
     def chip_yield(self, target: float | None = None) -> pd.DataFrame:
         """By rate, the share of chips at or above a `target` accuracy; by default within five points of undamaged.
@@ -105,12 +106,12 @@ class Results:
 
     def network_areas(self, rate: float = AREA_RATE) -> pd.DataFrame:
         """Each network's g, in the column "area"."""
-        return curves.network_areas(self._from_zero, rate).rename("area").reset_index()
+        return curves.network_areas(self.from_zero, rate).rename("area").reset_index()
 
     def table(self, rate: float | None = None) -> pd.DataFrame:
         """The answer, a row a curve: clean accuracy, g with its interval, tolerated rate, and mean costs."""
         found = []
-        for key, rows in curves.curves(self._from_zero):
+        for key, rows in curves.curves(self.from_zero):
             scores = curves.by_unit(rows)
             area = curves.area(scores, self.area_rate if rate is None else rate)
             mine = self._networks[
@@ -126,7 +127,7 @@ class Results:
 
     def paired(self, first: str, second: str) -> pd.DataFrame:
         """By rate, how much higher method `second` scores than `first`, trial by trial."""
-        return _paired(self._curve(first), self._curve(second))
+        return _paired(self.curve(first), self.curve(second))
 
     def where(self, **wanted: Any) -> "Results":
         """The part with these values of `data`, `method` or `only`. A list stands for any of its values."""
@@ -164,7 +165,7 @@ def paired(first: Results, second: Results) -> pd.DataFrame:
 
     Sweeps of one seed give models of one shape the same damages, which narrows the interval.
     """
-    return _paired(first._curve(None), second._curve(None))
+    return _paired(first.curve(), second.curve())
 
 
 def finish(trials: tables.Ledger, networks: tables.Ledger, run: dict[str, Any]) -> Results:

@@ -7,22 +7,24 @@ from typing import Any
 from unscathed.support.errors import InputError, check_choice
 
 
-def parse_settings(pairs: Iterable[str], known: Iterable[str], what: str) -> dict[str, Any]:
+def parse_settings(pairs: Iterable[str], known: Iterable[str] | None, what: str) -> dict[str, Any]:
     """Read `name=value` pairs. A value is JSON where it can be, and text otherwise."""
-    names = list(known)
+    names = None if known is None else list(known)
     settings = {}
     for pair in pairs:
         name, equals, text = (part.strip() for part in pair.partition("="))
         if not equals:
             raise InputError(f'write each {what} as name=value, not "{pair}".')
-        name = name.replace("-", "_")
-        check_choice(what, name, names)
+        owner, dot, name = name.rpartition(".")
+        name = owner + dot + name.replace("-", "_")
+        if names is not None:
+            check_choice(what, name, names)
         settings[name] = _value(text)
     return settings
 
 
 def _value(text: str) -> Any:
     try:
-        return json.loads("null" if text.lower() == "none" else text.lower())
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         return text

@@ -23,13 +23,15 @@ METHODS = {
 }
 
 
-def trainer_for(method: str, settings: Mapping[str, Any] | None = None) -> "Trainer":
+def trainer_for(method: str, settings: Mapping[str, Any] | None = None, device: str = "cpu") -> "Trainer":
     """A method's trainer with checked settings."""
     check_choice("method", method, METHODS)
     module, name = METHODS[method].split(":")
     trainer = getattr(import_module(f"unscathed.training.{module}"), name)()
     for setting in settings or {}:
         check_choice(f"setting of {method}", setting, trainer.get_params())
+    if "device" in trainer.get_params():
+        trainer.set_params(device=device)
     trainer.set_params(**(settings or {})).check()
     return trainer
 

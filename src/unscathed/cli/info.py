@@ -1,0 +1,83 @@
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from unscathed.cli import options as o
+from unscathed.cli.steps import read_data, read_model
+from unscathed.cli.terminal import printable, show, show_json
+
+
+def info(
+    source: Annotated[str, Parameter(help="A model, or data.")],
+    /,
+    *,
+    json: o.Json = False,
+    table: o.Table = o.NO_TABLE,
+    foreign: o.Foreign = o.NOT_FOREIGN,
+) -> None:
+    """Describe a model's sites and the faults that fit them, or the classes of some data."""
+    facts, rows = _model(source, foreign) if _is_model(source) else _data(source, table)
+    if json:
+        show_json(**facts, table=rows)
+        return
+    for name, value in facts.items():
+        if value is not None and value != []:
+            words = ", ".join(map(str, value)) if isinstance(value, list) else value
+            print(printable(f"{name.replace('_', ' ')}: {words}"))
+    show(rows)
+
+
+def _is_model(source: str) -> bool:
+    if re.search(r"\.(safetensors|json|nir|py:\w+)$", source, re.IGNORECASE):
+        return True
+    if not Path(source).is_file():
+        return False
+    with Path(source).open("rb") as file:
+        start = file.read(256)
+    return start.lstrip().startswith(b"{") or start[4:9] == b"\0\0\0\0{"
+
+
+def _model(source: str, foreign: o.Foreign) -> tuple[dict[str, Any], Any]:
+    import pandas as pd
+
+    from unscathed.faults.base import fitting
+
+    model = read_model(source, foreign)
+    sites, origin = model.physical(model.network.sites), model.origin
+    size = model.network.size()
+    facts = {
+        "method": model.method,
+        "engine": model.network.engine,
+        "neurons": size.neurons or None,
+        "synapses": size.synapses,
+        "bits": model.bits,
+        "steps": model.network.settings.get("steps"),
+        "classes": list(model.classes or ()),
+        "columns": list(model.columns.names if model.columns else ()),
+        "made_from": origin
+        and f"{origin.data}, with {len(origin.held_out):,} rows held out (split seed {origin.split_seed})",
+        "protection": model.protection and model.protection.scheme,
+        "outside_the_fault_domain": model.off_chip,
+        "faults": fitting(sites),
+    }
+    groups = [(g.name, g.kind, g.role, " × ".join(map(str, g.shape)), str(g.storage)) for g in sites]
+    return facts, pd.DataFrame(groups, columns=["group", "kind", "role", "shape", "storage"])
+
+
+def _data(source: str, table: o.Table) -> tuple[dict[str, Any], Any]:
+    import numpy as np
+    import pandas as pd
+
+    data = read_data(source, table)
+    classes, counts = np.unique(data.y, return_counts=True)
+    facts = {
+        "rows": len(data),
+        "features": int(np.prod(data.X.shape[1:])),
+        "columns": list(getattr(data.X, "columns", ())),
+        "target": data.target,
+        "classes": len(classes),
+        "notes": list(data.notes),
+    }
+    return facts, pd.DataFrame({"class": classes, "rows": counts})

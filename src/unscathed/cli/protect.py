@@ -1,0 +1,63 @@
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from unscathed.cli import options as o
+from unscathed.cli.steps import check_output, page_for, present, read_both
+from unscathed.cli.terminal import say
+
+
+def protect(
+    model: o.Source,
+    data: o.Data,
+    /,
+    *,
+    budget: Annotated[
+        float, Parameter(help="The extra bits allowed, as a share of the weights' own: 0.2 adds a fifth.")
+    ],
+    out: o.File,
+    fault: Annotated[
+        o.Faults, Parameter(help="The fault to protect against, by default synapse-dead.")
+    ] = None,
+    scheme: Annotated[
+        str, Parameter(help="triple (three copies and a vote) or ecc (Hamming check bits).")
+    ] = "triple",
+    clip: Annotated[
+        bool, Parameter(help="Clip a float module's signals to their training range.", negative="--no-clip")
+    ] = True,
+    only: o.Only = None,
+    rates: o.Rates = None,
+    trials: o.Trials = 50,
+    report: Annotated[
+        Path | None, Parameter(help="A folder for the sweep of before and after, with its page.")
+    ] = None,
+    seed: o.Seed = 0,
+    split_seed: o.SplitSeed = 0,
+    jobs: o.Jobs = None,
+    device: o.Device = "cpu",
+    json: o.Json = False,
+    table: o.Table = o.NO_TABLE,
+    foreign: o.Foreign = o.NOT_FOREIGN,
+) -> None:
+    """Protect the synapses that matter most, within a budget, and show before and after."""
+    from dataclasses import replace
+
+    from unscathed.campaigns.sweep import sweep
+    from unscathed.campaigns.trials import Protocol
+    from unscathed.formats.model_file import save
+    from unscathed.hardening import protect as hardening
+
+    check_output(out, model, data, foreign.weights)
+    protocol = Protocol.of(fault or "synapse-dead", rates, seed, only)
+    protocol.check_trials(trials, 2)
+    before, rows = read_both(model, data, foreign, table)
+    shared = {"fault": protocol.fault, "only": only, "jobs": jobs, "device": device}
+    after = hardening.protect(
+        before, rows, budget=budget, scheme=scheme, clip=clip, split_seed=split_seed, **shared
+    )  # type: ignore[arg-type]
+    save(after, out)
+    say(f"Model: {out}")
+    models = {before.method: replace(before, origin=after.origin), after.method: after}
+    results = sweep(models, rows, rates=rates, trials=trials, seed=seed, out=report, **shared)  # type: ignore[arg-type]
+    present(results, report and page_for(results, report), json)

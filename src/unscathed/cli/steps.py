@@ -1,0 +1,93 @@
+"""The steps that several commands take: reading their inputs, and presenting their results."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unscathed.cli.options import Foreign, Table
+from unscathed.cli.terminal import say, show, show_json
+from unscathed.support.errors import InputError
+from unscathed.support.options import parse_settings
+
+if TYPE_CHECKING:
+    from unscathed.campaigns.results import Results
+    from unscathed.data.dataset import Dataset
+    from unscathed.networks.model import Model
+
+
+def read_data(source: str, table: Table, **wanted: Any) -> "Dataset":
+    from unscathed.data.loading import load_data
+
+    data = load_data(source, **asdict(table), **wanted)
+    say(data.describe())
+    return data
+
+
+def read_model(source: str, foreign: Foreign, data: "Dataset | None" = None) -> "Model":
+    from unscathed.formats.loading import load
+
+    weights = {"weights": foreign.weights} if foreign.weights else {}
+    return load(source, data=data, **parse_settings(foreign.settings, None, "option"), **weights)
+
+
+def read_both(
+    source: str, rows: str, foreign: Foreign, table: Table, labelled: bool = True
+) -> tuple["Model", "Dataset"]:
+    """A model and its data. A model says how to read a table, but a bare TENNLab network needs the data first."""
+    if Path(source).suffix.lower() in (".json", ".txt") and not read_model(source, Foreign()).encoder:
+        data = read_data(rows, table, labelled=labelled or table.target is not None)
+        return read_model(source, foreign, data), data
+    model = read_model(source, foreign)
+    return model, read_data(rows, table, expected=model.expected, labelled=labelled)
+
+
+def check_output(out: Path, *inputs: str | Path | None) -> None:
+    """Refuse, before any work, a file that cannot be written or that the command also reads."""
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Name a file to write.")
+    for source in filter(None, inputs):
+        path = Path(str(source).rpartition(":")[0] if ".py:" in str(source) else source)
+        if out.exists() and path.exists() and out.samefile(path):
+            raise InputError(
+                f"{out} is an input of this command, and would be overwritten. Choose another --out."
+            )
+    parent = next(folder for folder in out.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"{out} cannot be written: {parent} is not a folder that you may write to.")
+
+
+def page_for(results: Any, folder: Path) -> Path:
+    """The folder's report, written anew only if its tables are newer."""
+    from unscathed.campaigns.folder import page_is_current
+
+    if not page_is_current(folder):
+        from unscathed.report.page import write_report
+
+        write_report(results, folder)
+    return folder / "report.html"
+
+
+def present(results: Any, page: Path | None, as_json: bool) -> None:
+    from unscathed.campaigns.scan_result import Scan
+    from unscathed.report import answers
+
+    if isinstance(results, Scan):
+        content = {"groups": results.table(), "critical": results.critical, "worst_case": results.worst_case}
+        tables = [answers.scan_answer(results), answers.critical_sites(results, 5)]
+    else:
+        content = {"table": results.table(), "summary": results.summary}
+        tables = [] if results.trials.empty else [answers.answer(results)]
+    if as_json:
+        show_json(**content, report=page)
+    for table in tables if not as_json else ():
+        if len(table):
+            show(table)
+    if page:
+        say(f"Report: {page}")
+
+
+def present_folder(results: "Results", folder: Path, as_json: bool) -> None:
+    if results.trials.empty:
+        say("No trial falls to this shard.")
+    present(results, None if results.trials.empty else page_for(results, folder), as_json)

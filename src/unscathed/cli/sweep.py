@@ -1,0 +1,63 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from unscathed.cli import options as o
+from unscathed.cli.steps import present_folder, read_both, read_model
+
+
+def sweep(
+    model: o.Source,
+    data: o.Data,
+    /,
+    *,
+    out: o.Folder,
+    fault: o.Faults = None,
+    rates: o.Rates = None,
+    trials: o.Trials = 100,
+    only: o.Only = None,
+    per_layer: Annotated[
+        bool, Parameter(help="One curve for each group, damaged alone.", show_default=False)
+    ] = False,
+    precision: Annotated[
+        float | None, Parameter(help="Run as many trials as intervals of ± this much need.")
+    ] = None,
+    against: Annotated[
+        list[str] | None, o.Several, Parameter(help="Other models to compare, trial by trial.")
+    ] = None,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    table: o.Table = o.NO_TABLE,
+    foreign: o.Foreign = o.NOT_FOREIGN,
+    running: o.Running = o.HERE,
+) -> None:
+    """Measure a model's accuracy against the fault rate."""
+    from unscathed.campaigns import sweep as campaign
+
+    first, rows = read_both(model, data, foreign, table)
+    models = {first.method: first}
+    for source in against or ():
+        other = read_model(source, o.NOT_FOREIGN if source.endswith(".safetensors") else foreign, rows)
+        models[
+            next(
+                name
+                for name in (other.method, Path(source).stem, source, f"{source} again")
+                if name not in models
+            )
+        ] = other
+    results = campaign.sweep(
+        models,
+        rows,
+        fault=fault or "synapse-dead",
+        rates=rates,
+        trials=trials,
+        seed=seed,
+        only=only,
+        per_layer=per_layer,
+        precision=precision,
+        out=out,
+        **asdict(running),
+    )
+    present_folder(results, out, json)

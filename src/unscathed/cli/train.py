@@ -1,0 +1,60 @@
+import shutil
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from unscathed.cli import options as o
+from unscathed.cli.steps import check_output, read_data
+from unscathed.cli.terminal import printable, say, show_json
+from unscathed.support.options import parse_settings
+
+
+def train(
+    data: o.Data,
+    /,
+    *,
+    method: Annotated[str, Parameter(help="eons, reservoir, whetstone, slayer, fixed-point or compact.")],
+    out: o.File,
+    aware: Annotated[
+        str | None, Parameter(help="FAULT:RATE to train against, such as synapse-dead:0.3.")
+    ] = None,
+    settings: o.Settings = None,
+    seed: o.Seed = 0,
+    split_seed: o.SplitSeed = 0,
+    jobs: o.Jobs = None,
+    device: o.Device = "cpu",
+    json: o.Json = False,
+    table: o.Table = o.NO_TABLE,
+) -> None:
+    """Train one model on the training rows, and save it."""
+    from unscathed.formats.model_file import save
+    from unscathed.networks.bench import Bench
+    from unscathed.support import threads
+    from unscathed.support.devices import check_device
+    from unscathed.support.identity import digest
+    from unscathed.training import methods
+
+    check_output(out, data)
+    check_device(device)
+    chosen = {"aware": aware, "random_state": seed} | parse_settings(settings or (), None, "setting")
+    trainer = methods.trainer_for(method, chosen, device)
+    rows = read_data(data, table)
+    # Named by all that fixes the training, so that no other training picks these up.
+    mark = digest(method, trainer.get_params(), rows.fingerprint, split_seed)
+    checkpoints = out.with_name(f".{out.name}.{mark}.checkpoints")
+    with threads.limited(threads.count_jobs(jobs)):
+        model = methods.train(trainer, rows, split_seed, checkpoints)
+        save(model, out)
+        shutil.rmtree(checkpoints, ignore_errors=True)
+        bench = Bench(model, rows.take(rows.split(split_seed)[1]), device=device)
+    costs = bench.costs()
+    if json:
+        show_json(method=model.method, accuracy=bench.clean_score, held_out=len(bench), **costs, model=out)
+    else:
+        size = f"{costs['neurons']:,} neurons, {costs['synapses']:,} synapses"
+        print(
+            printable(
+                f"{model.method}: {bench.clean_score:.1%} right on {len(bench):,} held-out rows; {size}."
+            )
+        )
+    say(f"Model: {out}")

@@ -1,0 +1,56 @@
+"""What the page says of a scan."""
+
+from collections.abc import Iterator
+
+from unscathed.campaigns.scan_result import Scan
+from unscathed.plots import criticality
+from unscathed.plots.curves import worst_against_random
+from unscathed.report import answers
+from unscathed.report.sections import Section
+from unscathed.support.errors import listing
+
+_MOST_MAPS = 8
+
+
+def sections(scan: Scan) -> Iterator[Section]:
+    notes, table = scan.run["notes"], scan.table()
+    whole = {name: group for name, group in scan.groups.items() if group.faults is None}
+    words = (
+        f"Each fault was tried alone, on {notes['rows']}, where the undamaged model scores {notes['accuracy']:.1%}. "
+        "A fault is critical if it changes any prediction. "
+    )
+    if len(whole) < len(scan.groups):
+        words += "Where faults were sampled, the brackets hold a Clopper–Pearson 95% interval. "
+    if notes["off_chip"]:
+        words += f"Outside the fault domain: {listing(notes['off_chip'])}."
+    yield Section("The answer", words, answers.scan_answer(scan))
+    if scan.critical.empty:
+        yield Section("The most critical sites", "No single fault that was tried changes a prediction.")
+    else:
+        words = "The faults that lose most accuracy. scan.npz holds the effect of every fault."
+        yield Section("The most critical sites", words, answers.critical_sites(scan, 15))
+    if len(table) > 1:
+        yield Section("By layer", figures={"by-layer": criticality.by_layer(table)})
+    if len(bits := scan.by_bit()):
+        yield Section("By bit position", figures={"by-bit": criticality.by_bit(bits)})
+    worst = {name: scan.changed[name].max(axis=-1) for name in whole}
+    if dense := [(name, each.reshape(len(each), -1)) for name, each in worst.items() if each.ndim > 1]:
+        most = {name for name, _ in sorted(dense, key=lambda layer: -layer[1].max())[:_MOST_MAPS]}
+        maps = criticality.heat_maps({name: each for name, each in dense if name in most})
+        yield Section(
+            "Heat maps",
+            "In a large layer a pixel shows the worst of the sites it covers.",
+            figures={"maps": maps},
+        )
+    for name in worst if scan.graph else ():
+        if name.startswith("synapses"):
+            words = (
+                "Grey synapses change no prediction. Of a large network, only the most critical are drawn."
+            )
+            yield Section("The network", words, figures={"graph": criticality.graph(scan.graph, worst[name])})
+    if scan.worst_case is not None:
+        words = (
+            "The faults that together hurt most, found greedily on training rows and scored on held-out rows, "
+            "beside as many random ones. The band is Gaffke's 95% interval. worst_case.csv lists them."
+        )
+        yield Section("The worst case", words, figures={"worst-case": worst_against_random(scan.worst_case)})

@@ -1,0 +1,49 @@
+"""The parts that a page is made of."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Section:
+    """A heading, a paragraph, a table of text, and figures by the names of their files."""
+
+    title: str
+    text: str = ""
+    table: pd.DataFrame | None = None
+    figures: dict[str, "Figure"] = field(default_factory=dict)
+
+
+def number(value: float, form: str) -> str:
+    return format(value, form) if np.isfinite(value) else "–"
+
+
+def interval(mean: float, low: float, high: float, form: str = ".3f") -> str:
+    if not np.isfinite(low) or low == high:
+        return number(mean, form)
+    return f"{mean:{form}} [{low:{form}}, {high:{form}}]"
+
+
+def settings_section(run: dict[str, Any]) -> Section:
+    def words(value: Any) -> str:
+        if isinstance(value, dict):
+            return ", ".join(f"{name}={words(each)}" for name, each in value.items())
+        return ", ".join(map(words, value)) if isinstance(value, list) else str(value)
+
+    settings = dict(run["settings"])
+    if settings.get("shard") == [0, 1]:
+        del settings["shard"]
+    rows = [
+        *settings.pop("methods").items(),
+        *settings.items(),
+        *run["notes"].items(),
+        ("versions", run.get("versions")),
+    ]
+    table = pd.DataFrame([(name, words(value)) for name, value in rows if value is not None and words(value)])
+    return Section("Settings", table=table.set_axis(["name", "value"], axis=1))

@@ -1,0 +1,155 @@
+"""What the page says of a sweep or a comparison."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from unscathed.analysis import curves
+from unscathed.campaigns.results import TOLERATED_DROP, Results
+from unscathed.faults.base import CATALOGUE
+from unscathed.plots import curves as plots
+from unscathed.report import answers
+from unscathed.report.sections import Section, interval, number
+from unscathed.support.errors import listing
+
+
+def _several_networks(results: Results) -> bool:
+    return len(results.networks) > len(results.networks[["data", "method"]].drop_duplicates())
+
+
+def coverage(results: Results) -> str:
+    """What the intervals are, and what they are conditional on."""
+    rows = results.run["notes"]["rows"]
+    if _several_networks(results):
+        return f"Intervals are Student's 95% intervals over trained networks. They are conditional on the rows scored: {rows}."
+    return (
+        "Intervals are Gaffke's 95% intervals over trials, which allow for rare catastrophic ones. They are "
+        f"conditional on the one network, and on the rows scored: {rows}."
+    )
+
+
+def opening(results: Results) -> Section:
+    rate, missing = f"{results.area_rate:g}", results.run["notes"].get("missing shards")
+    words = (
+        f"g_{rate} is the mean accuracy over fault rates from 0 to {rate}. The tolerated rate is where accuracy first "
+        f"falls {100 * TOLERATED_DROP:g} points below that of the undamaged network. {coverage(results)}"
+    )
+    return Section(
+        "The answer",
+        words + (f" Shard {listing(missing)} is missing." if missing else ""),
+        answers.answer(results),
+    )
+
+
+def sections(results: Results) -> Iterator[Section]:
+    label = f"g_{results.area_rate:g}"
+    yield opening(results)
+    words = "Bands are the intervals. The dotted line is what always answering the most common class scores."
+    yield Section("Resilience", words, figures={"resilience": results.plot()})
+    yield from _spread(results, label)
+    yield from _before_and_after(results, label)
+    yield _costs(results, label)
+    yield from _chips(results)
+    yield fault_domain(results)
+
+
+def _spread(results: Results, label: str) -> Iterator[Section]:
+    parts = []
+    for key, rows in curves.curves(results.from_zero):
+        scores = curves.by_unit(rows)
+        weights = curves.area_weights(scores.columns, results.area_rate)
+        if weights is not None:
+            parts.append(
+                (scores[weights.index[weights > 0]] @ weights[weights > 0]).to_frame("area").assign(**key)
+            )
+    if parts:
+        unit = "a trained network" if _several_networks(results) else "one trial at each rate"
+        figure = plots.spread(pd.concat(parts, ignore_index=True), label)
+        yield Section(
+            f"The spread of {label}",
+            f"Each dot is {unit}. Boxes show the quartiles.",
+            figures={"spread": figure},
+        )
+
+
+def _before_and_after(results: Results, label: str) -> Iterator[Section]:
+    """Each hardened model against its plain twin, or every model of a sweep against the first."""
+    table, rows = results.table(), []
+    methods = list(dict.fromkeys(table["method"]))
+    pairs = [(name.rpartition("+")[0], name) for name in methods if name.rpartition("+")[0] in methods]
+    if not pairs and results.run["settings"]["command"] == "sweep":
+        pairs = [(methods[0], name) for name in methods[1:]]
+    if len(table) > len(methods):
+        return
+    table = table.set_index("method")
+    for first, second in pairs:
+        gaps = curves.differences(*(results.curve(name) for name in (first, second)))
+        gain, before, after = (
+            curves.area(gaps, results.area_rate, lowest=-1),
+            table.loc[first],
+            table.loc[second],
+        )
+        rows.append(
+            {
+                "before → after": f"{first} → {second}",
+                f"{label} gained": interval(gain, gain.low, gain.high, "+.3f"),
+                "clean accuracy": number(after["accuracy"] - before["accuracy"], "+.1%"),
+                **{
+                    name.replace("_", " "): number(after[name] - before[name], "+,.0f")
+                    for name in ("synapses", "neurons", "input_spikes", "bits")
+                },
+            }
+        )
+    if rows:
+        words = "Paired differences on fresh damages, which no training or selection has seen, and what they cost."
+        yield Section("Before and after", words, pd.DataFrame(rows))
+
+
+def _costs(results: Results, label: str) -> Section:
+    words = "Means over networks. Input spikes are per sample. Bits are those of the weights and their protection."
+    sized = results.network_areas(results.area_rate).merge(results.networks).dropna(subset="area")
+    size = "synapses" if sized["synapses"].nunique() > 1 else "bits"
+    figures = {"size": plots.size_against_area(sized, label, size)} if sized[size].nunique() > 1 else {}
+    return Section("Size and cost", words, answers.costs(results), figures)
+
+
+def _chips(results: Results) -> Iterator[Section]:
+    words = "The share of predictions that differ from the undamaged network's, right or wrong."
+    if spoiled := int(results.trials["nonfinite"].sum()):
+        words += f" In all, {spoiled:,} outputs were NaN or infinite; those count as changed and as wrong."
+    changed = plots.against_rate(
+        results.summary.drop(columns=["low", "high"]), "changed", "predictions changed"
+    )
+    yield Section("Changed predictions", words, figures={"changed": changed})
+    if results.networks["baseline"].notna().all():
+        words = f"The share of chips, one a trial, within {100 * TOLERATED_DROP:g} points of the undamaged accuracy."
+        if any(_draws_exact_counts(part) for part in results.run["settings"]["fault"].split(" & ")):
+            words += (
+                " Every chip here has the same number of faults. On real chips that number varies: "
+                "add count=binomial to the fault for a true yield."
+            )
+        yield Section(
+            "Yield", words, figures={"yield": plots.against_rate(results.chip_yield(), "yield", "yield")}
+        )
+
+
+def _draws_exact_counts(fault: str) -> bool:
+    kind = CATALOGUE.get(fault.partition(",")[0])
+    usually = kind is None or (kind.count == "exact" and kind.picks_sites)
+    return "count=exact" in fault or (usually and "count=binomial" not in fault)
+
+
+def fault_domain(results: Results) -> Section:
+    sites = results.trials.groupby("method", observed=True)["sites"].mean()
+    table = results.networks.drop_duplicates("method")[["method", "off_chip"]].astype(str)
+    table.insert(
+        1, "sites exposed", [number(sites.get(name, float("nan")), ",.0f") for name in table["method"]]
+    )
+    words = f"The fault is {results.run['settings']['fault']}. "
+    if only := listing(filter(None, results.run["settings"]["only"])):
+        words += f"It strikes only {only}. Biases are exposed if that selects them. "
+    return Section(
+        "What lies outside the fault domain",
+        words + "The parts below were taken to be sound.",
+        table.replace({"off_chip": {"": "nothing"}}).rename(columns={"off_chip": "not exposed"}),
+    )
