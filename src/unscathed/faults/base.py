@@ -55,6 +55,10 @@ class Fault:
         """What happens to the sites that were hit. `index` holds flat positions, or is a mask."""
         raise NotImplementedError
 
+    def edits(self, group: Group, index: np.ndarray, rate: float, key: int) -> list[Edit]:
+        """`edit`, which a fault may cut into parts that are quicker to apply."""
+        return [self.edit(group, index, rate, key)]
+
     def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
         """For a scan: one edit of all the sites at `index` for each value that the fault can give them."""
         edit = self.edit(group, index, 1.0, 0)
@@ -114,9 +118,9 @@ class Fault:
             for place, group in enumerate(groups):
                 index = part_of(hit, bounds[place], bounds[place + 1])
                 if count := count_of(index):
-                    edit = self.edit(group, index, rate, int(subkey(key, -2 - place)))
-                    edit.window = window
-                    edits.append(edit)
+                    for edit in self.edits(group, index, rate, int(subkey(key, -2 - place))):
+                        edit.window = window
+                        edits.append(edit)
                     faulted += count
             damages.append(Damage(tuple(edits), bounds[-1], faulted))
         return damages

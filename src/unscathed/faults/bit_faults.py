@@ -18,13 +18,14 @@ from unscathed.support.errors import InputError
 def _by_word(hits: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Gather ascending bit sites into the words that hold them, and a mask of the hit bits for each."""
     words, masks = np.empty(len(hits), np.int64), np.zeros(len(hits), np.uint64)
-    count = 0
+    count, last, bits = 0, -1, len(positions)
+    # A division, or a branch on whether the word is new, would cost more than all the rest.
+    shift = int(np.log2(bits)) if bits & (bits - 1) == 0 else -1
     for hit in hits:
-        word, place = divmod(hit, len(positions))
-        if count == 0 or words[count - 1] != word:
-            words[count] = word
-            count += 1
-        masks[count - 1] |= np.uint64(1) << np.uint64(positions[place])
+        word = hit >> shift if shift >= 0 else hit // bits
+        count += word != last
+        words[count - 1] = last = word
+        masks[count - 1] |= np.uint64(1) << np.uint64(positions[hit - word * bits])
     return words[:count], masks[:count]
 
 

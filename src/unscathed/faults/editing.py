@@ -16,6 +16,7 @@ _SET, _ADD, _SCALE, _RANDOM, _NOISE = range(5)
 _CODES = {"remove": _SET, "set": _SET, "add": _ADD, "scale": _SCALE, "random": _RANDOM, "noise": _NOISE}
 _BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _NO_TABLE = np.zeros(1, np.float32)
+_ALIGNMENT = 64
 
 
 @cache
@@ -38,9 +39,9 @@ def _edited(code: int, old: float, operand: float, site: int, rules: tuple, norm
     if code == _SET:
         return operand
     if code == _NOISE:
-        new = old + operand * normal[keyed(key, site) >> np.uint64(48)]
-    else:
-        new = old + operand if code == _ADD else old * operand
+        # Four sites share the 64 bits of one draw.
+        operand *= normal[(keyed(key, site >> 2) >> np.uint64(16 * (site & 3))) & np.uint64(0xFFFF)]
+    new = old * operand if code == _SCALE else old + operand
     return min(max(np.rint(new), low), high) if whole else new
 
 
@@ -58,6 +59,29 @@ def _mask_loop(
 
 
 @njit(cache=True, nogil=True)
+def _noise_loop(
+    values: np.ndarray, mask: np.ndarray, deviation: float, rules: tuple, normal: np.ndarray
+) -> int:
+    """The look-ups get a loop of their own, so that the loops before and after it vectorise."""
+    draws, noise, altered = np.empty(256, np.uint64), np.empty(1024, np.float32), 0
+    quarters = draws.view(np.uint16)
+    for start in range(0, len(mask), len(noise)):
+        part, hit = values[start : start + len(noise)], mask[start : start + len(noise)]
+        for place in range((len(hit) + 3) // 4):
+            draws[place] = keyed(rules[0], start // 4 + place)
+        for place in range(len(hit)):
+            noise[place] = normal[quarters[place]]
+        for place in range(len(hit)):
+            old = part[place]
+            new = values.dtype.type(
+                _edited(_ADD, np.float64(old), deviation * noise[place], 0, rules, normal)
+            )
+            part[place] = new if hit[place] else old
+            altered += hit[place] & (new != old)
+    return altered
+
+
+@njit(cache=True, nogil=True)
 def _edit_mask(
     code: int, values: np.ndarray, mask: np.ndarray, operand: float, rules: tuple, normal: np.ndarray
 ) -> int:
@@ -67,7 +91,7 @@ def _edit_mask(
     if code == _RANDOM:
         return _mask_loop(_RANDOM, values, mask, operand, rules, normal)
     if code == _NOISE:
-        return _mask_loop(_NOISE, values, mask, operand, rules, normal)
+        return _noise_loop(values, mask, operand, rules, normal)
     return _mask_loop(code, values, mask, operand, rules, normal)
 
 
@@ -133,6 +157,13 @@ def damaged(group: Group, edits: Sequence[Edit]) -> np.ndarray:
     return values
 
 
+def damaged_at(group: Group, edit: Edit) -> np.ndarray:
+    """The new values of the sites that an edit hits. Not for random edits, which depend on position."""
+    values = group.flat[edit.index]
+    apply_edit(values, edit.narrowed(slice(None), np.arange(len(values))), group)
+    return values
+
+
 def count_altered(group: Group, edits: Sequence[Edit]) -> int:
     """How many sites the edits change. A faulted neuron always counts."""
     if group.kind == "neuron":
@@ -146,13 +177,18 @@ class WorkingCopy:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.values = group.flat.copy()
+        # Aligned as PyTorch aligns: matrix products are quicker so, and round the same in every process.
+        room = np.empty(group.flat.nbytes + _ALIGNMENT, np.uint8)
+        start = -room.ctypes.data % _ALIGNMENT
+        self.values = room[start : start + group.flat.nbytes].view(group.flat.dtype)
+        np.copyto(self.values, group.flat)
         self._touched: list[np.ndarray] = []
 
     def damage(self, edits: Sequence[Edit]) -> int:
         """Undo the last damage and apply this one. Returns how many sites changed."""
         clean = self.group.flat
-        if any(index.dtype == np.bool_ for index in self._touched):
+        # A mask is as long as the group. From one site in 64, a plain copy is quicker than picking them out.
+        if 64 * sum(map(len, self._touched)) > len(clean):
             np.copyto(self.values, clean)
         else:
             for index in self._touched:

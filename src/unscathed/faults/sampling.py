@@ -7,6 +7,8 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 # Above this rate a mask is quicker to draw and to apply than a list of indices.
 _DENSE_RATE = 0.02
 _ALWAYS_DENSE = 512
+_ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
+_LN_2 = float(np.log(2.0))
 
 
 @njit(cache=True, nogil=True, inline="always")
@@ -42,6 +44,16 @@ def uniform_table(key: np.uint64, rows: np.ndarray, columns: np.ndarray) -> np.n
 def uniform_at(key: int, index: np.ndarray) -> np.ndarray:
     """One number in [0, 1) for each site in `index`."""
     return uniform_table(np.uint64(key), np.zeros(1, np.int64), index)[0]
+
+
+@njit(cache=True, nogil=True)
+def split_mask(key: np.uint64, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The marked sites for which `uniform_at` is at least a half, and the others."""
+    upper, lower, row_key = np.empty_like(mask), np.empty_like(mask), keyed(key, 0)
+    for site in range(len(mask)):
+        heads = keyed(row_key, site) >= np.uint64(2**63)
+        upper[site], lower[site] = mask[site] & heads, mask[site] & ~heads
+    return upper, lower
 
 
 @njit(cache=True, nogil=True)
@@ -84,20 +96,39 @@ def settle_count(mask: np.ndarray, key: np.uint64, rate: float, exact: bool) -> 
     return marked
 
 
+@njit(cache=True, nogil=True, error_model="numpy")
+def _fill_gaps(gaps: np.ndarray, key: np.uint64, first: int, scale: float) -> None:
+    """1 + floor(scale · ln u) for uniform u. The logarithm is spelled out as a series, which vectorises."""
+    for place in range(len(gaps)):
+        gaps[place] = 1.0 - uniform(key, first + place)
+    words = gaps.view(np.int64)
+    for place in range(len(gaps)):
+        # u = m · 2^exponent, with m between √½ and √2.
+        exponent = (words[place] - _ROOT_HALF) >> 52
+        m = np.int64(words[place] - (exponent << 52)).view(np.float64)
+        z = (m - 1.0) / (m + 1.0)
+        series = 0.0
+        for odd in range(19, 0, -2):
+            series = series * (z * z) + 2.0 / odd
+        words[place] = np.float64(1.0 + np.floor((z * series + exponent * _LN_2) * scale)).view(np.int64)
+
+
 @njit(cache=True, nogil=True)
 def _independent(key: np.uint64, size: int, rate: float) -> np.ndarray:
     """Sites that fail independently, ascending, found by drawing the gaps between them."""
     found = np.empty(int(rate * size + 4 * np.sqrt(rate * size)) + 16, np.int64)
     scale = 1.0 / np.log1p(-rate)
-    count, site = 0, -1.0
+    count, site, gaps = 0, -1.0, np.empty(min(len(found), 1024))
     while True:
-        site += 1.0 + np.floor(np.log(1.0 - uniform(key, count)) * scale)
-        if site >= size:
-            return found[:count]
-        if count == len(found):
-            found = np.concatenate((found, found))
-        found[count] = int(site)
-        count += 1
+        _fill_gaps(gaps, key, count, scale)
+        if count + len(gaps) > len(found):
+            found = np.concatenate((found, found[: len(gaps)]))
+        for gap in gaps:
+            site += gap
+            if not site < size:
+                return found[:count]
+            found[count] = int(site)
+            count += 1
 
 
 @njit(cache=True, nogil=True)

@@ -6,12 +6,13 @@ import numpy as np
 
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Edit
-from unscathed.faults.sampling import as_indices, uniform_at
+from unscathed.faults.sampling import as_indices, split_mask, uniform_at
 from unscathed.faults.sites import Group
 from unscathed.faults.storage import Integer
 from unscathed.support.errors import InputError, check_count
 
 _MOST_SCANNED_VALUES = 1024
+_LARGE_MASK = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,12 @@ class WeightStuck(Fault):
             return Edit(group.name, index, "set", levels[0])
         index = as_indices(index)
         return Edit(group.name, index, "set", np.take(levels, uniform_at(key, index) < 0.5))
+
+    def edits(self, group: Group, index: np.ndarray, rate: float, key: int) -> list[Edit]:
+        if self.at != "either" or index.dtype != np.bool_ or len(index) < _LARGE_MASK:
+            return super().edits(group, index, rate, key)
+        halves = zip(split_mask(np.uint64(key), index), self._levels(group), strict=True)
+        return [Edit(group.name, half, "set", level) for half, level in halves]
 
     def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
         return [Edit(group.name, index, "set", level) for level in self._levels(group)]
