@@ -47,7 +47,7 @@ class Calling:
         self, module: nn.Module, batch: torch.Tensor, on_step: Callable[[int], None]
     ) -> torch.Tensor:
         if not self.looped:
-            return self._answer(module(batch.transpose(0, 1).contiguous() if self.time_first else batch))
+            return self.answer(module(batch.transpose(0, 1).contiguous() if self.time_first else batch))
         # Norse's modules take their state as an argument and return the next one.
         stateful = not isinstance(module, torch.jit.ScriptModule) and (
             "state" in inspect.signature(module.forward).parameters
@@ -59,10 +59,10 @@ class Calling:
             now = batch.clone() if self.steps else batch[:, step]
             result = module(now, state) if stateful else module(now)
             state = result[-1] if stateful else None
-            total = total + self._answer(result)
+            total = total + self.answer(result)
         return total
 
-    def _answer(self, result: Any) -> torch.Tensor:
+    def answer(self, result: Any) -> torch.Tensor:
         answer = self.output(result) if self.output else result
         while isinstance(answer, tuple | list | Mapping) and len(answer):
             named = isinstance(answer, Mapping)

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from unscathed.faults.damage import Damage
+from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.networks.network import Network, Outputs, Size
+from unscathed.networks.single_faults import Effects, Judge
+from unscathed.networks.torch.graph import Chain
 from unscathed.networks.torch.module import ModuleNetwork, Prepared, check_ranges
 from unscathed.networks.torch.probe import Neurons
 from unscathed.networks.torch.runner import Runner
@@ -128,6 +130,9 @@ class DenseNetwork(Network):
     def evaluate(self, inputs: Prepared, damages: Sequence[Damage]) -> Iterator[Outputs]:
         return self._engine.evaluate(inputs, damages)
 
+    def scan(self, inputs: Prepared, group: Group, variants: Sequence[Edit], judge: Judge) -> Effects:
+        return self._engine.scan(inputs, group, variants, judge)
+
     def size(self, inputs: Any = None) -> Size:
         neurons = self.input_width + sum(map(len, self.biases))
         return Size(neurons, sum(each.size for each in self.weights), self.input_width)
@@ -158,6 +163,11 @@ class DenseNetwork(Network):
     def clipped(self, inputs: Prepared) -> "DenseNetwork":
         """This network with each layer's outputs held to the range seen on `inputs`, and NaN turned to 0."""
         return replace(self, ranges=self._engine.clipped(inputs).ranges)
+
+    def chains(self, inputs: Any = None) -> list[Chain]:
+        """The hidden layers, all of which can be reordered."""
+        hidden = range(1, len(self.weights))
+        return [Chain([f"fc{n}.weight", f"fc{n}.bias"], [f"fc{n + 1}.weight"]) for n in hidden]
 
     def __reduce__(self) -> tuple:
         return DenseNetwork, tuple(getattr(self, each.name) for each in fields(self))

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from unscathed.faults.damage import Damage
-from unscathed.faults.sites import Sites
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.sites import Group, Sites
 from unscathed.networks.network import Network, Outputs, Size, chunks
-from unscathed.networks.torch import stacking
+from unscathed.networks.single_faults import Effects, Judge
+from unscathed.networks.torch import scanning, stacking
 from unscathed.networks.torch.calling import Calling
+from unscathed.networks.torch.graph import Chain, graph_of
 from unscathed.networks.torch.loan import borrowed
 from unscathed.networks.torch.probe import Neurons
 from unscathed.networks.torch.runner import Runner
@@ -159,6 +161,12 @@ class ModuleNetwork(Network):
                     outputs.altered[place] = runner.run(batch[place], outputs.values[place])
             yield outputs
 
+    def scan(self, inputs: Prepared, group: Group, variants: Sequence[Edit], judge: Judge) -> Effects:
+        runner = self.runner(inputs)
+        with runner.lent():
+            effects = scanning.scan(runner, group, variants, judge)
+        return effects or super().scan(inputs, group, variants, judge)
+
     def size(self, inputs: Prepared | None = None) -> Size:
         synapses = sum(group.size for group in self.sites.synapses())
         if inputs is None:
@@ -204,6 +212,13 @@ class ModuleNetwork(Network):
         if not (ranges := self.runner(inputs).extremes):
             raise InputError("the module has no linear or convolutional layer whose outputs can be clipped.")
         return replace(self, ranges=dict(ranges))
+
+    def chains(self, inputs: Prepared) -> list[Chain]:
+        """The hidden layers that can be reordered. A module that cannot be traced shows none."""
+        runner = self.runner(inputs)
+        with runner.lent():
+            graph = graph_of(runner)
+            return list(graph.chains()) if graph else []
 
     def __repr__(self) -> str:
         return f"ModuleNetwork({type(self.module).__name__}, {self.sites})"

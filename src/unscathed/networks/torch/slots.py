@@ -254,6 +254,14 @@ def _weights(layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, tensor
 
 
+def _statistics(prefix: str, layer: nn.Module) -> Iterator[Slot]:
+    """A norm's running statistics. No fault of the catalogue hits them, but they move with their channel."""
+    for name, tensor in layer._buffers.items():
+        if name in ("running_mean", "running_var") and tensor is not None:
+            group = Group(joined(prefix, name), "statistic", *as_values(tensor), "bias")
+            yield Slot(group, ((layer, name, False),), tensor)
+
+
 def _memory(tensor: torch.Tensor) -> tuple:
     if tensor.layout != torch.strided:
         return (id(tensor),)
@@ -282,6 +290,7 @@ def find_slots(module: nn.Module) -> dict[str, Slot]:
             else:
                 slot = _tensor_slot(prefix, layer, name, tensor)
                 slots[slot.group.name], seen[_memory(tensor)] = slot, slot.group.name
+        slots |= {slot.group.name: slot for slot in _statistics(prefix, layer)}
     return slots
 
 

@@ -1,0 +1,139 @@
+"""The torch engine against a bare forward pass, and its scan against PyTorchFI."""
+
+import time
+import tracemalloc
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks.common import peer, seconds, show
+from unscathed.data.dataset import Dataset
+from unscathed.faults.base import as_fault
+from unscathed.formats.modules import from_torch
+from unscathed.networks.bench import Bench
+
+TRIALS = {
+    "synapse-dead": (1e-4, 0.01, 0.1, 0.5),
+    "weight-random": (0.01, 0.5),
+    "weight-stuck": (0.01, 0.1, 0.5),
+    "weight-noise": (0.1,),
+    "bit-flip": (1e-7, 1e-5, 1e-4, 1e-3, 0.01),
+}
+
+
+def mlp(activation: type[nn.Module]) -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise((429, 1024, 1024, 1024, 1024)):
+        layers += [nn.Linear(inputs, outputs), activation()]
+    return nn.Sequential(*layers, nn.Linear(1024, 34))
+
+
+def cnn() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(1568, 64), nn.ReLU(), nn.Linear(64, 10)),
+    )
+
+
+def bench_of(module: nn.Module, X: torch.Tensor) -> Bench:
+    """Give each layer's sums mean 0 and deviation 1, so that signals carry and every class is predicted."""
+    with torch.no_grad():
+        x = X
+        for layer in module.eval().children():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                sums = layer(x).transpose(0, 1).flatten(1)
+                spread = (sums - sums.mean(1, keepdim=True)).std()
+                layer.bias.sub_(sums.mean(1)).div_(spread)
+                layer.weight.div_(spread)
+            x = layer(x)
+    return Bench(from_torch(module), Dataset(X.numpy(), x.argmax(1).numpy()))
+
+
+def in_turns(
+    ours: Callable[[], object], theirs: Callable[[], object], rounds: int = 9
+) -> tuple[float, float]:
+    """The median time of each. They take turns, so that a change of the machine's pace hits both."""
+    times = np.empty((rounds + 1, 2))
+    for place in np.ndindex(times.shape):
+        start = time.perf_counter()
+        (ours, theirs)[place[1]]()
+        times[place] = time.perf_counter() - start
+    return tuple(np.median(times[1:], axis=0))
+
+
+def trials() -> None:
+    module, X, rng = mlp(nn.ReLU), torch.randn(1000, 429), np.random.default_rng(0)
+    bench = bench_of(module, X)
+    for name, rates in TRIALS.items():
+        for rate in rates:
+
+            def trial(name: str = name, rate: float = rate) -> None:
+                bench.score(as_fault(name).draw(bench.model.network.sites, rate, rng))
+
+            ours, bare = in_turns(trial, torch.no_grad()(lambda: module(X)))
+            show(f"4 × 1,024, {name} at {rate:g}: {ours / bare:.3f} bare passes", ours)
+    weights = sum(group.size for group in bench.model.network.sites.synapses())
+    bench = bench_of(module, X)
+    tracemalloc.start()
+    for _ in range(3):
+        bench.score(as_fault("synapse-dead").draw(bench.model.network.sites, 0.5, rng))
+    print(f"Arrays held by trials at 0.5: {tracemalloc.get_traced_memory()[1] / weights:.2f} bytes a weight")
+    tracemalloc.stop()
+
+
+def sparse_damage() -> None:
+    module, rng = nn.Linear(10_000, 10_000), np.random.default_rng(0)
+    network = from_torch(module).network
+    runner = network.runner(network.prepare(torch.randn(1, 10_000)))
+
+    def inject() -> None:
+        (damage,) = as_fault("bit-flip").draw(network.sites, 1e-7, rng)
+        with runner.lent():
+            runner.install("weight", damage.edits)
+
+    show("100 million weights, bit-flip at 1e-7: draw, apply and undo", seconds(inject))
+
+
+def scans(title: str, module: nn.Module, X: torch.Tensor, count: int) -> None:
+    """A uniform sample of single weight faults, undamaged run included."""
+    bench, rng, fault = bench_of(module, X), np.random.default_rng(0), as_fault("synapse-dead")
+    network, groups = bench.model.network, bench.model.network.sites.synapses()
+    weights, each = sum(group.size for group in groups), []
+    for group in groups:
+        index = np.sort(rng.choice(group.size, min(group.size, count // len(groups)), replace=False))
+        start = time.perf_counter()
+        network.scan(bench.inputs, group, fault.single(group, index), bench.judge)
+        each.append((time.perf_counter() - start) / len(index))
+    theirs = None
+    if core := peer("pytorchfi.core"):
+        injector = core.fault_injection(module, len(X), list(X.shape[1:]), [nn.Linear, nn.Conv2d])
+        place = [0] if X.ndim == 4 else [None]
+
+        @torch.no_grad()
+        def one_fault() -> None:
+            faulty = injector.declare_weight_fi(
+                layer_num=[0], k=[0], dim1=[0], dim2=place, dim3=place, value=[0.0]
+            )
+            faulty(X).argmax(1)
+
+        theirs = seconds(one_fault)
+    mean = sum(cost * group.size for cost, group in zip(each, groups, strict=True)) / weights
+    show(f"scan of {title}: a fault, over all weights", mean, theirs, "PyTorchFI")
+    show(f"    in its slowest layer, {groups[np.argmax(each)].name}", max(each), theirs, "PyTorchFI")
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    trials()
+    sparse_damage()
+    scans("4 × 1,024 sigmoid", mlp(nn.Sigmoid), torch.randn(1000, 429), 1000)
+    scans("4 × 1,024 ReLU", mlp(nn.ReLU), torch.randn(1000, 429), 1000)
+    scans("a convolutional network", cnn(), torch.randn(1000, 1, 28, 28), 400)
+
+
+if __name__ == "__main__":
+    main()

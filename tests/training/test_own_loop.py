@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_wine
+from torch import nn
+
+from tests.networks.torch.zoo import ready, specimen
+from unscathed.faults.base import as_fault
+from unscathed.faults.damage import Damage
+from unscathed.faults.sampling import as_indices
+from unscathed.formats.modules import from_torch
+from unscathed.networks.decoders import Votes
+from unscathed.networks.model import Model
+from unscathed.networks.torch.dense import DenseNetwork
+from unscathed.support.errors import InputError
+from unscathed.training import own_loop
+from unscathed.training.journal import Journal
+from unscathed.training.own_loop import retrain_with_defects, under_damage
+
+
+def test_gradients_are_those_of_the_masked_module_and_masters_stay_clean():
+    (module, X), (twin, _) = specimen("relu"), specimen("relu")
+    x, masters = torch.tensor(X).float(), list(module.parameters())
+    with under_damage(module, "synapse-dead", 0.4, 0) as damage:
+        loss = module(x).square().sum()
+    loss.backward()
+    assert all(
+        a is b and torch.equal(a, c)
+        for a, b, c in zip(module.parameters(), masters, twin.parameters(), strict=True)
+    )
+
+    tensors = dict(twin.named_parameters())
+    for edit in damage.edits:
+        mask = torch.ones(tensors[edit.group].numel())
+        mask[as_indices(edit.index)] = 0
+        tensors[edit.group] = tensors[edit.group] * mask.view_as(tensors[edit.group])
+    torch.func.functional_call(twin, tensors, x).square().sum().backward()
+    for ours, theirs in zip(masters, twin.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("name", ["convolutional", "recurrent", "transformer", "pruned", "bfloat16"])
+def test_the_block_computes_what_a_sweep_does(name):
+    module, X = specimen(name)
+    x = torch.tensor(X) if X.dtype.kind == "i" else torch.tensor(X).to(next(module.parameters()).dtype)
+    faults = ["weight-random", "neuron-dead"] if name != "recurrent" else ["weight-random"]
+    with under_damage(module.eval(), faults, 0.3, 1, inputs=x) as damage:
+        found = module(x)
+    found = found["logits"] if isinstance(found, dict) else found
+    found.sum().backward()
+    network, inputs = ready(module, X)
+    np.testing.assert_allclose(found.detach().float(), network.respond(inputs, damage), rtol=1e-3, atol=1e-3)
+    assert all(each.grad is not None for each in module.parameters())
+    assert not any(each._forward_hooks for each in module.modules())
+
+
+def test_training_mode_goes_on_and_an_exception_restores_the_weights():
+    module, X = specimen("convolutional")
+    weight, mean = module.conv1.weight, module.norm.running_mean.clone()
+    with pytest.raises(KeyboardInterrupt), under_damage(module, "bit-flip,bits=0-20", 0.1):
+        module(torch.tensor(X).float())
+        raise KeyboardInterrupt
+    assert module.conv1.weight is weight and module.training
+    assert not torch.equal(module.norm.running_mean, mean)
+
+
+def test_neuron_faults_ask_for_inputs():
+    with pytest.raises(InputError, match="inputs="), under_damage(nn.Linear(2, 2), "neuron-dead", 0.1):
+        pass
+
+
+@pytest.mark.parametrize("kind", ["module", "int8", "softmax", "step"])
+def test_retraining_wins_back_what_defects_took(kind, monkeypatch):
+    monkeypatch.setattr(own_loop, "_FEWEST_STEPS", 200)
+    X, y = load_wine(return_X_y=True)
+    X, rng = (X - X.mean(0)) / X.std(0), np.random.default_rng(0)
+    torch.manual_seed(0)
+    module = nn.Sequential(
+        nn.Linear(13, 24), nn.ReLU(), nn.Linear(24, 3), *[nn.Softmax(1)] * (kind == "softmax")
+    )
+    model = from_torch(module, storage="int8" if kind == "int8" else None)
+    if kind == "step":
+        weights = rng.normal(size=(24, 13)) / 2, rng.normal(size=(12, 24)) / 2
+        model = Model(DenseNetwork(weights, (np.zeros(24), np.zeros(12)), "step", True), decoder=Votes(4))
+
+    def retrained(model, damage):
+        return Model(
+            retrain_with_defects(model.network, X, y, model.decoder, damage, Journal(0)),
+            decoder=model.decoder,
+        )
+
+    before = module[0].weight.clone()
+    model = retrained(model, Damage())
+    (damage,) = as_fault(["weight-stuck", "neuron-dead"]).draw(
+        model.network.sites_on(model.prepare(X)), 0.4, rng
+    )
+    repaired = retrained(model, damage)
+    assert (
+        np.mean(model.predict(X, damage=damage) == y)
+        < 0.95
+        < 0.98
+        < np.mean(repaired.predict(X, damage=damage) == y)
+    )
+    assert torch.equal(module[0].weight, before)
+    edit = damage.edits[0]
+    old, new = (each.network.sites[edit.group] for each in (model, repaired))
+    np.testing.assert_allclose(new.flat[edit.index], old.flat[edit.index], rtol=1e-6)
+    assert old.span[0] - 1e-6 <= new.span[0] and new.span[1] <= old.span[1] + 1e-6
