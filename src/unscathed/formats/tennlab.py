@@ -14,10 +14,17 @@ from unscathed.networks.event.network import EventNetwork
 from unscathed.networks.event.processor import Processor
 from unscathed.networks.model import Model
 from unscathed.support import files
-from unscathed.support.errors import InputError, check_choice
+from unscathed.support.errors import InputError, check_choice, check_count
 
 _INTEGER, _FLOAT, _BOOLEAN = 73, 68, 66
 _NOISE = ("noisy_stddev", "stds")
+
+
+def _whole(what: str, value: Any) -> int:
+    """TENNLab writes whole numbers as 7 or as 7.0."""
+    number = int(value) if isinstance(value, float) and value.is_integer() else value
+    check_count(what, number, 0, 2**32 - 1)
+    return number
 
 
 def _processor(associated: dict[str, Any], encoding: str) -> Processor:
@@ -47,14 +54,16 @@ def _processor(associated: dict[str, Any], encoding: str) -> Processor:
         needed += ["min_weight", "max_weight"]
     if absent := [key for key in needed if key not in given]:
         raise InputError(f'its proc_params lack "{absent[0]}".')
-    if isinstance(given["max_delay"], float) and given["max_delay"].is_integer():
-        given["max_delay"] = int(given["max_delay"])
+    given["max_delay"] = _whole("max_delay", given["max_delay"])
     return Processor(**given, encoding=encoding)
 
 
 def _values(items: list[dict[str, Any]], properties: list[dict[str, Any]], name: str) -> list[float]:
-    index = {each["name"]: int(each["index"]) for each in properties}[name]
-    return [item["values"][index] for item in items]
+    index = _whole(f"the index of {name}", {each["name"]: each["index"] for each in properties}[name])
+    values = [item["values"][index] for item in items]
+    if strange := [value for value in values if not isinstance(value, int | float)]:
+        raise InputError(f"a {name} is {json.dumps(strange[0])}, which is not a number.")
+    return values
 
 
 def read_tennlab(path: Path) -> Model:
@@ -64,7 +73,10 @@ def read_tennlab(path: Path) -> Model:
     if ours:
         check_version(ours["version"], VERSION, "network")
     processor = _processor(associated, ours.get("encoding", Processor.encoding))
-    nodes, edges = sorted(content["Nodes"], key=lambda node: node["id"]), content["Edges"]
+    nodes, edges = (
+        sorted(content["Nodes"], key=lambda node: _whole("a node's id", node["id"])),
+        content["Edges"],
+    )
     number = {node["id"]: place for place, node in enumerate(nodes)}
     if len(number) < len(nodes):
         raise InputError("two of its nodes have the same id.")

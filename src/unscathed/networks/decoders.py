@@ -32,6 +32,12 @@ class Readout:
     weights: np.ndarray
     bias: np.ndarray
 
+    def __post_init__(self) -> None:
+        if not all(
+            isinstance(part, np.ndarray) and np.isfinite(part).all() for part in (self.weights, self.bias)
+        ):
+            raise InputError("the readout's weights and bias must be arrays of finite numbers.")
+
     def outputs_for(self, classes: int) -> int:
         if self.weights.ndim != 2 or self.bias.shape != (classes,) or len(self.weights) != classes:
             raise InputError(f"the readout does not have {classes} classes.")

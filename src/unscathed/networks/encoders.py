@@ -161,6 +161,7 @@ class SpikeEncoder:
     gap: int = 1
 
     def __post_init__(self) -> None:
+        check_count("the number of features", self.features)
         check_count("spikes", self.spikes, 1, 255)
         check_count("gap", self.gap, 1, limits.STEPS // self.spikes)
         check_vectors("the encoder's features, starts and stops", self.feature, self.start, self.stop)

@@ -33,6 +33,19 @@ class Origin:
     header: tuple[str, ...] = ()
 
 
+# A model read from a file can hold anything.
+_PARTS: dict[str, Any] = {
+    "method": str,
+    "classes": tuple | None,
+    "columns": Columns | None,
+    "encoder": Encoder | None,
+    "decoder": Decoder,
+    "fold": dict,
+    "origin": Origin | None,
+    "protection": Protection | None,
+}
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """Input preparation, a network, a decoder and class names.
@@ -56,6 +69,11 @@ class Model:
     protection: Protection | None = None
 
     def __post_init__(self) -> None:
+        for name, kind in _PARTS.items():
+            if not isinstance(part := getattr(self, name), kind):
+                raise InputError(f"a model's {name} cannot be of type {type(part).__name__}.")
+        if not all(np.isscalar(label) for label in self.classes or ()):
+            raise InputError("a model's classes must be numbers or text.")
         inputs, outputs = self.network.input_width, self.network.output_width
         if self.encoder and inputs not in (None, self.encoder.width):
             raise InputError(

@@ -19,15 +19,15 @@ def listing(names: Iterable[object], most: int = 20) -> str:
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
+def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
     """The error for a name that is not among `known`, with the nearest match."""
-    choices = list(known)
+    choices = [str(choice) for choice in known]
     near = get_close_matches(str(name), choices, n=1)
     hint = f' Did you mean "{near[0]}"?' if near else ""
     return InputError(f'unknown {what} "{name}".{hint} Choose from: {listing(choices) or "none"}.')
 
 
-def check_choice(what: str, value: object, known: Iterable[str]) -> None:
+def check_choice(what: str, value: object, known: Iterable[object]) -> None:
     choices = list(known)
     if value not in choices:
         raise unknown(what, value, choices)

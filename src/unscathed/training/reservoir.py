@@ -122,8 +122,8 @@ class Reservoir(Trainer):
         complement: bool = False,
         penalty: float = PENALTY,
         aware: str | None = None,
-        omega: float = 0.85,
-        copies: int = 100,
+        omega: float = 0.8,
+        copies: int = 300,
         random_state: Any = None,
     ) -> None:
         self.hidden = hidden
