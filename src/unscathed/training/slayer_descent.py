@@ -19,7 +19,8 @@ from unscathed.training.layered import as_array, under_bounded
 
 _UPDATES_A_ROUND = 25
 _PROBED_ROWS = 256
-# Under `aware`, an update sees this many damaged chips beside a sound one, each with half a batch of its own.
+# Under `aware`, an update sees this many damaged chips, and a sound one that counts as much as all of them.
+# Each has half a batch of its own.
 _CHIPS = 3
 
 
@@ -136,6 +137,7 @@ def teach(
             if aware:
                 # Damage moves counts both ways, and a count beyond its target on the safe side is no error.
                 error = torch.where(right, error.clamp(max=0), error.clamp(min=0))
+                error[0] *= _CHIPS
             # This has the count loss's gradient: the same error at every step, correlated with ε.
             loss = (convolve(spikes, response) * error[:, :, None]).sum() / rows.size
             adam.descend(loss, (1 + cos(pi * update / updates)) / 2)
