@@ -210,6 +210,18 @@ class FixedNetwork(Network):
             signals[index] = torch.from_numpy(forced).to(signals).T
         return signals
 
+    def level_counts(self, inputs: Prepared) -> np.ndarray:
+        """How many outputs of the undamaged hidden neurons are at each level."""
+        counts = np.zeros(self.top + 1, np.int64)
+        hidden = self.load(inputs, {}, inputs.batches[0].device)[0][:-1]
+        for signals in inputs.batches:
+            for depth, loaded in enumerate(hidden):
+                signals = self.forward(depth, loaded, self.sums(depth, loaded, signals), np.empty(0))
+                counts += (
+                    torch.bincount(signals.ravel().int() + self.offset, minlength=len(counts)).cpu().numpy()
+                )
+        return counts
+
     def scan(self, inputs: Prepared, group: Group, variants: Sequence[Edit], judge: Judge) -> Effects:
         from unscathed.networks.fixed.scan import Scanner
 

@@ -1,13 +1,15 @@
 """The settings of one training, with every default filled in."""
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 from typing import Any
 
 import torch
 
 # Below this width a step's time goes to overheads, and bfloat16 gains nothing.
 _WORTH_BFLOAT16 = 256
+# For fewer rows than the first number: the width, the depth, the batch size and Adam's rate at that width.
+_SIZES = [(10_000, 128, 2, 32, 0.02), (100_000, 256, 3, 128, 0.006), (inf, 1024, 4, 512, 0.005)]
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,10 @@ class Recipe:
     def suiting(cls, rows: int, settings: dict[str, Any]) -> "Recipe":
         """The settings, with what is None chosen for this many training rows."""
         given = {name: settings[name] for name in cls.__dataclass_fields__ if settings[name] is not None}
-        width, depth, batch = (
-            (128, 2, 32) if rows < 10_000 else (256, 3, 128) if rows < 100_000 else (1024, 4, 512)
-        )
+        _, width, depth, batch, rate = next(size for size in _SIZES if rows < size[0])
         steps = ceil(rows / given.get("batch_size", batch))
-        epochs = given.get("epochs", min(200, max(6, ceil(1000 / steps))))
+        # Damage makes the gradients noisy, so learning under it takes longer.
+        epochs = given.get("epochs", min(200, max(6, ceil(1000 / steps))) * (2 if settings["aware"] else 1))
         defaults = {
             "width": width,
             "depth": depth,
@@ -46,7 +47,9 @@ class Recipe:
             "epochs": epochs,
             "pretraining_epochs": min(10, ceil(200 / steps)),
             "retraining_epochs": ceil(epochs / 2),
-            "learning_rate": 0.05 if given["optimiser"] == "sgd" else 0.003 if rows < 100_000 else 0.002,
+            "learning_rate": 0.05
+            if given["optimiser"] == "sgd"
+            else rate * min(1, width / given.get("width", width)) ** 0.5,
         }
         return cls(**defaults | given)
 

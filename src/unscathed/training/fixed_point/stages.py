@@ -24,6 +24,9 @@ from unscathed.training.fixed_point.recipe import Recipe
 INPUT_STEP = 1 / 32
 _SEARCH_ROWS = 3000
 _RETRAINING_SHARE = 0.5
+# Aware training takes this share of its steps on a sound chip, and the rest at the rate asked for. On held-out
+# speakers that beat both a constant rate and rates spread around it.
+_SOUND_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class Stages:
         return torch.from_numpy(self.integer_encoder(self.lesson.X[rows])).to(self.recipe.device) * INPUT_STEP
 
     def _harm(self, sites: Sites, rng: np.random.Generator) -> Damage:
-        return self.lesson.aware.draw_around(sites, rng)[0] if self.lesson.aware else Damage()
+        aware = self.lesson.aware
+        return aware.draw(sites, rng)[0] if aware and rng.random() >= _SOUND_SHARE else Damage()
 
     def pretrained(self) -> DenseNetwork:
         """Hidden layers from Boltzmann machines (random, given no epochs) under a random last layer."""

@@ -42,7 +42,7 @@ class FixedPoint(Trainer):
     precision
         Of the products in training: "float32", "bfloat16", or "auto" for bfloat16 where the CPU has it.
     aware
-        "fault:rate" to train under that fault.
+        "fault:rate" to train under that fault. It doubles the default epochs.
     device
         "cpu" or "cuda".
     """

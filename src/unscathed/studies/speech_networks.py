@@ -1,0 +1,155 @@
+"""Training the speech study's networks: each stage once, saved as it finishes."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unscathed.campaigns.executors import Execution
+from unscathed.data.dataset import Dataset
+from unscathed.formats.model_file import read_model, save
+from unscathed.networks.bench import Bench
+from unscathed.networks.encoders import Standardiser
+from unscathed.networks.model import Model
+from unscathed.studies.speech_settings import CONVENTIONAL, DEPLOYED, SpeechStudy
+from unscathed.support import files
+from unscathed.support.errors import reading
+from unscathed.support.progress import advance
+from unscathed.training.aware import Aware
+from unscathed.training.base import Lesson
+from unscathed.training.fixed_point.recipe import Recipe
+from unscathed.training.fixed_point.stages import Stages
+from unscathed.training.fixed_point.trainer import FixedPoint
+from unscathed.training.journal import Journal
+from unscathed.training.methods import remembering
+
+_STAGES = {
+    "pretrained": "Pre-training",
+    "float": "Fine-tuning",
+    "direct": "Quantising",
+    "retrained": "Retraining",
+}
+# Float inputs for this many frames take 56 MB.
+_SCORED_AT_ONCE = 2**15
+
+
+class Entry(NamedTuple):
+    """One network of the study."""
+
+    stage: str
+    width: int
+    method: str = CONVENTIONAL
+    levels: int = DEPLOYED[0]
+    bits: int = DEPLOYED[1]
+
+    def __str__(self) -> str:
+        method = "" if self.stage == "pretrained" else f"-{self.method}"
+        grid = f"-m{self.levels}-b{self.bits}" if self.stage in ("direct", "retrained") else ""
+        return f"{self.width}{method}-{self.stage}{grid}"
+
+    @property
+    def needs(self) -> list["Entry"]:
+        """The networks that this one is made from."""
+        real = Entry("float", self.width, self.method)
+        return {
+            "pretrained": [],
+            "float": [Entry("pretrained", self.width)],
+            "direct": [real],
+            "retrained": [real, self._replace(stage="direct")],
+        }[self.stage]
+
+
+def entries(study: SpeechStudy) -> list[Entry]:
+    """Every network, after those that it needs."""
+    found = [Entry("retrained", *network) for network in reversed(study.networks)]
+    found += [
+        Entry("retrained", study.widest, CONVENTIONAL, *c) for c in product(study.levels, study.signal_bits)
+    ]
+    for entry in found:
+        found += [need for need in entry.needs if need not in found]
+    return sorted(dict.fromkeys(found), key=lambda entry: list(_STAGES).index(entry.stage))
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all of a study's training shares."""
+
+    study: SpeechStudy
+    data: Dataset
+    out: Path
+    device: str = "cpu"
+
+    def path(self, entry: Entry) -> Path:
+        return self.out / "models" / f"{entry}.safetensors"
+
+    def load(self, entry: Entry) -> Model:
+        with reading(self.path(entry), "model file"):
+            return read_model(self.path(entry))
+
+    @cached_property
+    def test(self) -> Dataset:
+        return self.data.take(self.data.split()[1])
+
+    def train_all(self, execution: Execution) -> None:
+        """Train what the folder lacks. Networks of one stage train side by side, each on one thread."""
+        missing = [entry for entry in entries(self.study) if not self.path(entry).exists()]
+        if not missing:
+            return
+        with execution.executor(self, "processes" if self.device == "cpu" else "inline") as executor:
+            for stage, title in _STAGES.items():
+                wave = [entry for entry in missing if entry.stage == stage]
+                needed = {need: self.load(need) for need in {need for entry in wave for need in entry.needs}}
+                tasks = [(entry, [needed[need] for need in entry.needs]) for entry in wave]
+                advance(title, 0, len(tasks))
+                for done, (entry, model) in enumerate(executor.map(_train, tasks), 1):
+                    save(model, self.path(entry))
+                    advance(title, done, len(tasks))
+        shutil.rmtree(self.out / "checkpoints", ignore_errors=True)
+
+    def errors(self, entry: Entry) -> np.ndarray:
+        """The wrong frames and the scored frames of each test recording, shape (2, recordings)."""
+        path = self.path(entry).with_suffix(".errors.json")
+        if not path.exists():
+            model, wrong, starts = self.load(entry), [], []
+            for rows in np.array_split(np.arange(len(self.test)), -(-len(self.test) // _SCORED_AT_ONCE)):
+                bench = Bench(model, self.test.take(rows), device=self.device)
+                wrong.append(bench.clean != bench.truth)
+                starts.append(bench.data.X.bounds[bench.data.X.rows, 0])
+            _, recording, frames = np.unique(np.concatenate(starts), return_inverse=True, return_counts=True)
+            counts = np.bincount(recording, np.concatenate(wrong)).astype(int)
+            files.write(path, json.dumps({"wrong": counts.tolist(), "frames": frames.tolist()}))
+        with reading(path, "list of errors"):
+            saved = json.loads(path.read_bytes())
+            return np.array([saved["wrong"], saved["frames"]])
+
+
+def _train(workshop: Workshop, task: tuple[Entry, list[Model]]) -> tuple[Entry, Model]:
+    (entry, parents), study, data = task, workshop.study, workshop.data
+    own = {"width": entry.width, "levels": entry.levels, "signal_bits": entry.bits, "device": workshop.device}
+    trainer = FixedPoint(**study.training, **study.methods[entry.method], **own)
+    rows = data.split()[0]
+    classes, y = np.unique(data.y[rows], return_inverse=True)
+    # A cluster's worker can keep checkpoints only where it sees the result folder.
+    journal = Journal(
+        study.seed, workshop.out / "checkpoints" / str(entry) if workshop.out.is_dir() else None
+    )
+    lesson = Lesson(
+        data.X[rows], y, len(classes), Aware.parse(trainer.aware) if trainer.aware else None, journal
+    )
+    encoder: Any = parents[0].encoder if parents else Standardiser.fit(lesson.X)
+    stages = Stages(lesson, Recipe.suiting(len(y), trainer.get_params()), encoder)
+    make: Any = {
+        "pretrained": stages.pretrained,
+        "float": stages.fine_tuned,
+        "direct": stages.direct,
+        "retrained": stages.retrained,
+    }[entry.stage]
+    network = make(*(parent.network for parent in parents))
+    encoder = stages.integer_encoder if network.engine == "fixed" else encoder
+    name = trainer.method + ("+aware" if trainer.aware else "")
+    return entry, remembering(Model(network, name, tuple(classes.tolist()), encoder=encoder), data, 0)

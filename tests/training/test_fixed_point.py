@@ -1,0 +1,166 @@
+"""The fixed-point method, stage by stage."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from unscathed.data.frames import Frames
+from unscathed.data.loading import load_data
+from unscathed.faults.base import as_fault
+from unscathed.faults.damage import Damage
+from unscathed.formats.model_file import fingerprint
+from unscathed.networks.bench import Bench
+from unscathed.support.errors import InputError
+from unscathed.support.progress import watching
+from unscathed.training import base
+from unscathed.training.fixed_point.backpropagation import Learner
+from unscathed.training.fixed_point.pretraining import pretrain
+from unscathed.training.fixed_point.quantising import Grid, least_squares_step
+from unscathed.training.fixed_point.recipe import Recipe
+from unscathed.training.fixed_point.retraining import retrain_with_defects
+from unscathed.training.fixed_point.trainer import FixedPoint
+from unscathed.training.journal import Journal
+
+DIGITS = load_data("digits")
+TRAIN, TEST = map(DIGITS.take, DIGITS.split(0))
+SMALL = {"width": 48, "epochs": 12, "pretraining_epochs": 2, "random_state": 0}
+
+
+@cache
+def trained(**settings):
+    return FixedPoint(**SMALL | settings).fit(TRAIN.X, TRAIN.y).model_
+
+
+def accuracy(model, fault="synapse-dead", rate=0.0):
+    bench = Bench(model, TEST)
+    return bench.score(as_fault(fault).draw(bench.sites(), rate, np.random.default_rng(0), 20)).score.mean()
+
+
+def recipe(**settings):
+    return Recipe.suiting(100, FixedPoint(**settings).get_params())
+
+
+def test_retraining_recovers_direct_quantisation():
+    real, direct, retrained = (trained(stage=s, signal_bits=1) for s in ("float", "direct", "retrained"))
+    assert [model.network.engine for model in (real, direct, retrained)] == ["torch", "fixed", "fixed"]
+    assert accuracy(real) > 0.94
+    assert accuracy(direct) + 0.02 < accuracy(retrained) > 0.9
+    assert accuracy(real, rate=0.5) < accuracy(real)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"levels": 7, "signal_bits": 2, "unit_dropout": 0.2},
+        {"levels": 15, "signal_bits": 8, "weight_dropout": 0.3, "pretraining_epochs": 0},
+        {"optimiser": "sgd", "precision": "bfloat16"},
+        {"aware": "bit-flip:0.01", "encoding": "sign-magnitude"},
+    ],
+)
+def test_other_settings_learn(settings):
+    model = trained(**settings)
+    assert accuracy(model) > 0.9
+    assert np.abs(model.network.weights[0]).max() == settings.get("levels", 3) // 2
+    assert model.network.top == 2 ** settings.get("signal_bits", 3) - 1
+
+
+@pytest.mark.parametrize("fault", ["synapse-dead", "neuron-random"])
+def test_aware_training_loses_less(fault):
+    aware = trained(aware=f"{fault}:0.3", epochs=24)
+    assert accuracy(aware, fault, 0.3) > accuracy(trained(epochs=24), fault, 0.3) + 0.02
+
+
+@pytest.mark.parametrize("fault", ["bit-flip", "weight-random & neuron-random", "neuron-saturated"])
+def test_training_computes_what_the_engine_does(fault):
+    model, rng = trained(), np.random.default_rng(0)
+    network, inputs, grid = model.network, model.encode(TEST.X), Grid.of(model.network)
+    (damage,) = as_fault(fault).draw(network.sites.select(["*", "fc3.bias"]), 0.1, rng)
+    weights = [codes * step for codes, step in zip(network.weights, grid.steps, strict=True)]
+    biases = [codes * unit for codes, unit in zip(network.biases, grid.units, strict=True)]
+    logits = Learner(weights, biases, recipe(), grid).logits(
+        torch.from_numpy(inputs) * grid.input_step, np.arange(len(inputs)), network.sites, damage, rng
+    )
+    exact = network.respond(network.prepare(inputs), damage) * grid.units[-1]
+    # A float sum that lands on a threshold may round to the other side, and the engine rounds a forced output.
+    assert np.isclose(logits.detach(), exact, atol=0.6 * grid.units[-1]).all(axis=1).mean() > 0.98
+
+
+@pytest.mark.parametrize("levels", [3, 7, 15])
+def test_the_step_has_the_least_squared_error(levels):
+    weights = np.random.default_rng(0).laplace(size=2000)
+
+    def error(step):
+        return ((np.rint(weights / step).clip(-(levels // 2), levels // 2) * step - weights) ** 2).sum()
+
+    assert error(least_squares_step(weights, levels)) <= min(map(error, np.linspace(0.05, 4, 800))) * 1.0001
+
+
+def test_a_boltzmann_machine_finds_the_direction_of_its_data():
+    rng = np.random.default_rng(0)
+    direction = rng.choice([-1.0, 1.0], 20)
+    rows = torch.tensor(rng.choice([-1, 1], (1000, 1)) * direction + 0.3 * rng.normal(size=(1000, 20)))
+    ((weights, _),) = pretrain(lambda at: rows[at], 1000, [20, 4], recipe(pretraining_epochs=10), Journal(0))
+    assert np.abs(weights @ direction / np.linalg.norm(weights, axis=1) / 20**0.5).max() > 0.95
+
+
+def test_retraining_works_around_defects():
+    model = trained()
+    (damage,) = as_fault("weight-stuck").draw(model.network.sites, 0.2, np.random.default_rng(0))
+    repaired = retrain_with_defects(
+        model.network, model.encode(TRAIN.X), TRAIN.y, damage, Journal(0), epochs=10
+    )
+    before, after = (
+        Bench(m, TEST).score([damage, Damage()]).score for m in (model, replace(model, network=repaired))
+    )
+    assert before[0] < 0.9 * before[1]
+    assert after[0] > 0.97 * before[1]
+
+
+@pytest.mark.parametrize("stage", ["Pre-training fc2", "Fine-tuning", "Retraining"])
+def test_interrupted_training_ends_the_same(tmp_path, monkeypatch, stage):
+    monkeypatch.setattr(base, "Journal", lambda seed, folder: Journal(seed, folder, seconds=0))
+    settings = {"width": 8, "epochs": 4, "unit_dropout": 0.1, "aware": "synapse-dead:0.1"}
+    trainer, seen = FixedPoint(**SMALL | settings), []
+
+    def interrupt(title, done, total):
+        if (title, done) == (stage, 2):
+            raise KeyboardInterrupt
+
+    with watching(interrupt), pytest.raises(KeyboardInterrupt):
+        trainer.fit(TRAIN.X, TRAIN.y, checkpoints=tmp_path)
+    with watching(lambda title, done, total: seen.append((title, done))):
+        trainer.fit(TRAIN.X, TRAIN.y, checkpoints=tmp_path)
+    assert seen[0] == (stage, 2)
+    assert fingerprint(trainer.model_) == fingerprint(trained(**settings))
+
+
+def test_lazy_frames_train_like_their_array():
+    rng = np.random.default_rng(0)
+    frames = Frames(rng.normal(size=(200, 3)).astype(np.float32), np.tile([0, 199], (200, 1)), np.arange(200))
+    trainer = FixedPoint(**SMALL | {"width": 8, "epochs": 2})
+    lazy, whole = (trainer.fit(X, frames.features[:, 0] > 0).model_ for X in (frames, np.asarray(frames)))
+    assert fingerprint(lazy) == fingerprint(whole)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_training_on_cuda():
+    assert accuracy(trained(device="cuda", unit_dropout=0.1, aware="synapse-dead & neuron-dead:0.1")) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"levels": 4}, "must be odd"),
+        ({"signal_bits": 9}, "signal_bits must be"),
+        ({"stage": "floats"}, 'Did you mean "float"'),
+        ({"unit_dropout": 1}, "unit_dropout must be"),
+        ({"stage": "direct", "aware": "synapse-dead:0.1"}, "skips the retraining"),
+        ({"aware": "delay-shift:0.1"}, "needs synapses with delays"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        trained(**settings)
