@@ -1,7 +1,7 @@
 """What the three engines have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -22,6 +22,16 @@ class Size(NamedTuple):
     neurons: int
     synapses: int
     input_neurons: int
+
+
+class Chain(NamedTuple):
+    """Reordering a hidden layer's neurons or channels leaves the function as it is, if these groups follow.
+
+    `rows` follow along axis 0, and `columns` along axis 1. After a flatten, a channel is a block of columns.
+    """
+
+    rows: list[str]
+    columns: list[str]
 
 
 class Network(ABC):
@@ -53,6 +63,14 @@ class Network(ABC):
         of sites, so what they keep of the undamaged run belongs with `inputs`.
         """
         return one_by_one(lambda damages: self.evaluate(inputs, damages), variants, judge)
+
+    @abstractmethod
+    def with_values(self, values: Mapping[str, np.ndarray]) -> "Network":
+        """This network with other stored weights in the groups named."""
+
+    def chains(self, inputs: Any) -> list[Chain]:
+        """The hidden layers that can be reordered."""
+        return []
 
     @abstractmethod
     def size(self, inputs: Any = None) -> Size:

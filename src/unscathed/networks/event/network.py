@@ -1,7 +1,7 @@
 """A sparse recurrent network with delays."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -78,6 +78,9 @@ class EventNetwork(Network):
                 Group(f"{role}.threshold", "threshold", thresholds, Float("float64"), role, timed=True),
             ]
         return Sites(groups)
+
+    def with_values(self, values: Mapping[str, np.ndarray]) -> "EventNetwork":
+        return replace(self, weights=values.get("synapses", self.weights))
 
     def size(self, inputs: Any = None) -> Size:
         return Size(len(self.thresholds), len(self.weights), len(self.inputs))

@@ -1,8 +1,9 @@
 """A feed-forward network that computes with integers alone."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from unscathed.faults.storage import Float, Integer
 from unscathed.networks.fixed.levels import activate
 from unscathed.networks.fixed.products import product
 from unscathed.networks.fixed.validation import check_inputs, check_network
-from unscathed.networks.network import Network, Outputs, Size, chunks
+from unscathed.networks.network import Chain, Network, Outputs, Size, chunks
 from unscathed.networks.single_faults import Effects, Judge
 from unscathed.support.devices import check_device
 
@@ -124,12 +125,20 @@ class FixedNetwork(Network):
 
     @cached_property
     def sites(self) -> Sites:
-        return Sites(group for layer in self.layers for group in layer[:3])  # type: ignore[misc]
+        return Sites(group for layer in self.layers for group in layer[:3])
 
     @cached_property
     def depth_of(self) -> dict[str, int]:
         """The layer of each group, from 0."""
         return {group.name: place // 3 for place, group in enumerate(self.sites)}
+
+    def with_values(self, values: Mapping[str, np.ndarray]) -> "FixedNetwork":
+        weights = tuple(values.get(layer.weight.name, layer.weight.values) for layer in self.layers)
+        biases = tuple(values.get(layer.bias.name, layer.bias.values) for layer in self.layers)
+        return replace(self, weights=weights, biases=biases)
+
+    def chains(self, inputs: Any = None) -> list[Chain]:
+        return [Chain([a.weight.name, a.bias.name], [b.weight.name]) for a, b in pairwise(self.layers)]
 
     def prepare(self, inputs: Any, *, device: str = "cpu") -> Prepared:
         """From whole numbers in −128..127, shape (samples, features)."""

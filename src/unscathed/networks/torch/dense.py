@@ -13,14 +13,14 @@ from torch import nn
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Float, Integer
-from unscathed.networks.network import Network, Outputs, Size
+from unscathed.networks.network import Chain, Network, Outputs, Size
 from unscathed.networks.single_faults import Effects, Judge
-from unscathed.networks.torch.graph import Chain
 from unscathed.networks.torch.module import ModuleNetwork, Prepared, check_ranges
 from unscathed.networks.torch.probe import Neurons
 from unscathed.networks.torch.runner import Runner
-from unscathed.networks.torch.slots import Slot, checked_values, find_slots
+from unscathed.networks.torch.slots import Slot, find_slots
 from unscathed.networks.torch.step import Step
+from unscathed.networks.torch.storing import checked_values
 from unscathed.networks.torch.taps import Tap
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_choice
@@ -89,8 +89,8 @@ class DenseNetwork(Network):
         for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True), 1):
             if weight.ndim != 2 or not weight.size or weight.shape != (*bias.shape, *width):
                 raise InputError(
-                    f"layer {number} has weights of shape {weight.shape} and biases of {bias.shape}, which do "
-                    "not fit each other or the layer before."
+                    f"layer {number} has weights of shape {weight.shape} and biases of {bias.shape}, which "
+                    "do not fit each other or the layer before."
                 )
             limits.check_limit("a layer's width", max(weight.shape), limits.LAYER_WIDTH)
             width = bias.shape

@@ -4,13 +4,14 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import fx, nn
 
 from unscathed.faults.storage import Float
+from unscathed.networks.network import Chain
 from unscathed.networks.torch.cells import is_cell
 from unscathed.networks.torch.probe import ACTIVATIONS, kind_of
 from unscathed.networks.torch.runner import Runner
@@ -37,16 +38,6 @@ class Stretch:
 
     nodes: list[fx.Node]
     reader: fx.Node | None
-
-
-class Chain(NamedTuple):
-    """Reordering a hidden layer's neurons or channels leaves the function as it is, if these groups follow.
-
-    `rows` follow along axis 0, and `columns` along axis 1. After a flatten, a channel is a block of columns.
-    """
-
-    rows: list[str]
-    columns: list[str]
 
 
 class Graph:
@@ -105,6 +96,10 @@ class Graph:
             else target(*args, **kwargs)
         )
         return self.clipped(node, value)
+
+    def per_sample(self, node: fx.Node, value: Any) -> bool:
+        """Whether a node's value has a row for each sample."""
+        return node in self.of_inputs and isinstance(value, torch.Tensor)
 
     def weight(self, layer: fx.Node) -> Any:
         return self.modules[layer].weight
@@ -184,7 +179,8 @@ class Graph:
         ]
 
     def stretch(self, start: fx.Node) -> Stretch:
-        nodes, node = [], start
+        nodes: list[fx.Node] = []
+        node = start
         while len(readers := self.readers(node)) == 1 and readers[0].args[:1] == (node,):
             if readers[0] in self.layers:
                 return Stretch(nodes, readers[0])

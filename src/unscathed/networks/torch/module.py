@@ -13,15 +13,16 @@ from torch import nn
 
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sites import Group, Sites
-from unscathed.networks.network import Network, Outputs, Size, chunks
+from unscathed.networks.network import Chain, Network, Outputs, Size, chunks
 from unscathed.networks.single_faults import Effects, Judge
 from unscathed.networks.torch import scanning, stacking
 from unscathed.networks.torch.calling import Calling
-from unscathed.networks.torch.graph import Chain, graph_of
-from unscathed.networks.torch.loan import borrowed
+from unscathed.networks.torch.graph import graph_of
+from unscathed.networks.torch.loan import lock_of
 from unscathed.networks.torch.probe import Neurons
 from unscathed.networks.torch.runner import Runner
-from unscathed.networks.torch.slots import Slot, checked_values, find_slots, parse_storage, stored_as
+from unscathed.networks.torch.slots import Slot, find_slots
+from unscathed.networks.torch.storing import checked_values, parse_storage, stored_as
 from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
@@ -83,20 +84,24 @@ class ModuleNetwork(Network):
 
     def _survey(self) -> tuple[dict[str, Slot], Sites]:
         """The slots and their sites, found again if the user has trained or moved the module since."""
-        stamp = [
-            (id(each), each.layout == torch.strided and each.data_ptr(), each.is_inference() or each._version)
-            for each in self.module.parameters()
-            if not isinstance(each, nn.parameter.UninitializedTensorMixin)
-        ]
-        if vars(self).get("_stamp") != stamp:
-            slots = self._find_slots()
-            sites = Sites(slot.group for slot in slots.values())
-            vars(self).update(_surveyed=(slots, sites), _stamp=stamp)
-        return vars(self)["_surveyed"]
+        with lock_of(self.module):
+            stamp = [
+                (
+                    id(each),
+                    each.layout == torch.strided and each.data_ptr(),
+                    each.is_inference() or each._version,
+                )
+                for each in self.module.parameters()
+                if not nn.parameter.is_lazy(each)
+            ]
+            if vars(self).get("_stamp") != stamp:
+                slots = self._find_slots()
+                sites = Sites(slot.group for slot in slots.values())
+                vars(self).update(_surveyed=(slots, sites), _stamp=stamp)
+            return vars(self)["_surveyed"]
 
     def _find_slots(self) -> dict[str, Slot]:
-        with borrowed(self.module):
-            slots = find_slots(self.module)
+        slots = find_slots(self.module)
         if self.storage is not None:
             storage = parse_storage(self.storage)
             slots = {name: stored_as(slot, storage, self.scales.get(name)) for name, slot in slots.items()}
@@ -183,7 +188,7 @@ class ModuleNetwork(Network):
     @property
     def settings(self) -> dict[str, Any]:
         calling = {each.name: getattr(self.calling, each.name) for each in fields(self.calling)}
-        calling["output"] = self.calling.output and getattr(self.calling.output, "__name__", "custom")
+        calling["output"] = calling["output"] and getattr(calling["output"], "__name__", "custom")
         given = {**calling, "storage": self.storage, "clipped": bool(self.ranges)}
         return {name: value for name, value in given.items() if value}
 

@@ -15,8 +15,7 @@ from unscathed.faults.sampling import as_indices, subkey, uniform_table
 from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.networks.encoders import SpikeTrains
-from unscathed.networks.network import Network, Outputs, Size, chunks
-from unscathed.networks.torch.graph import Chain
+from unscathed.networks.network import Chain, Network, Outputs, Size, chunks
 from unscathed.networks.torch.slayer_kernels import Alpha, delay, fire
 from unscathed.support import limits
 from unscathed.support.devices import check_device
