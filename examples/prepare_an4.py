@@ -46,7 +46,7 @@ def read(path: Path, byte_order: str) -> np.ndarray:
 
 
 def align(decoder: Decoder, samples: np.ndarray, words: str) -> list[tuple[int, int, str]]:
-    """The first sample, the end and the name of each phone. One pass places the words, a second the phones."""
+    """The start, end and name of each phone. One pass places the words, a second the phones."""
 
     def decode() -> None:
         decoder.start_utt()

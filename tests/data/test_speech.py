@@ -22,9 +22,9 @@ def noise(seed=0, length=4000):
 def sphere(samples, order="<", rate=16000):
     """TIMIT's header, which has no sample_coding field."""
     fields = [
-        "NIST_1A", "   1024", "database_id -s5 TIMIT", "channel_count -i 1", f"sample_count -i {len(samples)}",
-        f"sample_rate -i {rate}", "sample_n_bytes -i 2", f"sample_byte_format -s2 {'01' if order == '<' else '10'}",
-        "sample_sig_bits -i 16", "end_head\n",
+        "NIST_1A", "   1024", "database_id -s5 TIMIT", "channel_count -i 1",
+        f"sample_count -i {len(samples)}", f"sample_rate -i {rate}", "sample_n_bytes -i 2",
+        f"sample_byte_format -s2 {'01' if order == '<' else '10'}", "sample_sig_bits -i 16", "end_head\n",
     ]  # fmt: skip
     return "\n".join(fields).encode().ljust(1024) + samples.astype(f"{order}i2").tobytes()
 

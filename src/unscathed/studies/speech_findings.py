@@ -9,7 +9,7 @@ import pandas as pd
 
 from unscathed.analysis.intervals import TAIL, Estimate, t_interval
 from unscathed.studies.speech_networks import Entry
-from unscathed.studies.speech_settings import AWARE, CONVENTIONAL, UNIT_DROPOUT, WEIGHT_DROPOUT, SpeechStudy
+from unscathed.studies.speech_settings import CONVENTIONAL, UNIT_DROPOUT, WEIGHT_DROPOUT, SpeechStudy
 from unscathed.training.aware import Aware
 
 _RESAMPLES = 2000
@@ -148,10 +148,10 @@ class Findings:
 
     def hardening(self) -> pd.DataFrame:
         """Each method under the fault that the aware network trained against; empty if that was not swept."""
-        aware = Aware.parse(self.study.aware) if AWARE in self.study.methods else None  # type: ignore[arg-type]
-        rows = []
-        for method in self.study.methods if aware else ():
-            assert aware
+        if not self.study.aware:
+            return pd.DataFrame()
+        aware, rows = Aware.parse(self.study.aware), []
+        for method in self.study.methods:
             curve = self.curve(str(aware.fault), self.study.widest, method)
             if aware.rate in curve:
                 rise = t_interval((curve[aware.rate] - curve[0]).to_numpy())

@@ -59,7 +59,9 @@ def _curves(findings: Findings, faults: tuple[str, ...], networks: Mapping[str, 
 def _worded(table: pd.DataFrame, estimate: str | None = None) -> pd.DataFrame:
     """Numbers as text, with the columns "low" and "high" joined to the column `estimate`."""
     if estimate:
-        texts = [interval(*row, ".2f") for row in table[[estimate, "low", "high"]].to_numpy()]
+        texts = [
+            interval(mean, low, high, ".2f") for mean, low, high in table[[estimate, "low", "high"]].values
+        ]
         table = table.drop(columns=["low", "high"]).assign(**{estimate: texts})
     return table.map(lambda cell: f"{cell:.2f}" if isinstance(cell, float) else cell)
 
@@ -71,11 +73,11 @@ def _sections(findings: Findings, tables: dict[str, pd.DataFrame], shares: np.nd
     claims["claim"] += ": " + claims.pop("measured")
     yield Section(
         "The paper's claims",
-        "Differences of frame error in points, with 95% intervals. Each is conditional on one trained network "
-        f"of each kind. Those over trials ({swept}) are Student's: they also take the test frames as given, and "
-        "do not allow for rare catastrophic damages, as those in each sweep's summary.csv do. Those over "
-        f"recordings are bootstrap intervals. “Barely” is read as within {NEGLIGIBLE:g} point, and “modest” as "
-        f"under {MODEST:g}. Faults reach neither the input encoder nor the biases.",
+        "Differences of frame error in points, with 95% intervals. Each is conditional on one trained "
+        f"network of each kind. Those over trials ({swept}) are Student's: they also take the test frames "
+        "as given, and do not allow for rare catastrophic damages, as those in each sweep's summary.csv do. "
+        f"Those over recordings are bootstrap intervals. “Barely” is read as within {NEGLIGIBLE:g} point, "
+        f"and “modest” as under {MODEST:g}. Faults reach neither the input encoder nor the biases.",
         claims,
     )
     yield Section(

@@ -49,4 +49,5 @@ def retrain_with_defects(
 
     rate = _RATE * float(np.median(grid.steps)) * (grid.levels // 2)
     learner.learn("Repairing", real, np.asarray(y), recipe.epochs, rate, journal, lambda sites, rng: damage)
-    return replace(learner.network(), thresholds=network.thresholds)  # type: ignore[call-arg, return-value]
+    repaired = learner.network()
+    return replace(network, weights=repaired.weights, biases=repaired.biases)

@@ -24,8 +24,8 @@ from unscathed.training.fixed_point.recipe import Recipe
 INPUT_STEP = 1 / 32
 _SEARCH_ROWS = 3000
 _RETRAINING_SHARE = 0.5
-# Aware training takes this share of its steps on a sound chip, and the rest at the rate asked for. On held-out
-# speakers that beat both a constant rate and rates spread around it.
+# Aware training takes this share of its steps on a sound chip, and the rest at the rate asked for. On
+# held-out speakers that beat both a constant rate and rates spread around it.
 _SOUND_SHARE = 0.2
 
 
