@@ -71,6 +71,14 @@ def test_files_as_tennlab_writes_them(content, load):
         np.testing.assert_array_equal(getattr(loaded, name), getattr(expected, name))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_that_another_tool_saved_again(load, encoding):
+    model = TRAINERS["eons"]().fit(X, NAMES).model_
+    content = json.loads(json.dumps(to_tennlab(model)), parse_int=float)
+    text = json.dumps(content, indent=2, sort_keys=True).replace("\n", "\r\n")
+    np.testing.assert_array_equal(load(text.encode(encoding)).predict(X), model.predict(X))
+
+
 def parameters(content):
     return content["Associated_Data"]["proc_params"]
 

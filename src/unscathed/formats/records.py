@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.support.errors import InputError, check_choice
+from unscathed.support.errors import InputError, check_choice, check_count
 
 # A stored name must keep its meaning and its fields for as long as the format's version stands.
 _CLASSES = {
@@ -86,7 +86,8 @@ def from_surroundings(
 
 
 def check_version(found: Any, known: int, what: str) -> None:
-    if not isinstance(found, int) or not 1 <= found <= known:
+    check_count("the format's version", found)
+    if found > known:
         raise InputError(
             f"it is a {what} of format version {found}, and this release reads versions up to {known}. Upgrade unscathed."
         )

@@ -20,11 +20,10 @@ _INTEGER, _FLOAT, _BOOLEAN = 73, 68, 66
 _NOISE = ("noisy_stddev", "stds")
 
 
-def _whole(what: str, value: Any) -> int:
+def _number(text: str) -> float:
     """TENNLab writes whole numbers as 7 or as 7.0."""
-    number = int(value) if isinstance(value, float) and value.is_integer() else value
-    check_count(what, number, 0, 2**32 - 1)
-    return number
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _processor(associated: dict[str, Any], encoding: str) -> Processor:
@@ -54,12 +53,14 @@ def _processor(associated: dict[str, Any], encoding: str) -> Processor:
         needed += ["min_weight", "max_weight"]
     if absent := [key for key in needed if key not in given]:
         raise InputError(f'its proc_params lack "{absent[0]}".')
-    given["max_delay"] = _whole("max_delay", given["max_delay"])
     return Processor(**given, encoding=encoding)
 
 
 def _values(items: list[dict[str, Any]], properties: list[dict[str, Any]], name: str) -> list[float]:
-    index = _whole(f"the index of {name}", {each["name"]: each["index"] for each in properties}[name])
+    index = {each["name"]: each["index"] for each in properties}.get(name)
+    if index is None:
+        raise InputError(f'its Properties lack "{name}", which RISP needs.')
+    check_count(f"the index of {name}", index, 0)
     values = [item["values"][index] for item in items]
     if strange := [value for value in values if not isinstance(value, int | float)]:
         raise InputError(f"a {name} is {json.dumps(strange[0])}, which is not a number.")
@@ -67,16 +68,15 @@ def _values(items: list[dict[str, Any]], properties: list[dict[str, Any]], name:
 
 
 def read_tennlab(path: Path) -> Model:
-    content = json.loads(path.read_bytes())
+    content = json.loads(path.read_bytes(), parse_float=_number)
     associated, properties = content["Associated_Data"], content["Properties"]
     ours = associated.get(KEY, {})
     if ours:
         check_version(ours["version"], VERSION, "network")
     processor = _processor(associated, ours.get("encoding", Processor.encoding))
-    nodes, edges = (
-        sorted(content["Nodes"], key=lambda node: _whole("a node's id", node["id"])),
-        content["Edges"],
-    )
+    for node in content["Nodes"]:
+        check_count("a node's id", node["id"], 0, 2**32 - 1)
+    nodes, edges = sorted(content["Nodes"], key=lambda node: node["id"]), content["Edges"]
     number = {node["id"]: place for place, node in enumerate(nodes)}
     if len(number) < len(nodes):
         raise InputError("two of its nodes have the same id.")

@@ -13,6 +13,7 @@ from unscathed.networks.event.processor import Processor
 from unscathed.support.errors import check_count, check_number
 from unscathed.training.aware import DEFAULT_RATE, Aware
 from unscathed.training.base import Learned, Lesson, Trainer
+from unscathed.training.blur import BLUR, blurred
 from unscathed.training.ramp_votes import CLASS, choose_votes
 
 _RISP = Processor()
@@ -30,17 +31,6 @@ def _candidate_ramps(X: np.ndarray, spikes: int, rng: np.random.Generator) -> Sp
     distinct = np.unique([every.feature, every.start, every.stop], axis=1, return_index=True)[1]
     sloped = distinct[every.start[distinct] != every.stop[distinct]]
     return every.subset(np.sort(rng.permutation(sloped if len(sloped) else distinct)[:_MOST_RAMPS]), 1)
-
-
-def _blurred(
-    X: np.ndarray, y: np.ndarray, blur: float, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Rows drawn from a kernel density estimate of each class, so that no ramp is fitted to a stray row."""
-    within = X.copy()
-    for label in np.unique(y):
-        within[y == label] -= X[y == label].mean(axis=0)
-    rows, bandwidth = np.arange(_ROWS) % len(y), blur * len(y) ** -0.2 * within.std(axis=0)
-    return X[rows] + bandwidth * rng.normal(size=(_ROWS, X.shape[1])), y[rows]
 
 
 def build(ramps: SpikeEncoder, votes: np.ndarray, classes: int, spacing: int = 1) -> Learned:
@@ -78,7 +68,7 @@ def build(ramps: SpikeEncoder, votes: np.ndarray, classes: int, spacing: int = 1
 
 
 class Compact(Trainer):
-    """A RISP-127 network of few synapses, which run straight from chosen ramps of the features to the outputs.
+    """A RISP-127 network whose few synapses run straight from chosen ramps of the features to the outputs.
 
     It has no hidden neurons and no negative weights. The encoder does much of the work, so weigh its input
     neurons and spikes together with the synapses.
@@ -108,7 +98,7 @@ class Compact(Trainer):
         aware: str | None = None,
         spikes: int = 10,
         sharpness: float = 1.0,
-        blur: float = 1.2,
+        blur: float = BLUR,
         swaps: float = 1.5,
         random_state: Any = None,
     ) -> None:
@@ -132,8 +122,8 @@ class Compact(Trainer):
         rows, y = lesson.shuffled(_ROWS)
         X, rng = np.asarray(rows, np.float64), lesson.journal.rng("ramps")
         ramps = _candidate_ramps(X, int(self.spikes), rng)
-        blurred, labels = _blurred(X, y, self.blur, rng)
-        counts = np.concatenate([ramps(part).counts for part in np.array_split(blurred, 16)])
+        samples, labels = blurred(X, y, _ROWS, rng, self.blur)
+        counts = np.concatenate([ramps(part).counts for part in np.array_split(samples, 16)])
         counts = np.ascontiguousarray(counts.T, np.float32)
         aware = lesson.aware or Aware(SynapseDead(), DEFAULT_RATE)
         # Votes two steps apart could still meet when one delay grows and the next shrinks.
@@ -156,8 +146,8 @@ class Compact(Trainer):
         def accuracy(learned: Learned) -> float:
             network = learned.network
             damages = aware.draw_around(network.sites, lesson.journal.rng("damage"), _COPIES)
-            chunks = network.evaluate(network.prepare(learned.encoder(blurred)), [Damage(), *damages])
-            return sum(np.count_nonzero(chunk.values.argmax(axis=-1) == labels) for chunk in chunks)
+            chunks = network.evaluate(network.prepare(learned.encoder(samples)), [Damage(), *damages])
+            return float(np.concatenate([chunk.values.argmax(axis=-1) == labels for chunk in chunks]).mean())
 
         if type(aware.fault) is SynapseDead and not aware.fault.window:
             return design(min(1.0, aware.rate * aware.fault.share))

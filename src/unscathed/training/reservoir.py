@@ -12,9 +12,11 @@ from unscathed.networks.event.network import EventNetwork
 from unscathed.support import limits
 from unscathed.support.errors import check_choice, check_count, check_number
 from unscathed.training.base import Learned, Lesson, Trainer
+from unscathed.training.blur import blurred
 
 PENALTY = 0.03
-_MOST_ROWS = 2**16
+_MOST_ROWS = 2**14
+_BLURRED_ROWS = 2000
 # Each damaged copy is run on a sample of the rows where all of them together would be more than this.
 _MOST_DAMAGED_ROWS = 2**17
 # The share of the ring over which the odds of a synapse fall by a factor of e.
@@ -45,9 +47,9 @@ def random_reservoir(
     neurons, forward = inputs + hidden + outputs, 2 * synapses // 5
     first, middle, last = np.split(np.arange(neurons), [inputs, inputs + hidden])
     layers = (
-        (first, middle, forward, (32, 128), 0.0),
+        (first, middle, forward, (64, 128), 0.0),
         (middle, middle, synapses - 2 * forward, (16, 65), 0.4),
-        (middle, last, forward, (16, 65), 0.0),
+        (middle, last, forward, (32, 65), 0.0),
     )
     parts = []
     for tails, heads, count, magnitudes, inhibitory in layers:
@@ -158,15 +160,19 @@ class Reservoir(Trainer):
         network = random_reservoir(lesson.journal.rng("wiring"), *map(int, sizes))
         X, y = lesson.shuffled(_MOST_ROWS)
         spikes = encoder(X)
-        counts, emphasis = network.respond(network.prepare(spikes)), None
-        if lesson.aware:
-            rng, rows = lesson.journal.rng("damage"), len(y)
-            each = min(rows, _MOST_DAMAGED_ROWS // self.copies)
-            picks = np.arange(self.copies * each).reshape(self.copies, each) % rows
-            damages = lesson.aware.draw(network.sites, rng, self.copies)
-            hurt = [
-                network.respond(network.prepare(spikes[p]), d) for p, d in zip(picks, damages, strict=True)
-            ]
-            counts, y = np.concatenate([counts, *hurt]), np.concatenate([y, y[picks.ravel()]])
-            emphasis = np.repeat([self.omega, (1 - self.omega) * rows / picks.size], [rows, picks.size])
-        return Learned(encoder, network, fit_readout(counts, y, lesson.classes, self.penalty, emphasis))
+        if not lesson.aware:
+            counts = network.respond(network.prepare(spikes))
+            return Learned(encoder, network, fit_readout(counts, y, lesson.classes, self.penalty))
+
+        rng, rows = lesson.journal.rng("damage"), len(y)
+        # Damage pulls the boundary right up to the sound rows. Blurring them keeps it off their like too.
+        samples, labels = blurred(np.asarray(X, np.float64), y, max(rows, _BLURRED_ROWS), rng)
+        each = min(rows, _MOST_DAMAGED_ROWS // self.copies)
+        picks = np.arange(self.copies * each).reshape(self.copies, each) % rows
+        damages = lesson.aware.draw(network.sites, rng, self.copies)
+        runs = [(encoder(samples), None), *zip((spikes[pick] for pick in picks), damages, strict=True)]
+        counts = np.concatenate([network.respond(network.prepare(given), damage) for given, damage in runs])
+        shares = np.array([len(labels), picks.size])
+        emphasis = np.repeat(rows * np.array([self.omega, 1 - self.omega]) / shares, shares)
+        labels = np.concatenate([labels, y[picks.ravel()]])
+        return Learned(encoder, network, fit_readout(counts, labels, lesson.classes, self.penalty, emphasis))

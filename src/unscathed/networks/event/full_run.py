@@ -76,7 +76,8 @@ def run_in_full(
         if state.charges.shape != now.charges.shape or state.ring.shape != now.ring.shape:
             raise InputError("this state comes from another network or another number of samples.")
         now = State(state.charges.astype(lane, "C"), state.ring.astype(np.uint64, "C"), int(state.time))
-    counts, shown = np.zeros((blocks, outputs * LANES), lane), now.charges.copy()
+    counts: np.ndarray = np.zeros((blocks, outputs * LANES), lane)
+    shown = now.charges.copy()
     spikes = np.zeros((blocks, raster * length * neurons * 2), np.uint64)
     arrays, amounts = (now.charges, now.ring, counts, spikes, shown), packed.amounts_as(lane)
 
