@@ -1,5 +1,7 @@
 """How many trials or faults a wanted precision takes."""
 
+from math import ceil
+
 import numpy as np
 from scipy import special
 
@@ -10,7 +12,7 @@ _Z = float(special.ndtri(1 - TAIL))
 
 def faults_for_margin(population: int, margin: float) -> int:
     """Faults to sample for a share within ±`margin` at 95% (Leveugle et al., DATE 2009)."""
-    return max(1, round(population / (1 + margin**2 * (population - 1) / (_Z**2 * 0.25))))
+    return min(population, ceil(population / (1 + margin**2 * (population - 1) / (_Z**2 * 0.25))))
 
 
 def trials_for_precision(pilot: np.ndarray, precision: float) -> int:

@@ -17,6 +17,8 @@ LABEL_NAMES = frozenset({"label", "labels", "class", "target", "y"})
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _NUMBER = re.compile(r"[+\-−]?(\d[\d.,]*\d|[.,]?\d+|\d+\.)([eE][+-]?\d+)?")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+# Each delimiter's head start: commas and spaces also occur inside numbers and words.
+_DELIMITERS = {"\t": 0.6, ";": 0.55, "|": 0.3, ",": 0.0, " ": -0.34}
 _SAMPLE = 300
 
 Row = tuple[int, list[str]]
@@ -61,14 +63,14 @@ def _usual_width(rows: list[Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width))
 
 
-def _plausibility(text: str, delimiter: str) -> tuple[bool, float]:
-    """Whether a delimiter cuts most lines alike, and what share of the cells it leaves are numbers."""
+def _plausibility(text: str, delimiter: str) -> float:
+    """A delimiter must cut most lines. The more of the cells that it leaves are numbers, the likelier it is."""
     rows = list(islice(_split(text, delimiter), _SAMPLE))
     width = _usual_width(rows) if rows else 0
     if width < 2:
-        return False, 0.0
+        return -1.0
     cells = [cell for _, row in rows if len(row) == width for cell in row if cell.strip()]
-    return True, sum(map(is_number, cells)) / len(cells)
+    return sum(map(is_number, cells)) / len(cells) + _DELIMITERS[delimiter]
 
 
 def text_rows(path: Path) -> list[Row]:
@@ -79,10 +81,7 @@ def text_rows(path: Path) -> list[Row]:
     if decoded is None or "\0" in (text := str(decoded)):
         raise InputError("it is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
     head = text[: 2**18]
-    scores = {delimiter: _plausibility(head, delimiter) for delimiter in "\t;|, "}
-    # Spaces also occur inside cells, so they are the delimiter only where nothing else comes close.
-    scores[" "] = (scores[" "][0], scores[" "][1] - 0.34)
-    return list(_split(text, max(scores, key=lambda delimiter: scores[delimiter])))
+    return list(_split(text, max(_DELIMITERS, key=lambda delimiter: _plausibility(head, delimiter))))
 
 
 def _workbook_rows(path: Path) -> list[Row]:

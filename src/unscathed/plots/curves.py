@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatterSciNotation, MaxNLocator, PercentFormatter
+from matplotlib.ticker import LogFormatterSciNotation, LogLocator, MaxNLocator, PercentFormatter
 
 from unscathed.plots.style import GREY, legend, look, panels, styled, text
 
@@ -110,6 +110,9 @@ def size_against_area(networks: pd.DataFrame, label: str, size: str = "synapses"
     handles += axes.step(*reach, where="post", color=GREY, linewidth=1, zorder=1)
     if networks[size].max() > 10 * networks[size].min():
         axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=8))
+        axes.xaxis.set_minor_formatter("")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set(xlabel=size, ylabel=label)
     legend(figure, handles, [*names, "Pareto front"])
     return figure

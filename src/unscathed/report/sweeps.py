@@ -150,6 +150,6 @@ def fault_domain(results: Results) -> Section:
         words += f"It strikes only {only}. Biases are exposed if that selects them. "
     return Section(
         "What lies outside the fault domain",
-        words + "The parts below were taken to be sound.",
+        words + "The parts listed were taken to be sound.",
         table.replace({"off_chip": {"": "nothing"}}).rename(columns={"off_chip": "not exposed"}),
     )

@@ -1,0 +1,167 @@
+"""Choosing the synapses that are most worth protecting."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from unscathed.campaigns.rows import at_most, rows_to_choose_on
+from unscathed.campaigns.scan import one_fault
+from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.faults.base import Fault, FaultLike
+from unscathed.faults.bit_faults import BitFault
+from unscathed.faults.protection import SCHEMES, Protection, extra_bits
+from unscathed.faults.sites import Group, Sites
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.editing import damaged
+from unscathed.networks.bench import Bench
+from unscathed.support.identity import stream
+from unscathed.support.progress import advance
+from unscathed.faults.storage import Float
+from unscathed.faults.synapse_faults import SynapseDead, WeightStuck
+from unscathed.networks.model import Model
+from unscathed.support import threads
+from unscathed.support.errors import InputError, check_choice, check_number
+
+_SCAN_ROWS = 1000
+_BLOCK = 2**19
+# Damaged copies are drawn at the lowest rate that changes this share of predictions.
+_SHAKEN = 0.1
+_MOST_COPIES, _WORK = 32, 2e12
+# Changed predictions that a neuron must show before it counts as more or less critical than the others.
+_PRIOR = 3.0
+
+
+def protect(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    budget: float,
+    fault: FaultLike = "synapse-dead",
+    scheme: str = "triple",
+    clip: bool = True,
+    only: str | Sequence[str] | None = None,
+    split_seed: int = 0,
+    jobs: int | None = None,
+    device: str = "cpu",
+) -> Model:
+    """A model whose most critical synapses are stored redundantly, chosen by a scan of training rows.
+
+    Parameters
+    ----------
+    budget
+        The extra bits allowed, as a share of the bits of all weights. Tripling every weight takes 2.
+    scheme
+        "triple" for three copies and a vote, or "ecc" for check bits that mend one wrong bit in a word.
+    clip
+        Also hold a float module's signals to the range that they have on the training rows.
+
+    The result remembers the rows that were held out, so a sweep on the same data scores only those.
+    """
+    check_number("budget", budget, 0, 2)
+    check_choice("scheme", scheme, SCHEMES)
+    kind = one_fault(fault)
+    if kind.kind != "synapse":
+        raise InputError(
+            f'protection is for stored weights, which "{kind.name}" does not strike. Train with --aware instead.'
+        )
+    if scheme == "ecc" and not isinstance(kind, BitFault):
+        raise InputError(
+            f'error correction mends single bits, so it does not help against "{kind.name}". Use triple.'
+        )
+    model, training, _ = rows_to_choose_on(model, as_dataset(X, y), split_seed)
+    model = replace(model, protection=None)
+    groups = kind.groups(model.network.sites.select(only))
+    with threads.limited(threads.count_jobs(jobs)):
+        if clip and hasattr(model.network, "clipped") and _has_unbounded_signals(model):
+            model = replace(model, network=model.network.clipped(model.prepare(training.X, device)))
+        worth = criticality(model, at_most(training, _SCAN_ROWS), kind, groups, device) if budget else {}
+    chosen = most_worth(groups, worth, scheme, budget * model.bits) if budget else {}
+    name = model.method.removesuffix("+protected") + "+protected"
+    return replace(model, method=name, protection=Protection(scheme, chosen))
+
+
+def _has_unbounded_signals(model: Model) -> bool:
+    floats = any(isinstance(group.storage, Float) for group in model.network.sites.synapses())
+    return floats and getattr(model.network, "activation", None) != "step"
+
+
+def criticality(
+    model: Model, data: Dataset, fault: Fault, groups: list[Group], device: str
+) -> dict[str, np.ndarray]:
+    """For each synapse of the groups, a score that grows with the harm that a fault there does.
+
+    A sound network shrugs off most single faults, so damaged copies of it are scanned too: what one more
+    fault costs there is what protecting that site saves.
+    """
+    model, rng = replace(model, origin=None), stream(0, "protect")
+    bench, sites = Bench(model, data, device=device), Sites(groups, chosen=True)
+    for rate in fault.default_rates[1:]:
+        if bench.score(fault.draw(sites, rate, rng, 10)).changed.mean() >= _SHAKEN * len(bench):
+            break
+    singles = {group.name: _scannable(fault, group).single(group, np.arange(group.size)) for group in groups}
+    work = sum(len(each) * len(each[0].index) for each in singles.values()) * len(bench) * model.network.work
+    copies = fault.draw(sites, rate, rng, int(np.clip(_WORK // work, 2, _MOST_COPIES)))
+    changed, lost = ({group.name: np.zeros(group.size) for group in groups} for _ in range(2))
+    for number, damage in enumerate([Damage(), *copies]):
+        values = {name: _tamed(sites[name], edits) for name, edits in damage.by_group().items()}
+        shaken = Bench(replace(model, network=model.network.with_values(values)), data, device=device)
+        for name in singles:
+            group = shaken.model.network.sites[name]
+            for block in np.array_split(np.arange(group.size), -(-group.size * len(singles[name]) // _BLOCK)):
+                variants = _scannable(fault, sites[name]).single(group, block)
+                effects = shaken.model.network.scan(shaken.inputs, group, variants, shaken.judge)
+                changed[name][block] += effects.changed.mean(axis=1)
+                lost[name][block] -= effects.gained.mean(axis=1)
+        advance("Scanning", number + 1, len(copies) + 1)
+    # Right answers lost are what matters. Where few are seen, any change of answer is the next best sign.
+    return {
+        name: lost[name] + 0.1 * (changed[name] + _borrowed(sites[name], changed[name])) for name in singles
+    }
+
+
+def _tamed(group: Group, edits: list[Edit]) -> np.ndarray:
+    """A group's damaged values, kept within its own range so that they still make a valid network."""
+    return (
+        np.nan_to_num(damaged(group, edits))
+        .clip(*np.array(group.span, group.flat.dtype))
+        .reshape(group.shape)
+    )
+
+
+def _scannable(fault: Fault, group: Group) -> Fault:
+    """The fault or, where it has no finite list of values, the nearest one that has."""
+    try:
+        fault.variants(group, np.arange(1))
+    except InputError:
+        return SynapseDead() if fault.name.endswith("dead") else WeightStuck()
+    return fault
+
+
+def _borrowed(group: Group, harm: np.ndarray) -> np.ndarray:
+    """Few single faults change a prediction, so each synapse also borrows from those that share its neurons.
+
+    What they do per unit of weight, times this synapse's weight, says what it would do among other faults.
+    """
+    size = np.abs(group.flat.astype(np.float64))
+    size = size / (size.mean() or 1) + 0.05
+    usual = (harm.sum() + 0.5) / size.sum()
+    expected = usual * size
+    for neuron in group.ends():
+        share = (np.bincount(neuron, harm) + _PRIOR) / (np.bincount(neuron, usual * size) + _PRIOR)
+        expected = expected * share[neuron]
+    return expected
+
+
+def most_worth(
+    groups: list[Group], worth: dict[str, np.ndarray], scheme: str, bits: float
+) -> dict[str, np.ndarray]:
+    """The sites with the most worth for each extra bit, as many as `bits` pay for."""
+    prices = np.concatenate([np.full(group.size, extra_bits(scheme, group.storage.bits)) for group in groups])
+    order = np.argsort(-np.concatenate([worth[group.name] for group in groups]) / prices, kind="stable")
+    taken = np.zeros(len(order), np.bool_)
+    taken[order[np.cumsum(prices[order]) <= bits + 1e-9]] = True
+    parts = np.split(taken, np.cumsum([group.size for group in groups])[:-1])
+    return {group.name: np.flatnonzero(part) for group, part in zip(groups, parts, strict=True) if part.any()}

@@ -1,0 +1,121 @@
+"""Fitting a model to the defects of one chip."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unscathed.campaigns.rows import at_most, rows_to_choose_on, rows_to_score
+from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.faults.damage import Damage
+from unscathed.hardening.placement import placed
+from unscathed.networks.bench import Bench
+from unscathed.networks.model import Model
+from unscathed.support import threads
+from unscathed.support.devices import check_device
+from unscathed.support.errors import InputError, check_count
+from unscathed.training.journal import Journal
+
+_JUDGING_ROWS = 10_000
+
+
+def repair(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    defects: Damage,
+    seed: int = 0,
+    split_seed: int = 0,
+    jobs: int | None = None,
+    device: str = "cpu",
+) -> Model:
+    """A model for the chip that has `defects`: its neurons are moved away from them, and it is then retrained.
+
+    Only training rows are used. Each step is kept only if it does no harm on them. The result is laid out
+    for that chip, so the same defects apply to it: `repaired.predict(X, damage=defects)`.
+    """
+    check_count("seed", seed, 0)
+    check_device(device)
+    model, training, _ = rows_to_choose_on(model, as_dataset(X, y), split_seed)
+    if model.protection and model.protection.sites:
+        raise InputError(
+            "repair moves synapses, and would part them from their protection. Repair first, then protect."
+        )
+    judged = at_most(training, _JUDGING_ROWS)
+
+    def better(old: Model, new: Model) -> Model:
+        return max(
+            (new, old), key=lambda each: Bench(each, judged, device=device).score([defects]).correct[0]
+        )
+
+    with threads.limited(threads.count_jobs(jobs)):
+        bench = Bench(model, judged, device=device)
+        defects.check(bench.logical_sites())
+        moved = better(model, replace(model, network=placed(bench, defects)))
+        best = better(
+            moved,
+            _retrained(
+                moved,
+                training,
+                bench.model.decoder(bench.clean_outputs).shape[1],
+                defects,
+                Journal(seed),
+                device,
+            ),
+        )
+    return replace(best, method=model.method.removesuffix("+repaired") + "+repaired")
+
+
+def _retrained(
+    model: Model, data: Dataset, classes: int, defects: Damage, journal: Journal, device: str
+) -> Model:
+    # Training is on the classes as they are before any fold.
+    y = replace(model, fold={}).truth(data.y, classes)
+    known = np.flatnonzero(y < classes)
+    network: Any = model.network
+    inputs, y = model.encode(data.take(known).X), y[known]
+    match type(network).__name__:
+        case "EventNetwork":
+            from unscathed.training import event_repair
+
+            network, decoder = event_repair.retrain_with_defects(
+                network, model.decoder, inputs, y, defects, journal
+            )
+            return replace(model, network=network, decoder=decoder)
+        case "FixedNetwork":
+            from unscathed.training.fixed_point import retraining
+
+            network = retraining.retrain_with_defects(network, inputs, y, defects, journal, device=device)
+        case "SlayerNetwork":
+            from unscathed.training import slayer
+
+            network = slayer.retrain_with_defects(network, inputs, y, defects, journal, device=device)
+        case "NirNetwork":
+            raise InputError(
+                "a NIR graph does not say how to train it. Repair the PyTorch module that it came from."
+            )
+        case _:
+            from unscathed.training import own_loop
+
+            network = own_loop.retrain_with_defects(
+                network, inputs, y, model.decoder, defects, journal, device=device
+            )
+    return replace(model, network=network)
+
+
+def before_and_after(
+    before: Model, after: Model, data: Dataset, defects: Damage, device: str = "cpu"
+) -> pd.DataFrame:
+    """On held-out rows: the original on a sound chip and on the defective one, and the repaired model on that."""
+    rows, table = rows_to_score(after, data)[0], []
+    for name, model, damage in (
+        ("sound chip", before, Damage()),
+        ("defective chip", before, defects),
+        ("repaired", after, defects),
+    ):
+        bench = Bench(model, rows, device=device)
+        table.append({"model": name, "accuracy": bench.score([damage]).score[0], **bench.costs()})
+    outcome = pd.DataFrame(table)
+    return outcome.assign(share_of_clean=outcome["accuracy"] / outcome["accuracy"][0])
