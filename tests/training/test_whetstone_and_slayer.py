@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.base import clone
+from sklearn.utils import estimator_checks
 
 import unscathed as us
 from unscathed.faults.base import as_fault
@@ -74,6 +75,34 @@ def test_aware_training_halves_the_loss(trainer):
 def test_any_fault_can_be_trained_against(method, aware):
     rows = split("wine")[0]
     assert clone(BRIEF[method]).set_params(aware=aware).fit(rows.X, rows.y).score(rows.X, rows.y) > 0.85
+
+
+@pytest.mark.parametrize("method", BRIEF)
+@pytest.mark.parametrize(
+    "check",
+    [
+        "check_no_attributes_set_in_init",
+        "check_parameters_default_constructible",
+        "check_set_params",
+        "check_estimators_unfitted",
+        "check_estimators_overwrite_params",
+        "check_estimators_pickle",
+        "check_estimators_dtypes",
+        "check_fit_idempotent",
+        "check_methods_subset_invariance",
+        "check_methods_sample_order_invariance",
+        "check_fit2d_1feature",
+    ],
+)
+def test_the_scikit_learn_contract(method, check):
+    getattr(estimator_checks, check)(method, clone(BRIEF[method]))
+
+
+@pytest.mark.parametrize("trainer", [us.Whetstone(warm_up=3), us.Slayer(updates=150)], ids=repr)
+def test_many_classes_and_wide_layers(trainer):
+    rng, y = np.random.default_rng(0), np.arange(1000) % 40
+    X = rng.normal(size=(1000, 100)) + rng.normal(size=(40, 100))[y]
+    assert trainer.set_params(random_state=0).fit(X[:800], y[:800]).score(X[800:], y[800:]) > 0.9
 
 
 @pytest.mark.parametrize("method", BRIEF)

@@ -82,7 +82,7 @@ def read_nir(
         log.info(
             "Neurons reset to zero. For snn.Leaky's default, a subtraction, set reset=subtract-next-step."
         )
-    given = {
+    given: dict[str, Any] = {
         "step": step,
         "firing": firing,
         "reset": reset,

@@ -43,7 +43,7 @@ class Schedule:
             self.sharpness[layer], self._resting = 1, True
 
     def after_epoch(self, epoch: int, loss: float) -> None:
-        reference, stalled, paused, sharpening = self._memory
+        reference, stalled, paused, sharpening = self._memory.tolist()
         self._resting = False
         if epoch < self.warm_up:
             self._memory[0] = loss

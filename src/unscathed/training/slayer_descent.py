@@ -134,6 +134,8 @@ def teach(
             spikes = pupil.spikes(inputs, rows, damages)
             right = torch.from_numpy(y[rows]).to(inputs.device)[:, None] == outputs
             error = spikes.detach().mean(dim=2) - torch.where(right, *course.targets)
+            # Among many classes, the wrong outputs would outvote the right one and silence them all.
+            error = torch.where(right, error * max(1, network.output_width / 5), error)
             if aware:
                 # Damage moves counts both ways, and a count beyond its target on the safe side is no error.
                 error = torch.where(right, error.clamp(max=0), error.clamp(min=0))

@@ -49,7 +49,7 @@ class Whetstone(Trainer):
     warm_up
         Epochs before sharpening may start.
     learning_rate
-        Adam's. It shrinks for layers of more than 64 inputs.
+        Adam's. It shrinks for layers of more than 32 inputs.
     temperature
         Divides the logits. The original's 1 is content with a lead of two votes; more asks for a wider one.
     aware
@@ -134,8 +134,9 @@ class _Layers:
         self, widths: Sequence[int], batch_norm: bool, rng: np.random.Generator, device: str
     ) -> None:
         self.names, self.batch_norm = [f"fc{number}" for number in range(1, len(widths))], batch_norm
-        # Adam moves every weight about as far, so a wide layer's weights are kept in smaller units.
-        self._units = [min(1.0, 8 / sources**0.5) for sources in widths[:-1]]
+        # Adam moves every weight about as far, which would push a wide layer's neurons off their slope for
+        # good. So its weights are kept in smaller units.
+        self._units = [min(1.0, 32 / sources) for sources in widths[:-1]]
         arrays = {}
         for name, unit, (sources, targets) in zip(self.names, self._units, pairwise(widths), strict=True):
             arrays[f"{name}.weight"] = rng.uniform(-1, 1, (targets, sources)) / (unit * sources**0.5)

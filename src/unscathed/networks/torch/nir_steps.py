@@ -88,7 +88,7 @@ class Stepper:
             node.along("dilation", axes),
             node.options["groups"][0],
         )
-        convolve = functional.conv1d if axes == 1 else functional.conv2d
+        convolve: Callable[..., torch.Tensor] = functional.conv1d if axes == 1 else functional.conv2d
 
         def step(signal: Signal, memory: Memory, time: int) -> torch.Tensor:
             x = dense(signal)
