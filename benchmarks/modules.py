@@ -16,11 +16,11 @@ from unscathed.formats.modules import from_torch
 from unscathed.networks.bench import Bench
 
 TRIALS = {
-    "synapse-dead": (1e-4, 0.01, 0.1, 0.5),
+    "synapse-dead": (1e-4, 0.01, 0.5),
     "weight-random": (0.01, 0.5),
-    "weight-stuck": (0.01, 0.1, 0.5),
+    "weight-stuck": (0.01, 0.1),
     "weight-noise": (0.1,),
-    "bit-flip": (1e-7, 1e-5, 1e-4, 1e-3, 0.01),
+    "bit-flip": (1e-7, 1e-3, 0.01),
 }
 
 
@@ -56,13 +56,13 @@ def bench_of(module: nn.Module, X: torch.Tensor) -> Bench:
 def in_turns(
     ours: Callable[[], object], theirs: Callable[[], object], rounds: int = 9
 ) -> tuple[float, float]:
-    """The median time of each. They take turns, so that a change of the machine's pace hits both."""
+    """Our median time, and the median ratio to theirs. Taking turns cancels changes in the machine's pace."""
     times = np.empty((rounds + 1, 2))
     for place in np.ndindex(times.shape):
         start = time.perf_counter()
         (ours, theirs)[place[1]]()
         times[place] = time.perf_counter() - start
-    return tuple(np.median(times[1:], axis=0))
+    return tuple(np.median(np.c_[times[1:, 0], times[1:, 0] / times[1:, 1]], axis=0))
 
 
 def trials() -> None:
@@ -74,8 +74,8 @@ def trials() -> None:
             def trial(name: str = name, rate: float = rate) -> None:
                 bench.score(as_fault(name).draw(bench.model.network.sites, rate, rng))
 
-            ours, bare = in_turns(trial, torch.no_grad()(lambda: module(X)))
-            show(f"4 × 1,024, {name} at {rate:g}: {ours / bare:.3f} bare passes", ours)
+            ours, ratio = in_turns(trial, torch.no_grad()(lambda: module(X)))
+            show(f"4 × 1,024, {name} at {rate:g}: {ratio:.3f} bare passes", ours)
     weights = sum(group.size for group in bench.model.network.sites.synapses())
     bench = bench_of(module, X)
     tracemalloc.start()
@@ -98,16 +98,16 @@ def sparse_damage() -> None:
     show("100 million weights, bit-flip at 1e-7: draw, apply and undo", seconds(inject))
 
 
-def scans(title: str, module: nn.Module, X: torch.Tensor, count: int) -> None:
+def scans(title: str, module: nn.Module, X: torch.Tensor, count: int, name: str) -> None:
     """A uniform sample of single weight faults, undamaged run included."""
-    bench, rng, fault = bench_of(module, X), np.random.default_rng(0), as_fault("synapse-dead")
+    bench, rng, fault = bench_of(module, X), np.random.default_rng(0), as_fault(name)
     network, groups = bench.model.network, bench.model.network.sites.synapses()
     weights, each = sum(group.size for group in groups), []
     for group in groups:
         index = np.sort(rng.choice(group.size, min(group.size, count // len(groups)), replace=False))
         start = time.perf_counter()
-        network.scan(bench.inputs, group, fault.single(group, index), bench.judge)
-        each.append((time.perf_counter() - start) / len(index))
+        effects = network.scan(bench.inputs, group, fault.single(group, index), bench.judge)
+        each.append((time.perf_counter() - start) / effects.changed.size)
     theirs = None
     if core := peer("pytorchfi.core"):
         injector = core.fault_injection(module, len(X), list(X.shape[1:]), [nn.Linear, nn.Conv2d])
@@ -122,7 +122,7 @@ def scans(title: str, module: nn.Module, X: torch.Tensor, count: int) -> None:
 
         theirs = seconds(one_fault)
     mean = sum(cost * group.size for cost, group in zip(each, groups, strict=True)) / weights
-    show(f"scan of {title}: a fault, over all weights", mean, theirs, "PyTorchFI")
+    show(f"scan, {title}, {name}: a fault, over all weights", mean, theirs, "PyTorchFI")
     show(f"    in its slowest layer, {groups[np.argmax(each)].name}", max(each), theirs, "PyTorchFI")
 
 
@@ -130,9 +130,10 @@ def main() -> None:
     torch.manual_seed(0)
     trials()
     sparse_damage()
-    scans("4 × 1,024 sigmoid", mlp(nn.Sigmoid), torch.randn(1000, 429), 1000)
-    scans("4 × 1,024 ReLU", mlp(nn.ReLU), torch.randn(1000, 429), 1000)
-    scans("a convolutional network", cnn(), torch.randn(1000, 1, 28, 28), 400)
+    for name in ("synapse-dead", "weight-stuck,at=high"):
+        scans("sigmoid MLP", mlp(nn.Sigmoid), torch.randn(1000, 429), 1500, name)
+        scans("ReLU MLP", mlp(nn.ReLU), torch.randn(1000, 429), 300, name)
+        scans("CNN", cnn(), torch.randn(1000, 1, 28, 28), 100, name)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,18 @@ def test_training_mode_goes_on_and_an_exception_restores_the_weights():
     assert not torch.equal(module.norm.running_mean, mean)
 
 
+def test_a_brevitas_layer_learns_through_its_damaged_codes():
+    quant = pytest.importorskip("brevitas.nn")
+    layer = quant.QuantLinear(4, 5, bias=False, weight_bit_width=4)
+    with under_damage(layer, "synapse-dead", 0.5, 0) as damage:
+        weights = layer(torch.eye(4)).T
+    weights.sum().backward()
+    dead = torch.tensor(damage.edits[0].index).view(5, 4)
+    assert torch.equal(weights, layer.quant_weight().value * ~dead) and torch.equal(
+        layer.weight.grad == 0, dead
+    )
+
+
 def test_neuron_faults_ask_for_inputs():
     with pytest.raises(InputError, match="inputs="), under_damage(nn.Linear(2, 2), "neuron-dead", 0.1):
         pass

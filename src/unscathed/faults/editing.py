@@ -182,18 +182,18 @@ class WorkingCopy:
         start = -room.ctypes.data % _ALIGNMENT
         self.values = room[start : start + group.flat.nbytes].view(group.flat.dtype)
         np.copyto(self.values, group.flat)
-        self._touched: list[np.ndarray] = []
+        # The sites of the last damage and their clean values; None where they are too many to pick out.
+        self._undo: list[tuple[np.ndarray, np.ndarray]] | None = []
 
     def damage(self, edits: Sequence[Edit]) -> int:
         """Undo the last damage and apply this one. Returns how many sites changed."""
-        clean = self.group.flat
-        # A mask is as long as the group. From one site in 64, a plain copy is quicker than picking them out.
-        if 64 * sum(map(len, self._touched)) > len(clean):
-            np.copyto(self.values, clean)
-        else:
-            for index in self._touched:
-                self.values[index] = clean[index]
-        self._touched = [edit.index for edit in edits]
+        if self._undo is None:
+            np.copyto(self.values, self.group.flat)
+        for index, clean in self._undo or ():
+            self.values[index] = clean
+        # A mask counts as the whole group. Reading the sites also fetches them into the cache for the edits.
+        few = 64 * sum(len(edit.index) for edit in edits) < len(self.values)
+        self._undo = [(edit.index, self.values[edit.index]) for edit in edits] if few else None
         return sum(apply_edit(self.values, edit, self.group) for edit in edits)
 
 

@@ -113,7 +113,7 @@ def retrain_with_defects(
     damage: Damage,
     journal: Journal,
     *,
-    epochs: int = 10,
+    epochs: int = 25,
     device: str = "cpu",
 ) -> Trainable:
     """The network after gradient descent on a chip with `damage`.
@@ -128,9 +128,7 @@ def retrain_with_defects(
         )
     slots = {name: slot for name, slot in runner.slots.items() if _trainable(slot)}
     if not slots:
-        raise InputError(
-            "the module's weights are packed or whole numbers, and take no gradients. Repair it before converting."
-        )
+        raise InputError("the module's weights are int8, and take no gradients. Repair it before converting.")
     edits = damage.by_group()
     # Each master is in units of its group's largest value, so that one step size suits all.
     units = {name: _unit(slot) for name, slot in slots.items()}
@@ -154,21 +152,22 @@ def retrain_with_defects(
                 for name, slot in slots.items():
                     slot.install(_on_chip(slot, masters[name] * units[name], edits.get(name, ())))
                 scores = _scores(runner.forward(rows, runner.injuring(of_neurons, rows)), decoder)
-                # Stuck weights can swell the outputs; a learned factor, which no prediction sees, undoes that.
+                # Stuck weights swell the outputs. A learned factor, which no prediction sees, undoes that.
                 loss = functional.cross_entropy(scores * sharpness.exp(), labels[rows])
                 if not loss.isfinite():
-                    raise InputError(
-                        "the defects make the outputs NaN or infinite. Clip the model's ranges with protect first."
-                    )
+                    raise InputError("the defects make the outputs NaN or infinite. Clip their ranges first.")
                 adam.descend(loss, _STEP * (1 + cos(pi * step / (epochs * steps_each))) / 2)
                 with torch.no_grad():
                     for name, slot in slots.items():
                         if slot.group.role != "bias" and slot.like.ndim > 1:
                             masters[name].clamp_(*(end / units[name] for end in slot.group.span))
-    trained = {name: _stored(slot, masters[name] * units[name]) for name, slot in slots.items()}
-    return network.with_values(
-        {name: values.reshape(slots[name].group.shape) for name, values in trained.items()}
-    )
+    trained = {}
+    for name, slot in slots.items():
+        group, sound = slot.group, slope_under(slot.group.size, edits.get(name, ()))
+        trained[name] = np.where(sound, _stored(slot, masters[name] * units[name]), group.flat).reshape(
+            group.shape
+        )
+    return network.with_values(trained)
 
 
 def _trainable(slot: Slot) -> bool:

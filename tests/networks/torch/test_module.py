@@ -1,6 +1,7 @@
 import pickle
 import warnings
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -172,6 +173,32 @@ def test_tied_weights_are_one_site_even_when_transposed():
     np.testing.assert_allclose(
         network.respond(inputs, one("0.weight", [1], "set", 5.0)), weight.T @ weight, rtol=1e-5
     )
+
+
+def test_a_view_kept_as_a_plain_attribute_sees_the_damage():
+    class Viewing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(3, 2))
+            self.turned = self.weight.T
+
+        def forward(self, x):
+            return x @ self.turned
+
+    network, inputs = ready(Viewing(), np.eye(2))
+    assert network.respond(inputs, one("weight", [1], "remove")).tolist() == [[1, 1, 1], [0, 1, 1]]
+
+
+def test_threads_can_share_a_module():
+    module, X = specimen("convolutional")
+
+    def trial(rate):
+        network, inputs = ready(module, X)
+        return outputs_under(network, inputs, draw(network, inputs, ["synapse-dead", "neuron-dead"], rate, 3))
+
+    rates = [0.1, 0.3, 0.5] * 2
+    with ThreadPoolExecutor(3) as pool:
+        np.testing.assert_allclose(list(pool.map(trial, rates)), [trial(rate) for rate in rates], atol=1e-5)
 
 
 def test_a_pruned_layer_has_only_its_remaining_synapses():

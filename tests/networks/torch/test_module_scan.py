@@ -15,7 +15,7 @@ from unscathed.networks.bench import Bench
 from unscathed.networks.decoders import Votes
 from unscathed.networks.model import Model
 from unscathed.networks.network import Network
-from unscathed.networks.torch import margins, scanning
+from unscathed.networks.torch import margins, scanning, undamaged
 from unscathed.networks.torch.dense import DenseNetwork
 from unscathed.networks.torch.graph import graph_of
 
@@ -86,7 +86,7 @@ def test_integer_storage_scans_every_value():
 
 
 def test_samples_that_do_not_fit_in_memory_go_in_blocks(monkeypatch):
-    monkeypatch.setattr(scanning, "_KEPT", 0)
+    monkeypatch.setattr(undamaged, "_KEPT", 0)
     monkeypatch.setattr(scanning, "_AT_ONCE", 3000)
     module, X = specimen("relu", 4200)
     assert compare_with_brute_force(from_torch(module), X, ["synapse-dead"], most=5) > 0
@@ -124,6 +124,27 @@ def test_dense_networks_of_any_shape(widths, activation, votes, seed):
     model = Model(network, decoder=Votes(1 + votes))
     faults = ["weight-stuck", "neuron-dead", "neuron-saturated", "threshold-shift"]
     compare_with_brute_force(model, rng.normal(size=(30, widths[0])), faults, most=8)
+
+
+@pytest.mark.parametrize("activation", [nn.Sigmoid, nn.Tanh])
+def test_no_change_within_a_neurons_radius_changes_a_prediction(activation):
+    torch.manual_seed(0)
+    layers = [part for _ in range(3) for part in (nn.Linear(12, 12), activation())]
+    module, X = nn.Sequential(*layers, nn.Linear(12, 3)).requires_grad_(False), torch.randn(300, 12)
+    for layer in module[::2]:
+        layer.weight *= 5
+    module[-1].bias -= module(X).mean(dim=0)
+    graph = traced(from_torch(module), X)
+    block, start = undamaged.Block(graph, np.arange(300), True), graph.tapped["0"]
+    radii = margins.neuron_radii(graph, block.clean, block.radii, start)
+    assert (radii > 3 * block.radius(start)).float().mean() > 0.5
+
+    def changed(factor):
+        moved = module[:2](X) + factor * radii[:, :, None] * torch.eye(12)[:, None]
+        return int((module[2:](moved).argmax(-1) != module(X).argmax(-1)).sum())
+
+    assert [changed(factor) for factor in (-1, -0.5, 0.5, 1)] == [0] * 4 and changed(2) > 0
+    assert compare_with_brute_force(from_torch(module), X.numpy(), ["weight-stuck"], most=144) > 0
 
 
 def test_the_spectral_bound_is_above_the_norm_and_near_it():

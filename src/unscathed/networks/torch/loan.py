@@ -74,10 +74,15 @@ class Loan:
                 setattr(module, name, value if shared else _private(value))
 
 
+def lock_of(module: nn.Module) -> Any:
+    """Held by the thread that has borrowed the module."""
+    return _locks.setdefault(module, RLock())
+
+
 @contextmanager
 def borrowed(module: nn.Module) -> Iterator[Loan]:
     """Lend the module, in evaluation mode, to one thread. It comes back as it was, whatever is raised."""
-    with _locks.setdefault(module, RLock()):
+    with lock_of(module):
         loan = Loan(module)
         original, random_state = loan.state(), torch.get_rng_state()
         try:

@@ -267,7 +267,8 @@ class Runner:
     def sites(self) -> Sites:
         neurons, looped = self.neurons, self.calling.looped
         groups = [(slot.group, slot.owner in neurons.repeated) for slot in self.slots.values()]
-        groups += [(each.group, False) for each in (*neurons.taps.values(), *neurons.constants.values())]
+        groups += [(tap.group, False) for tap in neurons.taps.values()]
+        groups += [(slot.group, False) for slot in neurons.constants.values()]
         return Sites(
             replace(g, timed=True) if (looped or again) and not g.timed else g for g, again in groups
         )

@@ -5,7 +5,7 @@ to the next layer's undamaged sums. From there on the rows of a batch are pairs 
 a pair drops out once nothing has changed, or too little to reach the sample's margin.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,43 +17,17 @@ from unscathed.faults.damage import Edit
 from unscathed.faults.editing import damaged_at, forced_outputs
 from unscathed.faults.sites import Group
 from unscathed.networks.single_faults import Effects, Judge
-from unscathed.networks.torch.graph import RESHAPES, Graph, Values, graph_of
-from unscathed.networks.torch.margins import radii
+from unscathed.networks.torch.graph import RESHAPES, Graph, graph_of
 from unscathed.networks.torch.runner import Runner
 from unscathed.networks.torch.slots import Slot
 from unscathed.networks.torch.step import Step
+from unscathed.networks.torch.undamaged import Block, blocks
 
-# Numbers of the undamaged run that are kept between calls, and numbers in one tensor of pairs.
-_KEPT = 2**27
+# The numbers in one tensor of pairs: few enough for the processor's cache.
 _AT_ONCE = 2**19
 
 # Given faults of one neuron or channel, its outputs under each, shape (faults, samples, ...).
-Strike = Callable[["_Block", int, np.ndarray], torch.Tensor]
-
-
-class _Block:
-    """The undamaged run on some samples."""
-
-    def __init__(self, graph: Graph, rows: np.ndarray) -> None:
-        self.graph, self.rows = graph, rows
-        self.clean = graph.run(rows)
-        self.radii = radii(graph, self.clean)
-        self._sums: Values = {}
-        self._feed: Values = {}
-
-    def sums(self, layer: fx.Node) -> torch.Tensor:
-        """A layer's outputs before any clipping."""
-        if layer in self.graph.clips and layer not in self._sums:
-            self._sums[layer] = self.graph.modules[layer](self.clean[layer.all_input_nodes[0]])
-        return self._sums.get(layer, self.clean[layer])
-
-    def feed(self, layer: fx.Node) -> torch.Tensor:
-        """A layer's padded inputs, shape (channels, samples, ...). Only the last layer's are kept."""
-        if layer not in self._feed:
-            padding = getattr(self.graph.modules[layer], "_reversed_padding_repeated_twice", ())
-            inputs = functional.pad(self.clean[layer.all_input_nodes[0]], padding)
-            self._feed = {layer: inputs.transpose(0, 1).contiguous()}
-        return self._feed[layer]
+Strike = Callable[[Block, int, np.ndarray], torch.Tensor]
 
 
 def scan(runner: Runner, group: Group, variants: Sequence[Edit], judge: Judge) -> Effects | None:
@@ -84,7 +58,7 @@ def _of_neurons(start: fx.Node, group: Group, variants: Sequence[Edit]) -> tuple
     levels = np.stack([forced_outputs(edit, group, np.arange(1))[0] for edit in variants], axis=1).ravel()
     units, places = np.divmod(np.repeat(variants[0].index, len(variants)), group.size // group.shape[0])
 
-    def strike(block: _Block, unit: int, faults: np.ndarray) -> torch.Tensor:
+    def strike(block: Block, unit: int, faults: np.ndarray) -> torch.Tensor:
         clean = block.clean[start][:, unit]
         struck = clean.expand(len(faults), *clean.shape).contiguous().clone()
         forced = torch.from_numpy(levels[faults]).to(clean)[:, None]
@@ -105,7 +79,7 @@ def _of_weights(
     units, places = np.divmod(sites, group.size // group.shape[0])
     units[shifts == 0] = -1
 
-    def strike(block: _Block, unit: int, faults: np.ndarray) -> torch.Tensor:
+    def strike(block: Block, unit: int, faults: np.ndarray) -> torch.Tensor:
         sums = block.sums(start)[:, unit]
         shift = torch.from_numpy(shifts[faults]).to(sums).view(-1, *[1] * sums.ndim)
         shift = shift if slot.scale is None else shift * slot.scale
@@ -136,26 +110,10 @@ class _Tally:
     def __init__(self, graph: Graph, judge: Judge, effects: Effects) -> None:
         self.graph, self.judge, self.effects = graph, judge, effects
         self.runner = graph.runner
-        sizes = [value[0].numel() for node, value in graph.example.items() if self._per_sample(node, value)]
-        self._widest, self._total = max(sizes), sum(sizes)
-
-    def _per_sample(self, node: fx.Node, value: Any) -> bool:
-        return node in self.graph.of_inputs and isinstance(value, torch.Tensor)
-
-    def blocks(self) -> Iterator[_Block]:
-        samples, kept = len(self.runner.inputs), self.runner.memo.setdefault("blocks", {})
-        size = min(max(16, 2**22 // self._widest), 4096)
-        for start in range(0, samples, size):
-            block = kept.get(start)
-            if block is None:
-                block = _Block(self.graph, np.arange(start, min(start + size, samples)))
-                if (start + size) * self._total <= _KEPT or not start:
-                    kept[start] = block
-            yield block
 
     def from_layer(self, start: fx.Node, slot: Slot, variants: Sequence[Edit]) -> None:
         """Run the damaged layer whole, and what comes after it."""
-        for block in self.blocks():
+        for block in blocks(self.graph, self.judge.owner is not None):
             samples = torch.arange(len(block.rows), device=self.runner.device)
             for fault, (site, kind) in enumerate(np.ndindex(self.effects.changed.shape)):
                 if self.runner.install(slot.group.name, [variants[kind].narrowed(slice(site, site + 1))]):
@@ -168,7 +126,7 @@ class _Tally:
         stretch = self.graph.stretch(start)
         order = np.flatnonzero(units >= 0)
         runs = np.split(order, np.flatnonzero(np.diff(units[order])) + 1) if len(order) else []
-        for block in self.blocks():
+        for block in blocks(self.graph, self.judge.owner is not None):
             size = max(1, _AT_ONCE // block.clean[start][:, 0].numel())
             for run in runs:
                 for faults in (run[at : at + size] for at in range(0, len(run), size)):
@@ -193,26 +151,22 @@ class _Tally:
 
     def _spread(
         self,
-        block: _Block,
+        block: Block,
         node: fx.Node,
         reader: fx.Node | None,
         unit: int,
         struck: torch.Tensor,
         faults: np.ndarray,
     ) -> None:
-        """From one unit's new values at `node`, a row a pair, to whole activations for the pairs that matter."""
+        """From one unit's new values at `node`, a row a pair, to whole rows for the pairs that matter."""
         width = struck.shape[1]
         own = slice(unit * width, (unit + 1) * width)
         clean = block.clean[node]
         change = struck.unflatten(0, (len(faults), -1)) - clean[:, own].contiguous()
-        length = _length(change, 2)
-        reach = self._radius(block, node)
-        if reader is not None:
-            layer: Any = self.graph.modules[reader]
-            columns = layer.weight[:, own].contiguous()
-            if isinstance(layer, nn.Linear):
-                reach = torch.maximum(reach, (self._radius(block, reader) / columns.norm()).nan_to_num(0.0))
-        which, samples = torch.nonzero(~(length <= reach), as_tuple=True)
+        # Written so that NaN counts as a change.
+        matters = ~(_length(change, 2) <= block.radius_of_unit(node, own, reader))
+        which, samples = torch.nonzero(matters, as_tuple=True)
+        block.followed[node] += len(which)
         numbers = torch.from_numpy(faults).to(which.device)[which]
         pairs = which * len(clean) + samples
         size = max(32, _AT_ONCE // block.clean[reader or node][0].numel())
@@ -224,6 +178,8 @@ class _Tally:
             else:
                 moved = change.flatten(0, 1).index_select(0, pairs[part])
                 value = block.sums(reader).index_select(0, samples[part])
+                layer: Any = self.graph.modules[reader]
+                columns = layer.weight[:, own].contiguous()
                 if isinstance(layer, nn.Linear):
                     value.addmm_(moved, columns.T)
                 else:
@@ -231,13 +187,8 @@ class _Tally:
                 value = self.graph.clipped(reader, value)
             self._finish(block, reader or node, value, numbers[part], samples[part])
 
-    def _radius(self, block: _Block, node: fx.Node) -> torch.Tensor:
-        if self.judge.owner is None or node not in block.radii:
-            return torch.zeros((), device=self.runner.device)
-        return block.radii[node]
-
     def _finish(
-        self, block: _Block, start: fx.Node, value: torch.Tensor, faults: torch.Tensor, samples: torch.Tensor
+        self, block: Block, start: fx.Node, value: torch.Tensor, faults: torch.Tensor, samples: torch.Tensor
     ) -> None:
         """Run what follows `start` on pairs, and credit each changed prediction to its fault."""
         graph, live = self.graph, {start: value}
@@ -246,7 +197,7 @@ class _Tally:
             if node in live:
                 return live[node]
             known = block.clean[node]
-            if self._per_sample(node, known):
+            if graph.per_sample(node, known):
                 return known.index_select(0, samples)
             # Sizes, and tuples of tensors, depend on the rows too.
             return graph.compute(node, value_of) if node in graph.of_inputs else known
@@ -254,9 +205,8 @@ class _Tally:
         for node in graph.after(start):
             source = node.all_input_nodes[0]
             if node in graph.layers and len(live) == 1 and source in live:
-                reach = self._radius(block, source)
                 length = _length(live[source] - block.clean[source].index_select(0, samples), 1)
-                keep = torch.nonzero(~(length <= (reach[samples] if reach.ndim else reach)))[:, 0]
+                keep = torch.nonzero(~(length <= block.radius(source)[samples]))[:, 0]
                 if not len(keep):
                     return
                 if len(keep) < len(samples):

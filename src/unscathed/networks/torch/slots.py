@@ -1,7 +1,7 @@
 """Where a module keeps its weights: each tensor as a group of sites, and the way back into the module."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from torch import nn
 from unscathed.faults.sites import Group
 from unscathed.faults.storage import Float, Integer, Storage
 from unscathed.networks.torch.cells import NOT_SYNAPSES, is_cell
+from unscathed.networks.torch.loan import borrowed
 from unscathed.support.errors import InputError
 
 # A mapping of the module's, a key in it, and what goes there.
@@ -69,7 +70,9 @@ class Slot:
     def places(self, tensor: torch.Tensor) -> Iterator[Place]:
         tensor = tensor.to_sparse(layout=self.like.layout) if self.like.layout != torch.strided else tensor
         for module, name, transposed in self.homes:
-            holder = module._parameters if name in module._parameters else module._buffers
+            holder = next(
+                (each for each in (module._parameters, module._buffers) if name in each), vars(module)
+            )
             yield holder, name, tensor.mT if transposed else tensor
 
     def install(self, tensor: torch.Tensor) -> None:
@@ -131,33 +134,6 @@ def as_values(tensor: torch.Tensor) -> tuple[np.ndarray, Storage]:
     return (tensor.float() if tensor.element_size() < 4 else tensor).numpy(), Float(name)
 
 
-def parse_storage(text: str) -> Storage:
-    if text in ("float16", "bfloat16"):
-        return Float(text)
-    match = re.fullmatch(r"int(\d\d?)(-sign-magnitude)?", str(text))
-    if not match or not 2 <= int(match[1]) <= 16:
-        raise InputError(
-            f'unknown storage "{text}". Choose from: float16, bfloat16, int2 to int16, and '
-            "int2-sign-magnitude to int16-sign-magnitude."
-        )
-    top = 2 ** (int(match[1]) - 1) - 1
-    return Integer(-top, top, "sign-magnitude" if match[2] else "twos-complement")
-
-
-def stored_as(slot: Slot, storage: Storage, scale: float | None) -> Slot:
-    """A float tensor rounded to another format; for integers, symmetrically with one scale."""
-    group = slot.group
-    if group.role == "bias" or not slot.plain or isinstance(group.storage, Integer):
-        return slot
-    if isinstance(storage, Float):
-        values, step = torch.tensor(group.values).to(getattr(torch, storage.name)).float().numpy(), None
-    else:
-        scale = scale or float(np.float32(max(map(abs, group.span)) / storage.high)) or 1.0
-        codes = np.rint(group.values / scale).clip(storage.low, storage.high)
-        values, step = np.asarray(codes, np.float32), torch.tensor(scale)
-    return replace(slot, group=replace(group, values=values, storage=storage), scale=step, differs=True)
-
-
 def joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
@@ -200,7 +176,7 @@ def _packed_slots(prefix: str, layer: nn.Module) -> Iterator[Slot]:
 
 
 def _quantiser_slot(name: str, layer: Any) -> Slot:
-    with torch.no_grad():
+    with borrowed(layer), torch.no_grad():
         weight = layer.quant_weight()
     if not hasattr(weight, "int"):
         raise InputError(f'"{name}" has a Brevitas quantiser that is not an integer one, which is needed.')
@@ -244,7 +220,7 @@ def _weights(layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         if tensor is not None and re.fullmatch(r"(\w*_|q)?weights?(_q|_int8?)?", name) and tensor.ndim > 1
     ]
     for name, tensor in [*layer._parameters.items(), *frozen]:
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(tensor):
             raise InputError("the module has lazy layers that have no weights yet. Run it once first.")
         if tensor is None or tensor.dtype == torch.bool or (is_cell(layer) and name in NOT_SYNAPSES):
             continue
@@ -273,6 +249,15 @@ def find_slots(module: nn.Module) -> dict[str, Slot]:
     slots: dict[str, Slot] = {}
     seen: dict[tuple, str] = {}
     inside: tuple[str, ...] = ()
+
+    def tie(layer: nn.Module, name: str, tensor: torch.Tensor) -> bool:
+        twin = seen.get(_memory(tensor))
+        matrix = tensor.ndim == 2 and tensor.layout == torch.strided
+        first = twin or (seen.get(_memory(tensor.mT)) if matrix else None)
+        if first and (home := (layer, name, not twin)) not in slots[first].homes:
+            slots[first] = replace(slots[first], homes=(*slots[first].homes, home))
+        return first is not None
+
     for prefix, layer in module.named_modules():
         if f"{prefix}.".startswith(inside) or type(layer).__module__.startswith(
             ("brevitas.core", "brevitas.proxy")
@@ -283,30 +268,13 @@ def find_slots(module: nn.Module) -> dict[str, Slot]:
             slots |= {slot.group.name: slot for slot in _packed_slots(prefix, layer)}
             continue
         for name, tensor in _weights(layer):
-            matrix = tensor.ndim == 2 and tensor.layout == torch.strided
-            twin = seen.get(_memory(tensor))
-            if first := twin or (matrix and seen.get(_memory(tensor.mT))):
-                slots[first] = replace(slots[first], homes=(*slots[first].homes, (layer, name, not twin)))
-            else:
+            if not tie(layer, name, tensor):
                 slot = _tensor_slot(prefix, layer, name, tensor)
                 slots[slot.group.name], seen[_memory(tensor)] = slot, slot.group.name
         slots |= {slot.group.name: slot for slot in _statistics(prefix, layer)}
+    # A view that is kept as a buffer or a plain attribute must see the damage too.
+    for layer in module.modules():
+        for name, tensor in [*layer._buffers.items(), *vars(layer).items()]:
+            if isinstance(tensor, torch.Tensor):
+                tie(layer, name, tensor)
     return slots
-
-
-def checked_values(groups: Mapping[str, Group], values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Copies of new values for some groups, refused unless the groups can store them."""
-    checked = {}
-    for name, given in values.items():
-        if name not in groups:
-            raise InputError(f'"{name}" is not one of this network\'s weights or biases.')
-        group, array = groups[name], np.array(given, groups[name].values.dtype, order="C")
-        if array.shape != group.shape:
-            raise InputError(f'"{name}" has shape {group.shape}, so values of {array.shape} do not fit.')
-        storage = group.storage
-        if isinstance(storage, Float):
-            array = storage.decode(storage.encode(array.reshape(-1))).astype(array.dtype).reshape(group.shape)
-        elif np.any((array % 1 != 0) | (array < storage.low) | (array > storage.high)):
-            raise InputError(f'"{name}" stores whole numbers from {storage.low} to {storage.high} only.')
-        checked[name] = array
-    return checked

@@ -1,7 +1,7 @@
 """Many damages of a small module in one call, so that Python's overhead does not rule."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -37,9 +37,7 @@ def _tried_size(runner: Runner) -> int:
     runner.run(Damage(), plain)
     twice = {name: np.stack([slot.group.flat] * 2) for name, slot in runner.slots.items()}
     try:
-        with warnings.catch_warnings():
-            # vmap warns where it falls back to a loop, which gains nothing.
-            warnings.filterwarnings("error", message=".*performance drop.*")
+        with _without_loops():
             stacked = _run(runner, twice)
     except Exception:
         return 0
@@ -47,6 +45,17 @@ def _tried_size(runner: Runner) -> int:
         return 0
     widest = max(len(slot.like) if slot.like.ndim else 1 for slot in slots)
     return max(FEWEST, _STACK_VALUES // max(weights, samples * widest))
+
+
+@contextmanager
+def _without_loops() -> Iterator[None]:
+    """Make vmap raise where it would fall back to a loop, which gains nothing and warns on every call."""
+    switch = torch._C._functorch._set_vmap_fallback_enabled  # type: ignore[attr-defined]
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
 
 
 def _run(runner: Runner, values: dict[str, np.ndarray]) -> np.ndarray:
