@@ -7,6 +7,7 @@ from sklearn.datasets import load_iris
 
 import unscathed as us
 from unscathed.networks.encoders import SpikeEncoder
+from unscathed.support import progress
 from unscathed.training.aware import Aware
 from unscathed.training.base import Lesson
 from unscathed.training.eons import breeding
@@ -147,3 +148,14 @@ def test_a_size_penalty_shrinks_networks():
         us.EONS(generations=80, size_penalty=p, random_state=0).fit(X, y).model_ for p in (0, 0.002)
     )
     assert len(taxed.network.weights) < len(free.network.weights) / 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "generations"),
+    [({}, 10), ({"fitness": "accuracy"}, 5), ({"warm_up": 2}, 7), ({"warm_up": 2, "aware": None}, 5)],
+)
+def test_a_warm_up_comes_before_damage_but_not_in_the_papers_method(settings, generations):
+    rounds = []
+    with progress.watching(lambda title, done, total: rounds.append(done)):
+        us.EONS(generations=5, aware="synapse-dead:0.3", random_state=0).set_params(**settings).fit(X, y)
+    assert len(rounds) == generations

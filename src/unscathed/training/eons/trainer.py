@@ -34,6 +34,9 @@ class EONS(Trainer):
         A fault to train against, as "fault:rate". The fitness becomes ω·a(net) + (1 − ω)/n · Σ a(net_i).
     omega, copies
         That equation's ω, and its number n of damaged copies. They count only with `aware`.
+    warm_up
+        With `aware`: generations without damage that come first, since damage hides small gains while
+        networks are poor. By default as many as `generations`, or none with the paper's fitness, "accuracy".
     size_penalty
         What each synapse and each hidden neuron takes off the fitness.
     spikes, gap, ranges, complement
@@ -59,12 +62,13 @@ class EONS(Trainer):
     def __init__(
         self,
         *,
-        generations: int = 300,
+        generations: int = 250,
         population: int = 100,
         fitness: str = "margin",
         aware: str | None = None,
         omega: float = 0.1,
         copies: int = 10,
+        warm_up: int | None = None,
         size_penalty: float = 0.0,
         spikes: int = 10,
         gap: int = 3,
@@ -89,6 +93,7 @@ class EONS(Trainer):
         self.aware = aware
         self.omega = omega
         self.copies = copies
+        self.warm_up = warm_up
         self.size_penalty = size_penalty
         self.spikes = spikes
         self.gap = gap
@@ -111,6 +116,8 @@ class EONS(Trainer):
         super().check()
         check_choice("fitness", self.fitness, ("margin", "accuracy"))
         check_choice("value of complement", self.complement, (True, False))
+        if self.warm_up is not None:
+            check_count("warm_up", self.warm_up, 0)
         check_count("population", self.population, 2, 100_000)
         most = {"copies": 10_000, "spikes": 255, "ranges": 64, "hidden": 10_000, "synapses": 10_000}
         most |= {"gap": 1000, "steps": limits.STEPS, "max_delay": TOP, "mutations": 1000}
@@ -126,8 +133,11 @@ class EONS(Trainer):
             lesson.X, spikes=self.spikes, gap=self.gap, ranges=self.ranges, complement=self.complement
         )
         evolution = self.start(lesson, encoder)
-        for _, rng in lesson.journal.rounds("evolution", self.generations, evolution.genomes._asdict()):
-            evolution.advance(rng)
+        warm_up = self.generations * (self.fitness == "margin") if self.warm_up is None else self.warm_up
+        warm_up *= lesson.aware is not None
+        rounds = lesson.journal.rounds("evolution", warm_up + self.generations, evolution.genomes._asdict())
+        for number, rng in rounds:
+            evolution.advance(rng, damage=number >= warm_up)
         best = evolution.best(lesson.journal.rng("choice"))
         return Learned(encoder, as_network(evolution.fitness.frame, evolution.genomes, best, int(self.steps)))
 
@@ -148,7 +158,8 @@ class EONS(Trainer):
             self.copies,
             self.size_penalty,
         )
-        elites, fresh, entrants = (int(np.ceil(share * self.population - 1e-9)) for share in self._shares())
+        shares = (self.elites, self.fresh, self.tournament)
+        elites, fresh, entrants = (int(np.ceil(share * self.population - 1e-9)) for share in shares)
         rules = Rules(
             elites, fresh, max(1, entrants), float(self.crossover), float(self.merge), int(self.mutations)
         )
@@ -156,9 +167,6 @@ class EONS(Trainer):
         for member in range(self.population):
             start_afresh(rng, frame, genomes, member)
         return Evolution(genomes, fitness, rules, self.batch)
-
-    def _shares(self) -> tuple[float, float, float]:
-        return self.elites, self.fresh, self.tournament
 
 
 class Evolution:
@@ -168,8 +176,9 @@ class Evolution:
         self.genomes, self.fitness, self.rules, self.batch = genomes, fitness, rules, batch
         self._children = blank(fitness.frame, len(genomes.sizes))
 
-    def advance(self, rng: np.random.Generator) -> None:
-        scores = self.fitness.on_sample(rng, self.batch)(self.genomes, rng)
+    def advance(self, rng: np.random.Generator, damage: bool = True) -> None:
+        fitness = self.fitness if damage else replace(self.fitness, aware=None)
+        scores = fitness.on_sample(rng, self.batch)(self.genomes, rng)
         # Elites stand first and lose ties to their children, so that evolution drifts across plateaus.
         ranking = np.argsort(scores, kind="stable")[::-1].copy()
         breed(rng, self.fitness.frame, self.rules, self.genomes, ranking, self._children)
