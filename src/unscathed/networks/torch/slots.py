@@ -220,7 +220,7 @@ def _weights(layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         if tensor is not None and re.fullmatch(r"(\w*_|q)?weights?(_q|_int8?)?", name) and tensor.ndim > 1
     ]
     for name, tensor in [*layer._parameters.items(), *frozen]:
-        if nn.parameter.is_lazy(tensor):
+        if tensor is not None and nn.parameter.is_lazy(tensor):
             raise InputError("the module has lazy layers that have no weights yet. Run it once first.")
         if tensor is None or tensor.dtype == torch.bool or (is_cell(layer) and name in NOT_SYNAPSES):
             continue
@@ -274,7 +274,7 @@ def find_slots(module: nn.Module) -> dict[str, Slot]:
         slots |= {slot.group.name: slot for slot in _statistics(prefix, layer)}
     # A view that is kept as a buffer or a plain attribute must see the damage too.
     for layer in module.modules():
-        for name, tensor in [*layer._buffers.items(), *vars(layer).items()]:
-            if isinstance(tensor, torch.Tensor):
-                tie(layer, name, tensor)
+        for name, value in [*layer._buffers.items(), *vars(layer).items()]:
+            if isinstance(value, torch.Tensor):
+                tie(layer, name, value)
     return slots
