@@ -84,7 +84,7 @@ def test_other_settings_and_other_writers_are_refused(tmp_path):
 
 def test_someone_elses_files_are_left_alone(tmp_path):
     (tmp_path / "summary.csv").write_text("mine")
-    with pytest.raises(us.InputError, match="summary.csv"):
+    with pytest.raises(us.InputError, match=r"summary.csv"):
         sweep(out=tmp_path)
     assert (tmp_path / "summary.csv").read_text() == "mine"
 
@@ -96,7 +96,7 @@ def test_shards_merge_to_the_whole(tmp_path):
     merged = us.read_results(*folders, folders[0])
     assert merged.trials.to_numpy().tolist() == sweep(trials=300).trials.to_numpy().tolist()
     sweep(out=tmp_path / "other", fault="neuron-dead")
-    with pytest.raises(us.InputError, match="do not belong together.*fault"):
+    with pytest.raises(us.InputError, match=r"do not belong together.*fault"):
         us.read_results(folders[0], tmp_path / "other")
 
 
@@ -105,7 +105,7 @@ def test_a_newer_folder_is_refused(tmp_path):
     run = json.loads((tmp_path / "run.json").read_text())
     (tmp_path / "run.json").write_text(json.dumps(run | {"version": 2}))
     for attempt in (lambda: us.read_results(tmp_path), lambda: sweep(out=tmp_path)):
-        with pytest.raises(us.InputError, match="format version 2.*Upgrade"):
+        with pytest.raises(us.InputError, match=r"format version 2.*Upgrade"):
             attempt()
 
 

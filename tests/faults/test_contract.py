@@ -39,7 +39,7 @@ def test_contract(name, kind, tmp_path):
     model, data = example(kind)
     bench, fault = Bench(model, data), as_fault(name)
     if (name, kind) not in documented():
-        with pytest.raises(us.InputError, match="Faults that fit it: .*synapse-dead"):
+        with pytest.raises(us.InputError, match=r"Faults that fit it: .*synapse-dead"):
             us.sweep(model, data, fault=name)
         return
     assert name in fitting(bench.sites())

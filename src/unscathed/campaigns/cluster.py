@@ -60,7 +60,7 @@ class _Cluster:
 
 
 @contextmanager
-def connect(address: str, shared: Any) -> Iterator[_Cluster]:
+def connect(address: Any, shared: Any) -> Iterator[_Cluster]:
     try:
         client = distributed.Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:

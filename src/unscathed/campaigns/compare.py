@@ -122,7 +122,8 @@ def compare(
 def _entries(
     labels: Sequence[str], settings: Mapping[str, Any], aware: str
 ) -> dict[str, tuple[str, dict[str, Any]]]:
-    entries, known = {}, set()
+    entries = {}
+    known: set[str] = set()
     for label in labels:
         check_choice("method", label, [*METHODS, *(f"{method}+aware" for method in METHODS)])
         method = label.removesuffix("+aware")

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from queue import SimpleQueue
 from typing import Any, Literal, Protocol
 
@@ -60,7 +61,8 @@ class Execution:
         return number % self.share[1] == self.share[0]
 
     @contextmanager
-    def executor(self, shared: Any, spread: Spread) -> Iterator[Executor]:
+    def executor(self, shared: Any, spread: Spread, work: float = inf) -> Iterator[Executor]:
+        """`work` is the size of one run of the network, where that is known."""
         if self.scheduler:
             from unscathed.campaigns.cluster import connect
 
@@ -71,7 +73,7 @@ class Execution:
 
         jobs = threads.count_jobs(self.jobs)
         local = _Local(shared, 1 if spread == "inline" else jobs, spread == "processes")
-        with threadpool_limits(1, "blas"), threads.limited(jobs if spread == "inline" else 1):
+        with threadpool_limits(1, "blas"), threads.limited(self.jobs if spread == "inline" else 1, work):
             try:
                 yield local
             finally:

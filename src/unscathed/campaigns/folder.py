@@ -4,7 +4,7 @@ import json
 import platform
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -113,8 +113,7 @@ def claimed(out: str | Path | None, run: dict[str, Any]) -> Iterator[dict[str, A
             if fresh:
                 for name in (*_OURS, "run.json"):
                     shutil.rmtree(folder / name, ignore_errors=True)
-                    with suppress(FileNotFoundError):
-                        (folder / name).unlink()
+                    (folder / name).unlink(missing_ok=True)
             raise
 
 

@@ -26,7 +26,12 @@ def _held_out(model: Model, data: Dataset) -> np.ndarray | None:
     as_trained = data
     if model.columns and set(model.columns.names) <= set(getattr(data.X, "columns", ())):
         as_trained = replace(data, X=data.X[list(model.columns.names)])
-    return model.origin.held_out if model.origin.fingerprint == as_trained.fingerprint else None
+    if model.origin.fingerprint != as_trained.fingerprint:
+        return None
+    rows = model.origin.held_out
+    if rows.dtype.kind != "i" or rows.ndim != 1 or not np.isin(rows, np.arange(len(data))).all():
+        raise InputError("the model's list of held-out rows is damaged. Save or export the model again.")
+    return rows
 
 
 def rows_to_score(model: Model, data: Dataset) -> tuple[Dataset, str]:

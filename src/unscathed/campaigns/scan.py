@@ -2,9 +2,7 @@
 
 import shutil
 import time
-import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -14,9 +12,10 @@ import numpy as np
 import pandas as pd
 
 from unscathed.analysis.sample_sizes import faults_for_margin
-from unscathed.campaigns.executors import Execution
+from unscathed.campaigns.executors import Execution, Spread
 from unscathed.campaigns.folder import claimed, new_run
 from unscathed.campaigns.rows import rows_to_score
+from unscathed.campaigns.scan_parts import Part, Parts, kept
 from unscathed.campaigns.scan_result import CRITICAL, GroupScan, Scan, most_critical, read_scan
 from unscathed.campaigns.sweep import Benches
 from unscathed.campaigns.trials import selection
@@ -30,7 +29,7 @@ from unscathed.formats.model_file import fingerprint
 from unscathed.networks.bench import Bench
 from unscathed.networks.event.network import EventNetwork
 from unscathed.networks.model import Model
-from unscathed.support import files, threads
+from unscathed.support import threads
 from unscathed.support.errors import InputError, check_count, check_number
 from unscathed.support.identity import stream
 from unscathed.support.progress import advance, log
@@ -46,9 +45,6 @@ class Block(NamedTuple):
     group: str
     sites: np.ndarray
     variant: int | None = None
-
-
-Part = tuple[str, np.ndarray, np.ndarray, np.ndarray]
 
 
 def scan(
@@ -81,7 +77,7 @@ def scan(
         check_number("margin", margin, 1e-5, 0.5)
     scored, words = rows_to_score(model, data)
     benches = Benches({"": model}, scored, device)
-    with threads.limited(threads.count_jobs(jobs)):
+    with threads.limited(jobs, model.network.work * len(scored)):
         bench = benches[""]
         groups = fault.groups(bench.logical_sites(fault).select(only))
         shapes = {group.name: (*group.shape, len(fault.single(group, np.arange(1)))) for group in groups}
@@ -89,19 +85,17 @@ def scan(
             "command": "scan",
             "data": {data.name: data.fingerprint},
             "methods": {model.method: {"fingerprint": fingerprint(model), **model.network.settings}},
-            **{
-                "fault": str(fault),
-                "only": [selection(only)],
-                "margin": margin,
-                "seed": seed,
-                "shard": execution.share,
-            },
+            "fault": str(fault),
+            "only": [selection(only)],
+            "margin": margin,
+            "seed": seed,
+            "shard": execution.share,
         }
         notes = {"rows": words, "samples": len(bench), "accuracy": bench.clean_score, "device": device}
         with claimed(out, new_run(settings, notes | {"off_chip": model.off_chip})) as run:
             if out and Path(out, "scan.npz").exists():
                 return read_scan([Path(out)], run)
-            with _kept(Path(out, "checkpoints") if out else None) as parts:
+            with kept(Path(out, "checkpoints") if out else None) as parts:
                 blocks = [
                     block
                     for place, (name, shape) in enumerate(shapes.items())
@@ -121,46 +115,13 @@ def one_fault(fault: FaultLike) -> Fault:
     return fault
 
 
-class _Parts(list[Part]):
-    """Finished blocks, which are also written to `folder` every few seconds."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self.folder, self.saved_at = folder, time.monotonic()
-        for path in sorted(folder.glob("*.npz")) if folder else ():
-            with np.load(path, allow_pickle=False) as arrays:
-                columns = iter(arrays.values())
-                self += [(name.item(), *rest) for name, *rest in zip(*[columns] * 4, strict=True)]  # type: ignore[misc]
-        self.saved = len(self)
-
-    def add(self, part: Part) -> None:
-        self.append(part)
-        if time.monotonic() - self.saved_at > 2:
-            self.save()
-
-    def save(self) -> None:
-        if self.folder and self.saved < len(self):
-            with files.atomic(self.folder / f"{uuid.uuid4().hex}.npz") as scratch, scratch.open("wb") as file:
-                np.savez(file, *(column for part in self[self.saved :] for column in part))
-        self.saved, self.saved_at = len(self), time.monotonic()
-
-
-@contextmanager
-def _kept(folder: Path | None) -> Iterator[_Parts]:
-    parts = _Parts(folder)
-    try:
-        yield parts
-    except KeyboardInterrupt:
-        parts.save()
-        raise
-
-
 def _to_do(
     name: str,
     shape: tuple[int, ...],
     margin: float | None,
     rng: np.random.Generator,
     execution: Execution,
-    parts: _Parts,
+    parts: Parts,
 ) -> list[Block]:
     """This shard's faults of one group, less those that are finished."""
     (shard, shards), variants = execution.share, shape[-1]
@@ -178,7 +139,7 @@ def _work_through(
     shapes: dict[str, tuple[int, ...]],
     shared: tuple[Fault, Benches],
     execution: Execution,
-    parts: _Parts,
+    parts: Parts,
 ) -> None:
     """Time the first faults of each group, say how long the rest will take, and run them in pieces of a second."""
     pace: dict[str, float] = {}
@@ -209,8 +170,9 @@ def _work_through(
             f"This scan will take about {wait}. --margin samples the faults instead; --only selects groups."
         )
     if pieces:
-        spread = "threads" if isinstance(shared[1].models[""].network, EventNetwork) else "inline"
-        with execution.executor(shared, spread) as executor:  # type: ignore[arg-type]
+        network = shared[1].models[""].network
+        spread: Spread = "threads" if isinstance(network, EventNetwork) else "inline"
+        with execution.executor(shared, spread, network.work * len(shared[1].data)) as executor:
             for number, part in enumerate(executor.map(_run_block, pieces), 1):
                 parts.add(part)
                 advance("Scanning", number, len(pieces))
@@ -270,7 +232,7 @@ def _assemble(
     fault: Fault,
     groups: list[Group],
     shapes: dict[str, tuple[int, ...]],
-    parts: _Parts,
+    parts: Parts,
     run: dict[str, Any],
 ) -> Scan:
     found = {}

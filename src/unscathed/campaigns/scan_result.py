@@ -121,8 +121,12 @@ class Scan:
             share, count = group.critical_share(), max(1, len(group.changed))
             rows.append(
                 {
-                    **{"group": name, "faults": prod(group.shape), "scanned": len(group.changed)},
-                    **{"critical": float(share), "low": share.low, "high": share.high},
+                    "group": name,
+                    "faults": prod(group.shape),
+                    "scanned": len(group.changed),
+                    "critical": float(share),
+                    "low": share.low,
+                    "high": share.high,
                     "mean_changed": group.changed.sum(dtype=np.int64) / count / self.samples,
                     "most_lost": -int(group.gained.min(initial=0)) / self.samples,
                 }

@@ -107,7 +107,8 @@ def sweep(
     data = as_dataset(X, y)
     scored, words = _common_rows(list(models.values()), data)
     benches = Benches(models, scored, device, measure)
-    with threads.limited(threads.count_jobs(jobs)):
+    work = max(trial_work(each.network, len(scored)) for each in models.values())
+    with threads.limited(jobs, work):
         for name in models:
             groups = protocol.fault.groups(
                 benches[name].sites(protocol.fault, patterns(protocol.selections[0]))
@@ -120,7 +121,6 @@ def sweep(
     split = first.origin.split_seed if first.origin and scored is not data else 0
     subjects = [Subject(data.name, split, name, 0) for name in models]
     prints = {name: fingerprint(each) for name, each in models.items()}
-    work = max(trial_work(each.network, len(scored)) for each in models.values())
     settings = {
         "command": "sweep",
         "data": {data.name: data.fingerprint},
@@ -128,10 +128,15 @@ def sweep(
             name: {"fingerprint": prints[name], **each.network.settings} for name, each in models.items()
         },
         **protocol.settings,
-        "measure": measure and getattr(measure, "__name__", type(measure).__name__),
+        "measure": getattr(measure, "__name__", type(measure).__name__) if measure else None,
         "shard": execution.share,
     }
-    notes = {"rows": words, "batch": piece_size(work), "threads": threads.count_jobs(jobs), "device": device}
+    notes = {
+        "rows": words,
+        "batch": piece_size(work),
+        "threads": threads.for_torch(jobs, work),
+        "device": device,
+    }
 
     with claimed(out, new_run(settings, notes)) as run:
         notes = run["notes"]
@@ -159,7 +164,7 @@ def sweep(
         spread: Spread = "inline"
         if all(each.network.engine == "event" for each in models.values()):
             spread = "processes" if work < _KERNEL_BOUND and total > _WORTH_PROCESSES else "threads"
-        elif any(each.network.engine == "torch" for each in models.values()):
+        else:
             # Float sums can depend on the number of threads, so a folder keeps the number it began with.
             execution = replace(execution, jobs=notes["threads"])
         if tasks:

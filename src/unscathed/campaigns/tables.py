@@ -17,26 +17,24 @@ _WHO = {"data": "category", "split": "int64", "method": "category", "network": "
 TRIALS = {
     "task": "str",
     **_WHO,
-    **{"fault": "category", "only": "category", "rate": "float64"},
+    "fault": "category",
+    "only": "category",
+    "rate": "float64",
     **dict.fromkeys(_COUNTS, "int64"),
     "score": "float64",
 }
 NETWORKS = {
     **_WHO,
-    **{
-        "neurons": "int64",
-        "synapses": "int64",
-        "accuracy": "float64",
-        "g_0.3": "float64",
-        "seconds": "float64",
-    },
-    **{
-        "input_neurons": "int64",
-        "input_spikes": "float64",
-        "bits": "int64",
-        "baseline": "float64",
-        "off_chip": "str",
-    },
+    "neurons": "int64",
+    "synapses": "int64",
+    "accuracy": "float64",
+    "g_0.3": "float64",
+    "seconds": "float64",
+    "input_neurons": "int64",
+    "input_spikes": "float64",
+    "bits": "int64",
+    "baseline": "float64",
+    "off_chip": "str",
 }
 
 
@@ -67,7 +65,6 @@ def parse(content: bytes, columns: dict[str, str], source: object) -> pd.DataFra
             dtype=columns,
             keep_default_na=False,
             na_values=gaps,
-            float_precision="round_trip",
         )[list(columns)]
     for name in table.select_dtypes("category"):
         table[name] = table[name].cat.rename_categories(files.from_cell)

@@ -155,6 +155,10 @@ def network_row(bench: Bench, subject: Subject, seconds: float = np.nan) -> str:
     """A network's row of networks.csv."""
     model = bench.model
     biases = ["the biases"] if any(group.role == "bias" for group in model.network.sites) else []
-    facts = {"accuracy": bench.clean_score, "seconds": round(seconds, 3), "baseline": bench.baseline}
+    facts: dict[str, Any] = {
+        "accuracy": bench.clean_score,
+        "seconds": round(seconds, 3),
+        "baseline": bench.baseline,
+    }
     facts |= {**subject._asdict(), **bench.costs(), "off_chip": "; ".join(model.off_chip + biases)}
     return line(facts.get(name) for name in NETWORKS) + "\n"

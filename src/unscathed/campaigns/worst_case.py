@@ -55,7 +55,7 @@ def worst_case(
     model, training, held_out = rows_to_choose_on(model, as_dataset(X, y), split_seed)
     model, training = replace(model, origin=None), at_most(training, _SEARCH_ROWS)
     found = scan(model, training, fault=kind, only=only, margin=margin, seed=seed, jobs=jobs, device=device)
-    with threads.limited(threads.count_jobs(jobs)):
+    with threads.limited(jobs, model.network.work * len(training)):
         search, test = Bench(model, training, device=device), Bench(model, held_out, device=device)
         sites = search.logical_sites(kind)
 

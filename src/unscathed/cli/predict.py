@@ -31,7 +31,7 @@ def predict(
     check_device(device)
     damage = load_defects(defects) if defects else None
     loaded, rows = read_both(model, data, foreign, table, labelled=False)
-    with threads.limited(threads.count_jobs(jobs)):
+    with threads.limited(jobs):
         labels = loaded.predict(rows.X, damage=damage, device=device).tolist()
     if json:
         show_json(predictions=labels)

@@ -1,5 +1,6 @@
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -41,8 +42,6 @@ def protect(
     foreign: o.Foreign = o.NOT_FOREIGN,
 ) -> None:
     """Protect the synapses that matter most, within a budget, and show before and after."""
-    from dataclasses import replace
-
     from unscathed.campaigns.sweep import sweep
     from unscathed.campaigns.trials import Protocol
     from unscathed.formats.model_file import save
@@ -52,12 +51,12 @@ def protect(
     protocol = Protocol.of(fault or "synapse-dead", rates, seed, only)
     protocol.check_trials(trials, 2)
     before, rows = read_both(model, data, foreign, table)
-    shared = {"fault": protocol.fault, "only": only, "jobs": jobs, "device": device}
+    shared: dict[str, Any] = {"fault": protocol.fault, "only": only, "jobs": jobs, "device": device}
     after = hardening.protect(
         before, rows, budget=budget, scheme=scheme, clip=clip, split_seed=split_seed, **shared
-    )  # type: ignore[arg-type]
+    )
     save(after, out)
     say(f"Model: {out}")
     models = {before.method: replace(before, origin=after.origin), after.method: after}
-    results = sweep(models, rows, rates=rates, trials=trials, seed=seed, out=report, **shared)  # type: ignore[arg-type]
+    results = sweep(models, rows, rates=rates, trials=trials, seed=seed, out=report, **shared)
     present(results, report and page_for(results, report), json)

@@ -42,7 +42,7 @@ def train(
     # Named by all that fixes the training, so that no other training picks these up.
     mark = digest(method, trainer.get_params(), rows.fingerprint, split_seed)
     checkpoints = out.with_name(f".{out.name}.{mark}.checkpoints")
-    with threads.limited(threads.count_jobs(jobs)):
+    with threads.limited(jobs):
         model = methods.train(trainer, rows, split_seed, checkpoints)
         save(model, out)
         shutil.rmtree(checkpoints, ignore_errors=True)

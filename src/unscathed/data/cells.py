@@ -89,7 +89,7 @@ def _workbook_rows(path: Path) -> list[Row]:
 
     if path.suffix.lower() != ".xls":
         files.check_unpacked_size(path, limits.TEXT_BYTES)
-    book = CalamineWorkbook.from_path(path)
+    book = CalamineWorkbook.from_path(path, load_merged_cells=False)
     sheets = {}
     for name in book.sheet_names:
         sheet = book.get_sheet_by_name(name)

@@ -5,7 +5,6 @@ Every move here leaves the undamaged network's function as it is.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from unscathed.networks.network import Network
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -17,6 +16,7 @@ from unscathed.faults.sites import Group, Sites
 from unscathed.faults.synapse_faults import SynapseDead
 from unscathed.networks.bench import Bench
 from unscathed.networks.event.network import EventNetwork
+from unscathed.networks.network import Network
 
 # The assignment's time grows with the cube of a layer's width.
 _WIDEST = 4096

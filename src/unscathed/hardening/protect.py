@@ -11,18 +11,18 @@ from unscathed.campaigns.scan import one_fault
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.faults.base import Fault, FaultLike
 from unscathed.faults.bit_faults import BitFault
-from unscathed.faults.protection import SCHEMES, Protection, extra_bits
-from unscathed.faults.sites import Group, Sites
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged
-from unscathed.networks.bench import Bench
-from unscathed.support.identity import stream
-from unscathed.support.progress import advance
+from unscathed.faults.protection import SCHEMES, Protection, extra_bits
+from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Float
 from unscathed.faults.synapse_faults import SynapseDead, WeightStuck
+from unscathed.networks.bench import Bench
 from unscathed.networks.model import Model
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_choice, check_number
+from unscathed.support.identity import stream
+from unscathed.support.progress import advance
 
 _SCAN_ROWS = 1000
 _BLOCK = 2**19
@@ -74,7 +74,7 @@ def protect(
     model, training, _ = rows_to_choose_on(model, as_dataset(X, y), split_seed)
     model = replace(model, protection=None)
     groups = kind.groups(model.network.sites.select(only))
-    with threads.limited(threads.count_jobs(jobs)):
+    with threads.limited(jobs, model.network.work * _SCAN_ROWS):
         if clip and hasattr(model.network, "clipped") and _has_unbounded_signals(model):
             model = replace(model, network=model.network.clipped(model.prepare(training.X, device)))
         worth = criticality(model, at_most(training, _SCAN_ROWS), kind, groups, device) if budget else {}

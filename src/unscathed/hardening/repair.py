@@ -18,6 +18,7 @@ from unscathed.support.errors import InputError, check_count
 from unscathed.training.journal import Journal
 
 _JUDGING_ROWS = 10_000
+_BATCH = 256
 
 
 def repair(
@@ -50,7 +51,7 @@ def repair(
             (new, old), key=lambda each: Bench(each, judged, device=device).score([defects]).correct[0]
         )
 
-    with threads.limited(threads.count_jobs(jobs)):
+    with threads.limited(jobs, model.network.work * _BATCH):
         bench = Bench(model, judged, device=device)
         defects.check(bench.logical_sites())
         moved = better(model, replace(model, network=placed(bench, defects)))

@@ -95,7 +95,10 @@ class Model:
             damage = self.logical(damage)
         codes = self.decode(self.network.respond(inputs, damage))
         labels = np.array(self.labels)[codes] if self.classes is not None else codes
-        return np.where(codes == NO_ANSWER, None, labels) if np.any(codes == NO_ANSWER) else labels  # type: ignore[call-overload]
+        if np.any(codes == NO_ANSWER):
+            labels = labels.astype(object)
+            labels[codes == NO_ANSWER] = None
+        return labels
 
     def encode(self, X: Any) -> Any:
         """Raw rows as the network's inputs."""

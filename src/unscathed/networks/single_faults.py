@@ -52,7 +52,7 @@ def one_by_one(
     sites, kinds = np.nonzero(np.ones(effects.changed.shape, np.bool_) if needed is None else needed)
     damages = [
         Damage((variants[kind].narrowed(slice(site, site + 1)),))
-        for site, kind in zip(sites, kinds, strict=True)
+        for site, kind in zip(sites.tolist(), kinds.tolist(), strict=True)
     ]
     start = 0
     for chunk in evaluate(damages):

@@ -96,11 +96,11 @@ def graph(wiring: dict[str, np.ndarray], changed: np.ndarray) -> Figure:
         if source == target:
             axes.add_patch(Circle((at[source][0], at[source][1] + 0.06), 0.06, fill=False, **style))
         else:
-            bend = {"connectionstyle": "arc3,rad=0.12", "shrinkA": 4, "shrinkB": 4, "mutation_scale": 7}
+            bend: Any = {"connectionstyle": "arc3,rad=0.12", "shrinkA": 4, "shrinkB": 4, "mutation_scale": 7}
             axes.add_patch(FancyArrowPatch(at[source], at[target], arrowstyle="-|>", **bend, **style))
     roles = [role for role in ("input", "hidden", "output") if len(places[role][0])]
     dots = {"linestyle": "none", "markersize": 6 if len(at) < 60 else 3.5, "zorder": 3}
-    handles = [axes.plot(*places[role][1:], **look(2 * n) | dots)[0] for n, role in enumerate(roles)]
+    handles = [axes.plot(*places[role][1:], **look(2 * n, **dots))[0] for n, role in enumerate(roles)]
     for neuron, (x, y) in at.items() if len(at) <= 60 else ():
         axes.annotate(
             str(neuron),

@@ -1,6 +1,7 @@
 """Figures of sweeps and comparisons."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -70,8 +71,8 @@ def spread(areas: pd.DataFrame, label: str) -> Figure:
     groups = list(areas.groupby(curve_names(areas), sort=False)["area"])
     figure, (axes,) = panels(height=0.9 + 0.36 * len(groups))
     for number, (_, values) in enumerate(groups):
-        values, style = values.dropna().to_numpy(), look(number) | {"linestyle": "none"}
-        lines = {part: {"color": GREY} for part in ("boxprops", "whiskerprops", "medianprops")}
+        values, style = values.dropna().to_numpy(), look(number, linestyle="none")
+        lines: Any = {part: {"color": GREY} for part in ("boxprops", "whiskerprops", "medianprops")}
         axes.boxplot(
             values,
             positions=[number],
@@ -80,7 +81,7 @@ def spread(areas: pd.DataFrame, label: str) -> Figure:
             whis=(0, 100),
             showcaps=False,
             **lines,
-        )  # type: ignore[arg-type]
+        )
         jitter = np.random.default_rng(0).uniform(-0.18, 0.18, len(values[:200]))
         axes.plot(values[:200], number + jitter, alpha=0.75, markeredgewidth=0, **style)
     axes.set_yticks(range(len(groups)), [text(name) for name, _ in groups])
@@ -102,7 +103,7 @@ def size_against_area(networks: pd.DataFrame, label: str, size: str = "synapses"
     handles, names = [], []
     for number, (name, rows) in enumerate(networks.groupby(curve_names(networks), sort=False)):
         handles += axes.plot(
-            rows[size], rows["area"], alpha=0.8, **look(number) | {"linestyle": "none", "markersize": 5}
+            rows[size], rows["area"], alpha=0.8, **look(number, linestyle="none", markersize=5)
         )
         names.append(name)
     front = networks.iloc[pareto_front(networks[size].to_numpy(), networks["area"].to_numpy())]

@@ -32,7 +32,8 @@ _RC: Any = {
     "svg.hashsalt": "unscathed",
     "text.usetex": False,
 }
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def styled(draw: Callable[P, R]) -> Callable[P, R]:
@@ -59,10 +60,10 @@ def panels(
     return figure, axes[:count]
 
 
-def look(number: int) -> dict[str, Any]:
+def look(number: int, **changes: Any) -> dict[str, Any]:
     """The colour, marker and dash of the `number`-th series."""
     choices = {"color": COLOURS, "marker": _MARKERS, "linestyle": _DASHES}
-    return {name: each[number % len(each)] for name, each in choices.items()}  # type: ignore[index, arg-type]
+    return {name: each[number % len(each)] for name, each in choices.items()} | changes
 
 
 def text(name: object) -> str:

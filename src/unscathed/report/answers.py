@@ -45,7 +45,10 @@ def scan_answer(scan: Scan) -> pd.DataFrame:
             "group": table["group"],
             "faults": [f"{count:,}" for count in table["faults"]],
             "scanned": [f"{count:,}" for count in table["scanned"]],
-            "critical": [interval(*row, ".2%") for row in table[["critical", "low", "high"]].to_numpy()],
+            "critical": [
+                interval(mean, low, high, ".2%")
+                for mean, low, high in table[["critical", "low", "high"]].to_numpy()
+            ],
             "mean predictions changed": [number(share, ".3%") for share in table["mean_changed"]],
             "most accuracy lost": [number(share, ".1%") for share in table["most_lost"]],
         }

@@ -9,6 +9,7 @@ from unscathed.campaigns.compare import Contest, hold
 from unscathed.campaigns.executors import Execution
 from unscathed.campaigns.folder import page_is_current
 from unscathed.campaigns.trials import Protocol
+from unscathed.data.dataset import Dataset
 from unscathed.data.loading import load_data
 from unscathed.studies import spiking_report
 from unscathed.support.errors import InputError
@@ -51,7 +52,7 @@ class SpikingStudy(BaseModel):
 
 def run(study: SpikingStudy, out: Path, execution: Execution) -> Path:
     protocol = Protocol.of(study.fault, study.rates, study.seed, None)
-    data = {}
+    data: dict[str, Dataset] = {}
     for source in study.data:
         rows = load_data(source, target=study.target)
         log.info(rows.describe())

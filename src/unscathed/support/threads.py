@@ -8,10 +8,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from itertools import pairwise
+from math import inf
 
 from unscathed.support.errors import check_count
 
 _limit: ContextVar[int | None] = ContextVar("threads", default=None)
+
+# Below this, torch's threads gain nothing, and on a busy machine wait for each other a hundredfold.
+_WORTH_TORCH_THREADS = 3e7
 
 
 @cache
@@ -33,19 +37,27 @@ def available() -> int:
     return _limit.get() or cores()
 
 
-@contextmanager
-def limited(count: int) -> Iterator[None]:
-    """Hold our kernels and, if it is loaded, torch to `count` threads."""
-    token = _limit.set(count)
+def for_torch(jobs: int | None, work: float = inf) -> int:
+    """The threads for torch calls of `work` operations. Unasked, it gets no more than it was set to."""
     torch = sys.modules.get("torch")
-    before = torch.get_num_threads() if torch else count
-    if torch and before != count:
-        torch.set_num_threads(count)
+    if work < _WORTH_TORCH_THREADS or not torch:
+        return 1
+    return count_jobs(jobs) if jobs else min(available(), torch.get_num_threads())
+
+
+@contextmanager
+def limited(jobs: int | None, work: float = inf) -> Iterator[None]:
+    """Hold our kernels and, if it is loaded, torch to `jobs` threads."""
+    torch, wanted = sys.modules.get("torch"), for_torch(jobs, work)
+    before = torch.get_num_threads() if torch else wanted
+    token = _limit.set(count_jobs(jobs))
+    if torch and before != wanted:
+        torch.set_num_threads(wanted)
     try:
         yield
     finally:
         _limit.reset(token)
-        if torch and before != count:
+        if torch and before != wanted:
             torch.set_num_threads(before)
 
 

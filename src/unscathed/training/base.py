@@ -15,7 +15,7 @@ from unscathed.networks.decoders import Decoder, Votes
 from unscathed.networks.encoders import Columns, Encoder
 from unscathed.networks.model import Model, check_finite
 from unscathed.networks.network import Network
-from unscathed.support import limits
+from unscathed.support import limits, threads
 from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError, check_count
 from unscathed.training.aware import Aware
@@ -93,7 +93,9 @@ class Trainer(ClassifierMixin, BaseEstimator):
             seed = check_random_state(seed).randint(2**31)
         journal = Journal(int(seed), Path(checkpoints) if checkpoints else None)
         aware = None if self.aware is None else Aware.parse(self.aware)
-        encoder, network, decoder = self.learn(Lesson(rows, codes, len(self.classes_), aware, journal))
+        # No network exists yet, so the data's size stands in for that of a training step.
+        with threads.limited(None, 100.0 * len(rows) * self.n_features_in_):
+            encoder, network, decoder = self.learn(Lesson(rows, codes, len(self.classes_), aware, journal))
         name = self.method + ("+aware" if aware else "")
         self.model_ = Model(network, name, tuple(self.classes_.tolist()), columns, encoder, decoder)
         return self
