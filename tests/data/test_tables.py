@@ -72,6 +72,16 @@ def test_a_table_as_people_save_it(tmp_path, form):
     assert data.fingerprint == read(tmp_path, text()).fingerprint
 
 
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("瑰匠景艰", "utf-8"), ("58 ℃ № 7", "utf-8"), ("Ærø „€“", "cp1252")]
+)
+def test_text_keeps_its_letters(tmp_path, word, encoding):
+    content = text(
+        [[a, b, word if a < 5 else "x", label] for a, b, _, label in ROWS], ["a", "b", "c", "label"]
+    )
+    assert set(read(tmp_path, content.encode(encoding)).X["c"]) == {word, "x"}
+
+
 def test_without_a_header(tmp_path):
     check(read(tmp_path, text(header=None), target="4"), [f"column {n}" for n in (1, 2, 3, 4)])
 
@@ -82,6 +92,19 @@ def test_a_workbook(tmp_path):
         book.active.append(row)
     book.save(tmp_path / "table.xlsx")
     check(us.load_data(tmp_path / "table.xlsx", target=" SPECIES"))
+
+
+def test_a_small_workbook_that_spans_a_huge_sheet(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"] = book.active["XFD1048576"] = 1
+    book.save(tmp_path / "table.xlsx")
+    with pytest.raises(us.InputError, match="past the limit"):
+        us.load_data(tmp_path / "table.xlsx")
+
+
+def test_a_column_of_free_text_is_not_one_hot_encoded():
+    with pytest.raises(us.InputError, match='"note" has 1,500 different texts'):
+        Columns.fit(pd.DataFrame({"note": [f"n{n // 2}" for n in range(3000)]}))
 
 
 def changed(row, column, value):
@@ -111,6 +134,7 @@ def test_the_line_says_what_was_filled_and_left_out(tmp_path):
         (changed(5, 0, "3.1o"), {}, 'line 7, column "Länge": "3.1o" is not a number'),
         (changed(0, 0, "inf"), {}, 'line 2, column "Länge"'),
         (text(), {"target": "länge"}, '"Länge" is continuous'),
+        (text(), {"target": "mass g"}, '"mass g" is continuous'),
         (text(), {"target": "Specie"}, 'Did you mean "Species"'),
         (text([row[::-1] for row in ROWS], HEADER[::-1]), {}, "ambiguous: it could be Species, site"),
         (changed(3, 3, "AAA"), {}, "differ only in letter case"),

@@ -82,6 +82,10 @@ def test_k_flips_change_k_bits(rate):
     assert flipped == damage.faulted == altered == 16_000 * rate
 
 
+def test_equal_weights_stick_at_the_storable_ends():
+    assert set(strike("weight-stuck", np.full(50, 7, np.int8), Integer(-7, 7), 1.0)[0]) == {-7, 7}
+
+
 def test_a_delay_moves_one_step_and_stays_legal():
     before = np.tile([1.0, 2.0, 3.0], 100)
     after, _, _ = strike("delay-shift", before, Integer(1, 3), 1.0, "delay")

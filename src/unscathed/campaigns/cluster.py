@@ -50,7 +50,9 @@ class _Cluster:
         futures = (
             self._client.submit(_in_worker, _Opaque(task), work, self._name, pure=False) for task in tasks
         )
-        running = distributed.as_completed(list(islice(futures, _IN_FLIGHT)), with_results=True)
+        running = distributed.as_completed(
+            list(islice(futures, _IN_FLIGHT)), loop=self._client.loop, with_results=True
+        )
         for future, result in running:
             if future.cancelled():
                 raise ConnectionError("the Dask scheduler dropped a task")

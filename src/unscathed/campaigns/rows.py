@@ -38,7 +38,6 @@ def rows_to_score(model: Model, data: Dataset) -> tuple[Dataset, str]:
     """The held-out rows of the model's own data, or all rows of other data; and words that say which."""
     held_out = _held_out(model, data)
     if held_out is None:
-        log.info(f"Scoring all {len(data):,} rows.")
         return data, f"all {len(data):,} rows"
     words = f"the {len(held_out):,} held-out rows of {len(data):,}"
     log.warning(f"The model was made from this data, so only {words} are scored.")

@@ -34,7 +34,7 @@ from unscathed.support.progress import advance, log
 
 _PILOT_TRIALS = 100
 # Below this much work a trial, an event sweep spends its time in Python, which threads cannot share.
-_KERNEL_BOUND = 2e7
+_KERNEL_BOUND = 4e6
 _WORTH_PROCESSES = 100_000
 
 

@@ -22,6 +22,7 @@ app = App(
     help_format="plaintext",
     default_parameter=Parameter(negative=()),
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 for place, module in enumerate(
     (compare, train, predict, sweep, scan, protect, repair, export, study, report, info)
@@ -60,6 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A label that the terminal cannot show is spelled out rather than fatal.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = main()
     if status == INTERRUPTED:
         # A thread may still be deep in a kernel, and an orderly exit would wait for it.

@@ -3,9 +3,12 @@
 import csv
 import io
 import re
+import unicodedata
+import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
 from pathlib import Path
 
@@ -16,7 +19,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?"})
 LABEL_NAMES = frozenset({"label", "labels", "class", "target", "y"})
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _NUMBER = re.compile(r"[+\-−]?(\d[\d.,]*\d|[.,]?\d+|\d+\.)([eE][+-]?\d+)?")
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # Each delimiter's head start: commas and spaces also occur inside numbers and words.
 _DELIMITERS = {"\t": 0.6, ";": 0.55, "|": 0.3, ",": 0.0, " ": -0.34}
 _SAMPLE = 300
@@ -44,7 +47,7 @@ def is_missing(cell: str) -> bool:
 
 def plain(name: str) -> str:
     """A column's name as it is matched: whatever its letter case and padding."""
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def filled(row: list[str]) -> int:
@@ -77,11 +80,27 @@ def text_rows(path: Path) -> list[Row]:
     """The rows of a delimited text file that are not empty, with their line numbers."""
     from charset_normalizer import from_bytes
 
-    decoded = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if decoded is None or "\0" in (text := str(decoded)):
+    # A table has too little prose to judge by, so the strictest encoding that fits is taken, however it reads.
+    fitting = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=100.0)
+    texts = (str(match) for match in sorted(fitting, key=lambda match: _ENCODINGS.index(match.encoding)))
+    if (text := next(texts, None)) is None or "\0" in text:
         raise InputError("it is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
     head = text[: 2**18]
     return list(_split(text, max(_DELIMITERS, key=lambda delimiter: _plausibility(head, delimiter))))
+
+
+def _check_sheet_sizes(path: Path) -> None:
+    """One stray cell far from the table would have the reader fill in all the cells between."""
+    with zipfile.ZipFile(path) as archive:
+        for content in (archive.read(name) for name in archive.namelist() if "worksheets/" in name):
+            columns = set(re.findall(rb' r="([A-Z]{1,3})', content))
+            rows = set(re.findall(rb' r="[A-Z]*(\d+)"', content))
+            width = max(
+                (reduce(lambda n, letter: 26 * n + letter - 64, name, 0) for name in columns), default=0
+            )
+            limits.check_limit(
+                "a sheet's size in cells", width * max(map(int, rows), default=0), limits.SHEET_CELLS
+            )
 
 
 def _workbook_rows(path: Path) -> list[Row]:
@@ -89,10 +108,11 @@ def _workbook_rows(path: Path) -> list[Row]:
 
     if path.suffix.lower() != ".xls":
         files.check_unpacked_size(path, limits.TEXT_BYTES)
-    book = CalamineWorkbook.from_path(path, load_merged_cells=False)
+        _check_sheet_sizes(path)
+    book = CalamineWorkbook.from_path(path)
     sheets = {}
     for name in book.sheet_names:
-        sheet = book.get_sheet_by_name(name)
+        sheet = book.get_sheet_by_name(name, load_merged_cells=False)
         if sheet.height > 1 and sheet.width > 1:
             sheets[name] = sheet
     if len(sheets) > 1:

@@ -117,23 +117,26 @@ class Column:
     @property
     def is_categorical(self) -> bool:
         """Whether it has few enough values to be the label."""
-        count = len(self._levels)
-        if self._all_numbers and np.any(self._levels % 1):
-            return count <= min(_FEW_CLASSES, len(self.cells) // 5)
-        return count <= min(
-            limits.CLASSES, max(_FEW_CLASSES, len(self.cells) // (5 if self._all_numbers else 2))
-        )
+        count, rows = len(self._levels), len(self.cells)
+        if not self._all_numbers:
+            return count <= min(limits.CLASSES, max(_FEW_CLASSES, rows // 2))
+        if np.any(self._levels % 1):
+            return count <= min(_FEW_CLASSES, rows // 5)
+        # A measurement in whole numbers has many values, and a tail of rare ones.
+        rare = np.mean(np.unique(self.numbers, return_counts=True)[1] <= 2)
+        return bool(count <= _FEW_CLASSES or (count <= limits.CLASSES and rare <= 0.1))
 
     @property
     def varies(self) -> bool:
         return len(self._levels) > 1
 
-    def labels(self) -> np.ndarray:
-        if not self.is_categorical:
+    def labels(self, trusted: bool) -> np.ndarray:
+        if not trusted and not self.is_categorical:
             nature = "is continuous" if self._all_numbers else "looks like a row id"
             raise InputError(
                 f'the label column "{self.name}" {nature}: it has {len(self._levels):,} values in '
-                f"{len(self.cells):,} rows. Name a column of classes with --target."
+                f"{len(self.cells):,} rows. Name a column of classes with --target, "
+                "or this one in --keep too if it does hold classes."
             )
         if self._all_numbers:
             return self.numbers if np.any(self._levels % 1) else self.numbers.astype(np.int64)

@@ -65,6 +65,10 @@ def _arrays(path: Path, labelled: bool) -> Dataset:
         if "X" not in arrays or (labelled and "y" not in arrays):
             raise InputError(f"it must hold arrays X and y, but holds {', '.join(arrays) or 'none'}.")
         data = replace(as_dataset(arrays["X"], arrays["y"] if labelled else None), name=path.stem)
+    if isinstance(data.X, np.ndarray) and data.X.dtype.kind == "f" and np.isinf(data.X).any():
+        raise InputError(
+            f"X is infinite in row {np.argwhere(np.isinf(data.X))[0, 0] + 1}. Mark a gap with NaN."
+        )
     if labelled and data.y.ndim != 1:
         raise InputError(f"y must hold one label a row, but its shape is {data.y.shape}.")
     return data

@@ -116,7 +116,7 @@ def read_table(
         if len(rows) < len(cells.rows):
             notes.append(f"left out {len(cells.rows) - len(rows):,} rows without a label or without features")
             columns = _columns(cells, names, rows)
-        labels = columns[target].labels()
+        labels = columns[target].labels(target in kept or target == expected.target)
 
     if expected.features:
         features = _expected_features(columns, expected)

@@ -57,6 +57,9 @@ class WeightStuck(Fault):
     def _levels(self, group: Group) -> list[float]:
         if isinstance(self.at, str):
             low, high = group.span
+            if low == high and isinstance(group.storage, Integer):
+                # Sticking at the one value that all weights have would be no fault at all.
+                low, high = group.storage.low, group.storage.high
             return {"low": [low], "high": [high], "either": [low, high]}[self.at]
         storage = group.storage
         if isinstance(storage, Integer) and not (storage.low <= self.at <= storage.high and self.at % 1 == 0):

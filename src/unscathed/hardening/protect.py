@@ -28,7 +28,7 @@ _SCAN_ROWS = 1000
 _BLOCK = 2**19
 # Damaged copies are drawn at the lowest rate that changes this share of predictions.
 _SHAKEN = 0.1
-_MOST_COPIES, _WORK = 32, 2e12
+_MOST_COPIES, _WORK = 32, 6e11
 # Changed predictions that a neuron must show before it counts as more or less critical than the others.
 _PRIOR = 3.0
 

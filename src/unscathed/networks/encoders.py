@@ -27,7 +27,13 @@ def check_vectors(what: str, *arrays: np.ndarray) -> None:
 
 
 def _category_names(values: pd.Series) -> pd.Series:
-    return pd.Series(label_names(values)).str.strip().str.casefold().mask(values.isna().to_numpy())
+    return (
+        pd.Series(label_names(values))
+        .str.normalize("NFKC")
+        .str.strip()
+        .str.casefold()
+        .mask(values.isna().to_numpy())
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +51,17 @@ class Columns:
     def fit(cls, table: pd.DataFrame) -> "Columns":
         categories: list[tuple[str, ...] | None] = []
         fill: list[float | str] = []
-        for _, values in table.items():
+        for name, values in table.items():
             if pd.api.types.is_numeric_dtype(values) or values.isna().all():
                 categories.append(None)
                 fill.append(float(values.astype(float).median()) if values.notna().any() else 0.0)
             else:
                 counts = _category_names(values).value_counts().sort_index()
+                if len(counts) > limits.CATEGORIES:
+                    raise InputError(
+                        f'column "{name}" has {len(counts):,} different texts, past the limit of '
+                        f"{limits.CATEGORIES:,} categories. Leave it out with --ignore."
+                    )
                 categories.append(tuple(counts.index))
                 fill.append(counts.idxmax())
         return cls(tuple(map(str, table.columns)), tuple(categories), tuple(fill))

@@ -67,7 +67,13 @@ def heat_maps(layers: dict[str, np.ndarray]) -> Figure:
         panel.grid(visible=False)
         for ticks in (panel.xaxis, panel.yaxis):
             ticks.set_major_locator(MaxNLocator(5, integer=True))
-    figure.colorbar(ScalarMappable(scale, _HEAT), ax=axes, label=_CHANGED, shrink=min(1.0, 2.4 / len(layers)))
+    figure.colorbar(
+        ScalarMappable(scale, _HEAT),
+        ax=axes,
+        label=_CHANGED,
+        ticks=MaxNLocator(6, integer=True),
+        shrink=min(1.0, 2.4 / len(layers)),
+    )
     return figure
 
 
@@ -114,5 +120,7 @@ def graph(wiring: dict[str, np.ndarray], changed: np.ndarray) -> Figure:
     axes.set(xlim=(-1.95, 1.95), ylim=(-1.25, 1.25), aspect="equal")
     axes.set_axis_off()
     figure.legend(handles, roles, loc="outside lower center", ncols=3)
-    figure.colorbar(ScalarMappable(scale, _HEAT), ax=axes, label=_CHANGED, shrink=0.8)
+    figure.colorbar(
+        ScalarMappable(scale, _HEAT), ax=axes, label=_CHANGED, ticks=MaxNLocator(6, integer=True), shrink=0.8
+    )
     return figure

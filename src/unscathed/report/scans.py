@@ -13,8 +13,8 @@ _MOST_MAPS = 8
 
 
 def sections(scan: Scan) -> Iterator[Section]:
-    notes, table = scan.run["notes"], scan.table()
-    whole = {name: group for name, group in scan.groups.items() if group.faults is None}
+    notes = scan.run["notes"]
+    whole = [name for name, group in scan.groups.items() if group.faults is None]
     words = (
         f"Each fault was tried alone, on {notes['rows']}, where the undamaged model scores {notes['accuracy']:.1%}. "
         "A fault is critical if it changes any prediction. "
@@ -27,9 +27,14 @@ def sections(scan: Scan) -> Iterator[Section]:
     if scan.critical.empty:
         yield Section("The most critical sites", "No single fault that was tried changes a prediction.")
     else:
-        words = "The faults that lose most accuracy. scan.npz holds the effect of every fault."
-        yield Section("The most critical sites", words, answers.critical_sites(scan, 15))
-    if len(table) > 1:
+        yield from _critical(scan, whole)
+    yield from _worst_case(scan)
+
+
+def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
+    words = "The faults that lose most accuracy. scan.npz holds the effect of every fault."
+    yield Section("The most critical sites", words, answers.critical_sites(scan, 15))
+    if len(table := scan.table()) > 1:
         yield Section("By layer", figures={"by-layer": criticality.by_layer(table)})
     if len(bits := scan.by_bit()):
         yield Section("By bit position", figures={"by-bit": criticality.by_bit(bits)})
@@ -48,6 +53,9 @@ def sections(scan: Scan) -> Iterator[Section]:
                 "Grey synapses change no prediction. Of a large network, only the most critical are drawn."
             )
             yield Section("The network", words, figures={"graph": criticality.graph(scan.graph, worst[name])})
+
+
+def _worst_case(scan: Scan) -> Iterator[Section]:
     if scan.worst_case is not None:
         words = (
             "The faults that together hurt most, found greedily on training rows and scored on held-out rows, "

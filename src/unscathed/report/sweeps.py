@@ -44,7 +44,7 @@ def opening(results: Results) -> Section:
 def sections(results: Results) -> Iterator[Section]:
     label = f"g_{results.area_rate:g}"
     yield opening(results)
-    words = "Bands are the intervals. The dotted line is what always answering the most common class scores."
+    words = "Bands are the intervals. Any dotted line is what always answering the most common class scores."
     yield Section("Resilience", words, figures={"resilience": results.plot()})
     yield from _spread(results, label)
     yield from _before_and_after(results, label)

@@ -87,7 +87,8 @@ class EventNetwork(Network):
 
     @property
     def work(self) -> float:
-        return 4.0 * (len(self.thresholds) + len(self.weights)) * (self.steps or 100)
+        # One vector operation serves many samples.
+        return 0.4 * (len(self.thresholds) + len(self.weights)) * (self.steps or 100)
 
     @property
     def input_width(self) -> int:
