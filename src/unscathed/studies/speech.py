@@ -46,7 +46,7 @@ def run(study: SpeechStudy, out: Path, execution: Execution) -> Path:
     # A new folder is emptied if its first claim fails. Hours of training must not go that way.
     with claimed(out, record):
         workshop = Workshop(study, data, out.resolve(), execution.device)
-    with claimed(out, record) as record, threads.limited(threads.count_jobs(execution.jobs)):
+    with claimed(out, record) as record, threads.limited(execution.jobs):
         workshop.train_all(execution)
         models = {curve_name(*each): workshop.load(Entry("retrained", *each)) for each in study.networks}
         frames = workshop.test.take(np.arange(0, len(workshop.test), study.stride))

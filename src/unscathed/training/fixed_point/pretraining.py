@@ -13,7 +13,7 @@ from unscathed.training.fixed_point.recipe import Recipe
 from unscathed.training.journal import Journal
 
 # The paper's settings. Its Gaussian machine also runs for twice the epochs of the others.
-_GAUSSIAN_RATE, _BINARY_RATE, _MOMENTUM, _BATCH = 0.005, 0.05, 0.9, 128
+_GAUSSIAN_RATE, _MOMENTUM, _BATCH = 0.005, 0.9, 128
 _WEIGHT_DECAY = 2e-4
 
 
@@ -59,7 +59,7 @@ def _machine(
     ]
     speeds = [torch.zeros_like(each) for each in values]
     state = {str(place): each for place, each in enumerate(values + speeds)}
-    rate, units = _GAUSSIAN_RATE if gaussian else _BINARY_RATE, np.arange(shape[0])
+    rate, units = _GAUSSIAN_RATE if gaussian else recipe.pretraining_rate, np.arange(shape[0])
     for _, rng in journal.rounds(stage, recipe.pretraining_epochs * (1 + gaussian), state):
         for batch in batches(rows, max(_BATCH, recipe.batch_size), rng):
             weights, hidden_bias, visible_bias = (each.to(recipe.dtype) for each in values)

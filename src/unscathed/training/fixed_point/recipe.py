@@ -23,6 +23,7 @@ class Recipe:
     unit_dropout: float
     weight_dropout: float
     pretraining_epochs: int
+    pretraining_rate: float
     epochs: int
     retraining_epochs: int
     batch_size: int
@@ -46,6 +47,8 @@ class Recipe:
             "batch_size": batch,
             "epochs": epochs,
             "pretraining_epochs": min(10, ceil(200 / steps)),
+            # At the paper's rate a wide machine overshoots at first, and most of its units fall silent.
+            "pretraining_rate": min(0.05, 0.01 * 1024 / given.get("width", width)),
             "retraining_epochs": ceil(epochs / 2),
             "learning_rate": 0.05
             if given["optimiser"] == "sgd"

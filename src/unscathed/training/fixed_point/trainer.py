@@ -32,6 +32,8 @@ class FixedPoint(Trainer):
         The share of hidden outputs, and of weights, zeroed in each step of fine-tuning and retraining.
     pretraining_epochs
         For each binary machine; the first, Gaussian one gets twice as many. 0 starts from random weights.
+    pretraining_rate
+        Of the binary machines. By default the paper's 0.05, and less for wide layers.
     epochs, retraining_epochs, batch_size
         Of back-propagation.
     optimiser, learning_rate
@@ -60,6 +62,7 @@ class FixedPoint(Trainer):
         unit_dropout: float = 0.0,
         weight_dropout: float = 0.0,
         pretraining_epochs: int | None = None,
+        pretraining_rate: float | None = None,
         epochs: int | None = None,
         retraining_epochs: int | None = None,
         batch_size: int | None = None,
@@ -79,6 +82,7 @@ class FixedPoint(Trainer):
         self.unit_dropout = unit_dropout
         self.weight_dropout = weight_dropout
         self.pretraining_epochs = pretraining_epochs
+        self.pretraining_rate = pretraining_rate
         self.epochs = epochs
         self.retraining_epochs = retraining_epochs
         self.batch_size = batch_size
@@ -100,8 +104,9 @@ class FixedPoint(Trainer):
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
         check_number("unit_dropout", self.unit_dropout, 0, 0.95)
         check_number("weight_dropout", self.weight_dropout, 0, 0.95)
-        if self.learning_rate is not None:
-            check_number("learning_rate", self.learning_rate, 1e-9, 100)
+        for name in ("learning_rate", "pretraining_rate"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 1e-9, 100)
         for name, low, high in (
             ("width", 1, 2**15),
             ("depth", 1, 100),
@@ -116,6 +121,10 @@ class FixedPoint(Trainer):
             raise InputError(
                 'stage "direct" skips the retraining that meets the fault. Use "retrained" with aware.'
             )
+
+    def step_work(self, rows: int, features: int) -> float:
+        recipe = Recipe.suiting(rows, self.get_params())
+        return 3.0 * recipe.batch_size * recipe.width * (features + recipe.depth * recipe.width)
 
     def learn(self, lesson: Lesson) -> Learned:
         recipe = Recipe.suiting(len(lesson.y), self.get_params())
