@@ -131,7 +131,7 @@ class Workshop:
 def _train(workshop: Workshop, task: tuple[Entry, list[Model]]) -> tuple[Entry, Model]:
     (entry, parents), study, data = task, workshop.study, workshop.data
     own = {"width": entry.width, "levels": entry.levels, "signal_bits": entry.bits, "device": workshop.device}
-    trainer = FixedPoint(**study.training | study.methods[entry.method] | own)
+    trainer = FixedPoint().set_params(**study.training, **study.methods[entry.method], **own)
     rows = data.split()[0]
     classes, y = np.unique(data.y[rows], return_inverse=True)
     # A cluster's worker can keep checkpoints only where it sees the result folder.
