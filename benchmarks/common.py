@@ -44,9 +44,7 @@ def duration(time: float) -> str:
     return f"{time / scale:.3g} {unit}"
 
 
-def random_network(
-    rng: np.random.Generator, neurons: int, synapses: int, outputs: int, steps: int
-) -> EventNetwork:
+def random_network(rng: np.random.Generator, neurons: int, synapses: int, outputs: int, steps: int) -> EventNetwork:
     """Weights ±127, thresholds 1..127, delays 1..15 and four inputs."""
     sources, targets = np.divmod(rng.choice(neurons**2, synapses, replace=False), neurons)
     weights, delays = rng.integers(-127, 128, synapses), rng.integers(1, 16, synapses)

@@ -26,9 +26,7 @@ def time_runs(risp, rng, size, samples, networks):
             processor, events = risp.Risp(network), risp.events_of(spikes)
             assert np.array_equal(network.run(prepared, steps=steps).counts, processor.counts(events, steps))
             theirs = seconds(lambda: processor.counts(events, steps), 0.05)
-        ours = [
-            seconds(lambda given=given: network.run(given, steps=steps), 0.05) for given in (prepared, spikes)
-        ]
+        ours = [seconds(lambda given=given: network.run(given, steps=steps), 0.05) for given in (prepared, spikes)]
         return *ours, theirs
 
     times = [time_one(random_network(rng, *size), random_spikes(rng, samples)) for _ in range(networks)]

@@ -155,9 +155,7 @@ def main(model_file: str | None = None, corpus: str | None = None) -> None:
         model, test = synthetic(rng)
     rows = rng.permutation(len(test))
     bench, larger = (Bench(model, test.take(rows[:count])) for count in (FRAMES, 10 * FRAMES))
-    print(
-        f"{model.network.size().synapses:,} weights, {len(bench):,} frames, accuracy {bench.clean_score:.1%}"
-    )
+    print(f"{model.network.size().synapses:,} weights, {len(bench):,} frames, accuracy {bench.clean_score:.1%}")
     inputs = torch.from_numpy(model.encode(bench.data.X)) * model.network.input_step
     with torch.no_grad(), threads.limited(threads.available()):
         sweep_trial(bench, inputs, rng)

@@ -30,9 +30,7 @@ def aware(sources: list[str]) -> None:
     for source in sources:
         path, _, target = source.partition(":")
         data = us.load_data(path, target=target or None)
-        found = us.compare(
-            data, methods=methods, networks=1, split_seed=SPLITS, rates=[0, 0.1, 0.2, 0.3], trials=100
-        )
+        found = us.compare(data, methods=methods, networks=1, split_seed=SPLITS, rates=[0, 0.1, 0.2, 0.3], trials=100)
         table = found.table().set_index("method")[
             ["accuracy", "area", "low", "high", "synapses", "input_neurons", "input_spikes"]
         ]
@@ -40,9 +38,9 @@ def aware(sources: list[str]) -> None:
         table["seconds"] = found.networks.groupby("method")["seconds"].median()
         for method in SPIKING:
             clean, before = table.loc[method, ["accuracy", "at 0.3"]]
-            table.loc[f"{method}+aware", "loss removed"] = (
-                table.loc[f"{method}+aware", "at 0.3"] - before
-            ) / (clean - before)
+            table.loc[f"{method}+aware", "loss removed"] = (table.loc[f"{method}+aware", "at 0.3"] - before) / (
+                clean - before
+            )
         print(data.name, table.to_string(float_format="{:.4f}".format, na_rep=""), sep="\n", flush=True)
 
 
@@ -50,7 +48,7 @@ def protect(sources: list[str]) -> None:
     cases = [
         ("reservoir", "synapse-dead", 0.1),
         ("slayer", "synapse-dead", 0.3),
-        ("whetstone", "synapse-dead", 0.6),
+        ("whetstone", "synapse-dead", 0.3),
         ("fixed-point", "bit-flip", 0.1),
     ]
     budget = 0.4
@@ -62,9 +60,7 @@ def protect(sources: list[str]) -> None:
                 groups, rng = model.network.sites.synapses(), np.random.default_rng(split)
                 models = {"none": model, "protect": us.protect(model, data, budget=budget, fault=fault)}
                 for name, share in (("random", 0), ("largest", 1e6)):
-                    worth = {
-                        group.name: share * np.abs(group.flat) + rng.random(group.size) for group in groups
-                    }
+                    worth = {group.name: share * np.abs(group.flat) + rng.random(group.size) for group in groups}
                     chosen = most_worth(groups, worth, "triple", budget * model.bits)
                     models[name] = replace(model, protection=Protection("triple", chosen))
                 summary = us.sweep(models, data, fault=fault, rates=[rate], trials=200).summary

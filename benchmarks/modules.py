@@ -53,9 +53,7 @@ def bench_of(module: nn.Module, X: torch.Tensor) -> Bench:
     return Bench(from_torch(module), Dataset(X.numpy(), x.argmax(1).numpy()))
 
 
-def in_turns(
-    ours: Callable[[], object], theirs: Callable[[], object], rounds: int = 9
-) -> tuple[float, float]:
+def in_turns(ours: Callable[[], object], theirs: Callable[[], object], rounds: int = 9) -> tuple[float, float]:
     """Our median time, and the median ratio to theirs. Taking turns cancels changes in the machine's pace."""
     times = np.empty((rounds + 1, 2))
     for place in np.ndindex(times.shape):
@@ -115,9 +113,7 @@ def scans(title: str, module: nn.Module, X: torch.Tensor, count: int, name: str)
 
         @torch.no_grad()
         def one_fault() -> None:
-            faulty = injector.declare_weight_fi(
-                layer_num=[0], k=[0], dim1=[0], dim2=place, dim3=place, value=[0.0]
-            )
+            faulty = injector.declare_weight_fi(layer_num=[0], k=[0], dim1=[0], dim2=place, dim3=place, value=[0.0])
             faulty(X).argmax(1)
 
         theirs = seconds(one_fault)

@@ -68,9 +68,7 @@ def commands() -> None:
 def faults() -> None:
     data, table = us.load_data("cancer"), {}
     for method in METHODS:
-        model = once(
-            f"fit {method} on cancer", partial(train, trainer_for(method, {"random_state": 0}), data)
-        )
+        model = once(f"fit {method} on cancer", partial(train, trainer_for(method, {"random_state": 0}), data))
         show("  predict one sample", seconds(partial(model.predict, data.X[:1]), 0.05))
         table[method] = {
             fault: seconds(partial(us.sweep, model, data, fault=fault, rates=[0.1], trials=50), 0) / 50 * 1000
@@ -120,9 +118,7 @@ def cold() -> None:
     command("compare iris --out cold", "compare iris with no compiled kernels", NUMBA_CACHE_DIR="no-kernels")
     # A file where each __pycache__ should be makes the copy read-only for Numba, even for root.
     copy = Path(
-        shutil.copytree(
-            Path(us.__file__).parent, "site/unscathed", ignore=shutil.ignore_patterns("__pycache__")
-        )
+        shutil.copytree(Path(us.__file__).parent, "site/unscathed", ignore=shutil.ignore_patterns("__pycache__"))
     )
     for package in copy.rglob("__init__.py"):
         package.with_name("__pycache__").touch()

@@ -38,12 +38,8 @@ def evolve(make: Any, X: Any, y: Any, candidates: int, folds: int) -> Any:
         us.resilience_scorer("synapse-dead", 0.3),
         StratifiedKFold(folds, shuffle=True, random_state=0),
     )
-    study = optuna.create_study(
-        direction="maximize", sampler=optuna.samplers.NSGAIISampler(population_size=8, seed=0)
-    )
-    study.optimize(
-        lambda trial: cross_val_score(make(trial), X, y, cv=rows, scoring=fitness).mean(), candidates
-    )
+    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.NSGAIISampler(population_size=8, seed=0))
+    study.optimize(lambda trial: cross_val_score(make(trial), X, y, cv=rows, scoring=fitness).mean(), candidates)
     print(f"{make.__name__}: {study.best_params}")
     return make(study.best_trial)
 

@@ -56,9 +56,7 @@ def train(module: nn.Module, X: np.ndarray, y: np.ndarray, epochs: int) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, help="the folder of Fashion-MNIST")
     parser.add_argument("--quick", action="store_true", help="use scikit-learn's digits and few trials")
     parser.add_argument("--out", type=Path, help="a folder for the trials")

@@ -14,9 +14,7 @@ X = np.random.default_rng(0).normal(size=(60, 4))
 
 def _event():
     rng = np.random.default_rng(1)
-    pairs = [(i, j) for i in range(4) for j in range(4, 12)] + [
-        (i, j) for i in range(7, 12) for j in range(4, 7)
-    ]
+    pairs = [(i, j) for i in range(4) for j in range(4, 12)] + [(i, j) for i in range(7, 12) for j in range(4, 7)]
     sources, targets = np.array(pairs).T
     network = EventNetwork(
         rng.integers(40, 128, 12),
@@ -74,9 +72,7 @@ def _nir():
         ones = np.ones(count, np.float32)
         return nir.LIF(tau=4 * ones, r=4 * ones, v_leak=0 * ones, v_threshold=ones)
 
-    graph = nir.NIRGraph.from_list(
-        nir.Linear(weights[0]), neurons(8), nir.Linear(np.abs(weights[1])), neurons(3)
-    )
+    graph = nir.NIRGraph.from_list(nir.Linear(weights[0]), neurons(8), nir.Linear(np.abs(weights[1])), neurons(3))
     with tempfile.TemporaryDirectory() as folder:
         nir.write(Path(folder, "graph.nir"), graph)
         return us.load(Path(folder, "graph.nir"), step=1.0)
@@ -99,7 +95,5 @@ def example(kind):
     model = MAKERS[kind]()
     rows = X
     if kind == "nir":
-        rows = (np.random.default_rng(4).random((60, 20, 4)) < 1 / (1 + np.exp(-3 * X[:, None]))).astype(
-            np.float32
-        )
+        rows = (np.random.default_rng(4).random((60, 20, 4)) < 1 / (1 + np.exp(-3 * X[:, None]))).astype(np.float32)
     return model, Dataset(rows, model.predict(rows))

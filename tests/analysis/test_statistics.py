@@ -13,17 +13,13 @@ def table(*rows, rates=(0, 0.1, 0.2, 0.3)):
     return pd.DataFrame(rows, columns=pd.Index(rates, dtype=float))
 
 
-@pytest.mark.parametrize(
-    ("scores", "area"), [((0.94, 0.894, 0.752, 0.624), 0.81), ((0.94, 0.918, 0.868, 0.76), 0.88)]
-)
+@pytest.mark.parametrize(("scores", "area"), [((0.94, 0.894, 0.752, 0.624), 0.81), ((0.94, 0.918, 0.868, 0.76), 0.88)])
 def test_the_papers_areas(scores, area):
     assert round(curves.area(table(scores), 0.3), 2) == area
 
 
 def test_an_area_between_uneven_rates():
-    assert curves.area(table((1, 0.8, 0), rates=(0, 0.1, 0.5)), 0.3) == pytest.approx(
-        (0.1 * 0.9 + 0.2 * 0.6) / 0.3
-    )
+    assert curves.area(table((1, 0.8, 0), rates=(0, 0.1, 0.5)), 0.3) == pytest.approx((0.1 * 0.9 + 0.2 * 0.6) / 0.3)
     assert np.isnan(curves.area(table((1, 0.8), rates=(0, 0.1)), 0.3))
 
 
@@ -55,9 +51,7 @@ def scores(rng, count, catastrophic):
 @pytest.mark.parametrize("sized", [False, True])
 def test_intervals_cover_the_true_mean(catastrophic, sized):
     rng, truth = np.random.default_rng(0), 0.95 - 0.85 * catastrophic
-    counts = [
-        trials_for_precision(scores(rng, 100, catastrophic), 0.02) if sized else 100 for _ in range(300)
-    ]
+    counts = [trials_for_precision(scores(rng, 100, catastrophic), 0.02) if sized else 100 for _ in range(300)]
     found = [bounded_interval(scores(rng, count, catastrophic)) for count in counts]
     assert np.mean([each.low <= truth <= each.high for each in found]) >= 0.93
     if sized:

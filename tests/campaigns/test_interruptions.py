@@ -69,9 +69,7 @@ def test_a_signal_stops_it_and_says_how_to_go_on(tmp_path, undisturbed, number):
 
 
 def test_a_full_disk(tmp_path, undisturbed):
-    process = start(
-        tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_001, 500_001))
-    )
+    process = start(tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_001, 500_001)))
     said = process.communicate()[1]
     assert process.returncode == 1 and "Run the same command again" in said and "Traceback" not in said
     assert (tmp_path / "trials.csv").stat().st_size == 500_001

@@ -31,9 +31,7 @@ def test_a_scan_is_each_fault_tried_alone(kind, name):
 
 
 def test_a_sample_agrees_with_the_whole():
-    whole, some = (
-        us.scan(*example("event"), fault="weight-random", margin=margin) for margin in (None, 0.05)
-    )
+    whole, some = (us.scan(*example("event"), fault="weight-random", margin=margin) for margin in (None, 0.05))
     tried = some.changed["synapses"] >= 0
     assert tried.shape == (47, 254) and tried.sum() == 373
     np.testing.assert_array_equal(some.changed["synapses"][tried], whole.changed["synapses"][tried])
@@ -82,7 +80,5 @@ def test_the_worst_case_is_worse_than_chance():
     edits = [us.Edit(row.group, np.array([row.site]), "remove") for row in found[1:].itertuples()]
     held_out = data.take(data.split()[1])
     last = found.iloc[-1]
-    assert last["accuracy"] == np.mean(
-        model.predict(held_out.X, damage=us.Damage(tuple(edits))) == held_out.y
-    )
+    assert last["accuracy"] == np.mean(model.predict(held_out.X, damage=us.Damage(tuple(edits))) == held_out.y)
     assert last["accuracy"] < last["low"]

@@ -31,9 +31,7 @@ def test_a_trial_depends_on_its_identity_alone():
     whole = sweep(trials=300, jobs=1).trials
     pd.testing.assert_frame_equal(sweep(trials=300, jobs=2).trials, whole)
     part = sweep(rates=[0.1 + 0.2], trials=7).trials
-    assert (
-        part.to_numpy().tolist() == whole[(whole["rate"] == 0.3) & (whole["trial"] < 7)].to_numpy().tolist()
-    )
+    assert part.to_numpy().tolist() == whole[(whole["rate"] == 0.3) & (whole["trial"] < 7)].to_numpy().tolist()
     assert sweep(trials=300, seed=1).trials["correct"].tolist() != whole["correct"].tolist()
 
 

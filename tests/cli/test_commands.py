@@ -33,9 +33,7 @@ def home(tmp_path_factory):
     X, y = load_iris(return_X_y=True)
     table = pd.DataFrame(X, columns=["a", "b", "c", "d"]).assign(kind=np.array(NASTY)[y])
     table.to_csv(folder / "flowers.csv", index=False)
-    table[["d", "b", "a", "c"]].rename(columns=str.upper).to_csv(
-        folder / "shuffled.csv", index=False, sep=";"
-    )
+    table[["d", "b", "a", "c"]].rename(columns=str.upper).to_csv(folder / "shuffled.csv", index=False, sep=";")
     table.drop(columns="kind").to_csv(folder / "bare.csv", index=False, header=False)
     table[:50].to_csv(folder / "one-class.csv", index=False)
     (folder / "broken.json").write_text('{"Nodes": [')
@@ -91,11 +89,7 @@ def test_a_finished_command_changes_nothing(run, home):
         p.name for p in files
     }
     networks, trials = (pd.read_csv(home / "twice" / name) for name in ("networks.csv", "trials.csv"))
-    means = (
-        trials[(trials["method"] == "reservoir") & (trials["network"] == 0)]
-        .groupby("rate")["score"]
-        .mean()[:0.3]
-    )
+    means = trials[(trials["method"] == "reservoir") & (trials["network"] == 0)].groupby("rate")["score"].mean()[:0.3]
     assert networks["g_0.3"][0] == pytest.approx(np.trapezoid(means, means.index) / 0.3)
     assert "Before and after" in (home / "twice/report.html").read_text("utf-8")
 
@@ -128,9 +122,7 @@ class Page(HTMLParser):
 def test_names_stay_text_in_pages_figures_and_tables(tmp_path):
     torch.manual_seed(0)
     module = torch.nn.Sequential()
-    for name, layer in zip(
-        NASTY, [torch.nn.Linear(4, 5), torch.nn.Linear(5, 5), torch.nn.Linear(5, 3)], strict=True
-    ):
+    for name, layer in zip(NASTY, [torch.nn.Linear(4, 5), torch.nn.Linear(5, 5), torch.nn.Linear(5, 3)], strict=True):
         module.add_module(name, layer)
     model, (X, y) = us.from_torch(module), load_iris(return_X_y=True)
     swept = us.sweep({"=cmd()": model}, X, y, per_layer=True, trials=2, out=tmp_path / "sweep")
@@ -142,10 +134,7 @@ def test_names_stay_text_in_pages_figures_and_tables(tmp_path):
         assert all(link.startswith(("#", "data:")) for link in page.links)
         for path in folder.glob("*.csv"):
             assert not [
-                cell
-                for row in csv.reader(path.read_text("utf-8").splitlines())
-                for cell in row
-                if cell[:1] == "="
+                cell for row in csv.reader(path.read_text("utf-8").splitlines()) for cell in row if cell[:1] == "="
             ]
     assert set(us.read_results(tmp_path / "sweep").trials["method"]) == {"=cmd()"}
 

@@ -30,9 +30,7 @@ def sphere(samples, order="<", rate=16000):
 
 
 def write_timit(root, case=str.upper, order="<", under="TIMIT", twins=False):
-    for seed, name in enumerate(
-        ["train/dr1/fa0/si1", "train/dr1/fa0/sa1", "train/dr2/mb0/sx2", "test/dr1/mc0/si3"]
-    ):
+    for seed, name in enumerate(["train/dr1/fa0/si1", "train/dr1/fa0/sa1", "train/dr2/mb0/sx2", "test/dr1/mc0/si3"]):
         audio = root / under / case(f"{name}.wav")
         audio.parent.mkdir(parents=True, exist_ok=True)
         audio.write_bytes(sphere(noise(seed), order))

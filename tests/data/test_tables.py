@@ -14,17 +14,14 @@ from unscathed.networks.encoders import Columns
 
 HEADER = ["Länge", "mass g", "site", "Species"]
 ROWS = [
-    [round(1.25 + 0.37 * n, 2), 3000 + 37 * n * n % 911, ["Île", "Dream"][n % 2], "abc"[n % 3] * 3]
-    for n in range(24)
+    [round(1.25 + 0.37 * n, 2), 3000 + 37 * n * n % 911, ["Île", "Dream"][n % 2], "abc"[n % 3] * 3] for n in range(24)
 ]
 
 
 def text(rows=ROWS, header=HEADER, delimiter=",", comma=False, end="\n", **options):
     out = io.StringIO()
     cells = [[str(c).replace(".", ",") if comma and isinstance(c, float) else c for c in row] for row in rows]
-    csv.writer(out, delimiter=delimiter, lineterminator=end, **options).writerows(
-        ([header] if header else []) + cells
-    )
+    csv.writer(out, delimiter=delimiter, lineterminator=end, **options).writerows(([header] if header else []) + cells)
     return out.getvalue()
 
 
@@ -72,13 +69,9 @@ def test_a_table_as_people_save_it(tmp_path, form):
     assert data.fingerprint == read(tmp_path, text()).fingerprint
 
 
-@pytest.mark.parametrize(
-    ("word", "encoding"), [("瑰匠景艰", "utf-8"), ("58 ℃ № 7", "utf-8"), ("Ærø „€“", "cp1252")]
-)
+@pytest.mark.parametrize(("word", "encoding"), [("瑰匠景艰", "utf-8"), ("58 ℃ № 7", "utf-8"), ("Ærø „€“", "cp1252")])
 def test_text_keeps_its_letters(tmp_path, word, encoding):
-    content = text(
-        [[a, b, word if a < 5 else "x", label] for a, b, _, label in ROWS], ["a", "b", "c", "label"]
-    )
+    content = text([[a, b, word if a < 5 else "x", label] for a, b, _, label in ROWS], ["a", "b", "c", "label"])
     assert set(read(tmp_path, content.encode(encoding)).X["c"]) == {word, "x"}
 
 
@@ -156,11 +149,7 @@ def test_what_is_unclear_is_named(tmp_path, content, options, message):
         read(tmp_path, content, **options)
 
 
-@given(
-    st.lists(
-        st.tuples(st.integers(0, 600), st.integers(0, 30), st.binary(max_size=4)), min_size=1, max_size=4
-    )
-)
+@given(st.lists(st.tuples(st.integers(0, 600), st.integers(0, 30), st.binary(max_size=4)), min_size=1, max_size=4))
 def test_a_damaged_table_is_read_or_refused(tmp_path_factory, cuts):
     content = bytearray(text().encode())
     for start, length, patch in cuts:

@@ -17,9 +17,7 @@ BUILT_IN = [name for name, kind in CATALOGUE.items() if kind.__module__.startswi
 
 def documented():
     """The table in docs/faults.md, as the set of (fault, kind of network) that it marks."""
-    text = (
-        (Path(__file__).parents[2] / "docs/faults.md").read_text("utf-8").partition("## Which faults fit")[2]
-    )
+    text = (Path(__file__).parents[2] / "docs/faults.md").read_text("utf-8").partition("## Which faults fit")[2]
     header, _, *rows = (
         [c.strip(" `") for c in line.split("|")[1:-1]]
         for line in re.findall(r"^\|.*", text.partition("\n## ")[0], re.M)
@@ -50,9 +48,7 @@ def test_contract(name, kind, tmp_path):
     assert ((some["faulted"] - (0.3 if fault.picks_sites else 1) * some["sites"]).abs() < 1).all()
     assert (trials["correct"] + trials["changed"] == len(data)).all()
 
-    damages = fault.draw(
-        bench.sites(fault), 0.02 if name.startswith("bit") else 0.5, np.random.default_rng(0), 5
-    )
+    damages = fault.draw(bench.sites(fault), 0.02 if name.startswith("bit") else 0.5, np.random.default_rng(0), 5)
     together = outputs(bench, damages)
     assert any(not np.array_equal(each, bench.clean_outputs) for each in together)
     alone = np.concatenate([outputs(bench, [damage]) for damage in reversed(damages)])[::-1]
@@ -71,8 +67,7 @@ def test_contract(name, kind, tmp_path):
 def test_faults_combine(kind):
     model, data = example(kind)
     sizes = [
-        us.sweep(model, data, fault=fault, rates=[1], trials=1).trials
-        for fault in ("weight-stuck", "neuron-dead")
+        us.sweep(model, data, fault=fault, rates=[1], trials=1).trials for fault in ("weight-stuck", "neuron-dead")
     ]
     both = us.sweep(model, data, fault=["weight-stuck", "neuron-dead"], rates=[1], trials=1).trials
     assert both["faulted"][0] == sum(each["sites"][0] for each in sizes)
@@ -91,9 +86,7 @@ def test_a_window_limits_a_fault(kind, name):
     always = outputs(bench, [damage])[0]
     np.testing.assert_array_equal(within(0, 1000), always)
     np.testing.assert_array_equal(within(500, 1000), bench.clean_outputs)
-    assert not np.array_equal(within(3, 12), always) and not np.array_equal(
-        within(3, 12), bench.clean_outputs
-    )
+    assert not np.array_equal(within(3, 12), always) and not np.array_equal(within(3, 12), bench.clean_outputs)
 
 
 def test_a_window_needs_time_steps():

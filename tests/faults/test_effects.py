@@ -47,9 +47,7 @@ def test_a_dead_zero_is_faulted_but_not_altered():
 
 @pytest.mark.parametrize(("at", "expected"), [("low", {-3}), ("high", {5}), ("either", {-3, 5}), (2, {2})])
 def test_stuck_weights(at, expected):
-    after, _, _ = strike(
-        f"weight-stuck,at={at}", np.tile(np.arange(-3, 6, dtype=np.int8), 9), Integer(-7, 7), 1.0
-    )
+    after, _, _ = strike(f"weight-stuck,at={at}", np.tile(np.arange(-3, 6, dtype=np.int8), 9), Integer(-7, 7), 1.0)
     assert set(after) == expected
 
 

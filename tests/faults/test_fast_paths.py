@@ -25,9 +25,7 @@ def test_the_gaps_between_sites_are_those_of_the_logarithm(size, rate):
 def test_noise_is_the_same_through_a_mask_and_through_indices(group):
     mask = np.arange(group.size) % 5 > 0
     found = damaged(group, [Edit("w", mask, "noise", 2.0, key=3)])
-    np.testing.assert_array_equal(
-        found, damaged(group, [Edit("w", np.flatnonzero(mask), "noise", 2.0, key=3)])
-    )
+    np.testing.assert_array_equal(found, damaged(group, [Edit("w", np.flatnonzero(mask), "noise", 2.0, key=3)]))
     assert (found - group.flat)[mask].std() == pytest.approx(2, rel=0.15)
 
 
@@ -35,18 +33,14 @@ def test_stuck_weights_in_two_masks_equal_the_one_edit():
     fault, mask = as_fault("weight-stuck"), np.arange(WEIGHTS.size) % 3 == 0
     parts = fault.edits(WEIGHTS, mask, 0.3, 11)
     assert len(parts) == 2
-    np.testing.assert_array_equal(
-        damaged(WEIGHTS, parts), damaged(WEIGHTS, [fault.edit(WEIGHTS, mask, 0.3, 11)])
-    )
+    np.testing.assert_array_equal(damaged(WEIGHTS, parts), damaged(WEIGHTS, [fault.edit(WEIGHTS, mask, 0.3, 11)]))
 
 
 @pytest.mark.parametrize(("bits", "positions"), [("0-31", np.arange(32)), ("1-3", np.arange(1, 4))])
 def test_bit_sites_land_in_their_words(bits, positions):
     hits = np.sort(np.random.default_rng(1).choice(50 * len(positions), 70, replace=False))
     expected = np.zeros(50, np.uint64)
-    np.bitwise_or.at(
-        expected, hits // len(positions), (1 << positions[hits % len(positions)]).astype(np.uint64)
-    )
+    np.bitwise_or.at(expected, hits // len(positions), (1 << positions[hits % len(positions)]).astype(np.uint64))
     edit = as_fault(f"bit-flip,bits={bits}").edit(WEIGHTS, hits, 0.1, 0)
     np.testing.assert_array_equal(edit.index, np.flatnonzero(expected))
     np.testing.assert_array_equal(edit.operand, expected[expected > 0])

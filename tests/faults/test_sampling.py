@@ -30,9 +30,7 @@ def test_binomial_counts_have_binomial_moments(size, rate):
 
 
 def layers(*sizes):
-    return Sites(
-        Group(f"fc{n}.weight", "synapse", np.ones(size, np.float32), Float()) for n, size in enumerate(sizes)
-    )
+    return Sites(Group(f"fc{n}.weight", "synapse", np.ones(size, np.float32), Float()) for n, size in enumerate(sizes))
 
 
 def test_sites_are_uniform_over_the_whole_selection():

@@ -79,9 +79,7 @@ def test_saved_weights_bring_back_the_whole_model(source, tmp_path, function, st
     save(model, path)
     copy = read_module(spec, path)
     np.testing.assert_array_equal(outputs(copy), outputs(model))
-    np.testing.assert_array_equal(
-        copy.network.sites["3.weight"].values, model.network.sites["3.weight"].values
-    )
+    np.testing.assert_array_equal(copy.network.sites["3.weight"].values, model.network.sites["3.weight"].values)
     assert fingerprint(copy) == fingerprint(model) != fingerprint(read_module(spec))
     assert copy.protection.sites["0.weight"].tolist() == [1, 4] and copy.classes == ("a", "b", "c")
 

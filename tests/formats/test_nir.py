@@ -103,9 +103,7 @@ def plain_convolution(x, weight, stride, padding, dilation, groups):
         wide = np.zeros((len(kernel), *(dilation * (k - 1) + 1 for k in kernel.shape[1:])))
         wide[(slice(None), *[slice(None, None, dilation)] * (x.ndim - 1))] = kernel
         part = np.split(x, groups)[number * groups // len(weight)]
-        maps.append(
-            correlate(part, wide, "valid", "direct")[(0, *[slice(None, None, stride)] * (x.ndim - 1))]
-        )
+        maps.append(correlate(part, wide, "valid", "direct")[(0, *[slice(None, None, stride)] * (x.ndim - 1))])
     return np.array(maps)
 
 
@@ -198,9 +196,7 @@ def test_a_cycle_lags_on_the_edge_that_leaves_the_neuron(load):
 
 def test_a_stepwise_run_equals_a_whole_one(load):
     _, network, x = recurrent(load)
-    (damage,) = as_fault("spike-drop & synapse-dead,window=3:7").draw(
-        network.sites, 0.3, np.random.default_rng(0)
-    )
+    (damage,) = as_fault("spike-drop & synapse-dead,window=3:7").draw(network.sites, 0.3, np.random.default_rng(0))
     state, voltages = None, []
     for step in range(12):
         *_, found, state = network.run(x[:, step : step + 1], damage=damage, state=state)
@@ -208,9 +204,7 @@ def test_a_stepwise_run_equals_a_whole_one(load):
     np.testing.assert_equal(np.concatenate(voltages, axis=1), network.run(x, damage=damage).voltages["li"])
 
 
-FAULTS = (
-    "synapse-dead weight-random weight-stuck weight-noise bit-flip,bits=22 row-dead column-dead delay-shift"
-)
+FAULTS = "synapse-dead weight-random weight-stuck weight-noise bit-flip,bits=22 row-dead column-dead delay-shift"
 FAULTS += " neuron-dead neuron-saturated neuron-random threshold-shift leak-shift spike-drop"
 
 
@@ -402,9 +396,7 @@ def test_recurrent_event_networks_export_exactly(seed, tmp_path):
     us.export(us.Model(network), tmp_path / "events.nir", to="nir")
     nir.read(tmp_path / "events.nir", type_check=True)
     spikes = 1.0 * (np.random.default_rng(seed).random((6, 30, 3)) < 0.4)
-    np.testing.assert_equal(
-        us.load(tmp_path / "events.nir").network.run(spikes).outputs, network.run(spikes).counts
-    )
+    np.testing.assert_equal(us.load(tmp_path / "events.nir").network.run(spikes).outputs, network.run(spikes).counts)
 
 
 @pytest.mark.parametrize(

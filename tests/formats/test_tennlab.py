@@ -178,6 +178,4 @@ def test_risp_gives_the_same_counts_for_trained_networks(method):
     peer = pytest.importorskip("benchmarks.risp_peer", reason="TENNLab's bindings are not installed")
     model = TRAINERS[method]().fit(X, y).model_
     spikes, network = np.asarray(model.encode(X)), model.network
-    assert network.run(spikes).counts.tolist() == peer.Risp(network).counts(
-        peer.events_of(spikes), network.steps
-    )
+    assert network.run(spikes).counts.tolist() == peer.Risp(network).counts(peer.events_of(spikes), network.steps)

@@ -36,8 +36,7 @@ def test_protection_keeps_its_budget_and_the_clean_answers(kind, tmp_path):
         assert trials[0].equals(trials[1])
         assert (
             trials[0]["sites"][0]
-            == sum(len(each) * 2 for each in protected.protection.sites.values())
-            + model.network.size().synapses
+            == sum(len(each) * 2 for each in protected.protection.sites.values()) + model.network.size().synapses
         )
 
 
@@ -49,9 +48,7 @@ def test_protection_beats_random_sites_and_the_largest_weights():
     def protecting(worth):
         return replace(
             model,
-            protection=Protection(
-                "triple", most_worth([group], {group.name: worth}, "triple", 0.4 * model.bits)
-            ),
+            protection=Protection("triple", most_worth([group], {group.name: worth}, "triple", 0.4 * model.bits)),
         )
 
     models = {
@@ -93,8 +90,7 @@ def test_moving_neurons_keeps_the_function_and_repair_helps(kind):
     moved = replace(model, network=placed(Bench(model, data), defects))
     np.testing.assert_array_equal(moved.predict(data.X), data.y)
     assert any(
-        not np.array_equal(a.values, b.values)
-        for a, b in zip(model.network.sites, moved.network.sites, strict=True)
+        not np.array_equal(a.values, b.values) for a, b in zip(model.network.sites, moved.network.sites, strict=True)
     )
     repaired = us.repair(model, data, defects=defects)
     before, after = (np.mean(each.predict(data.X, damage=defects) == data.y) for each in (model, repaired))
@@ -115,24 +111,18 @@ def test_a_modules_tensors_go_through_the_commands(tmp_path, monkeypatch, capsys
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(MODULE)
-    (tmp_path / "chip.csv").write_text(
-        "Group;Index;Operation;Operand\r\n0.weight;3;set;0,5\r\n2.weight;7;remove;\r\n"
-    )
+    (tmp_path / "chip.csv").write_text("Group;Index;Operation;Operand\r\n0.weight;3;set;0,5\r\n2.weight;7;remove;\r\n")
 
     def run(line):
         assert main([*line.split(), "--json"]) == 0
         return json.loads(capsys.readouterr().out)
 
-    outcome = run("repair net.py:build iris --defects chip.csv --out repaired.safetensors --report page")[
-        "table"
-    ]
+    outcome = run("repair net.py:build iris --defects chip.csv --out repaired.safetensors --report page")["table"]
     assert outcome[2]["accuracy"] > 0.9 and (tmp_path / "page/report.html").exists()
     layers = torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3)
     torch.nn.Sequential(*layers).load_state_dict(load_file("repaired.safetensors"))
     data = us.load_data("iris")
-    labels = np.array(
-        run("predict net.py:build iris --weights repaired.safetensors --defects chip.csv")["predictions"]
-    )
+    labels = np.array(run("predict net.py:build iris --weights repaired.safetensors --defects chip.csv")["predictions"])
     assert np.mean((labels == data.y)[data.split()[1]]) == outcome[2]["accuracy"]
 
     run(
@@ -150,6 +140,4 @@ def test_the_scorer_is_equation_2():
         return cross_val_score(pipeline, data.X, data.y, cv=2, scoring=scoring)
 
     # With every synapse dead the answer is always the same class, which is right a third of the time.
-    np.testing.assert_allclose(
-        score(us.resilience_scorer(rate=1, omega=0.25)), 0.25 * score("accuracy") + 0.75 / 3
-    )
+    np.testing.assert_allclose(score(us.resilience_scorer(rate=1, omega=0.25)), 0.25 * score("accuracy") + 0.75 / 3)

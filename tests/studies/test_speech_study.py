@@ -42,9 +42,7 @@ def corpus(tmp_path_factory):
 
 
 def test_the_study_reports_its_models_and_resumes(corpus, tmp_path, monkeypatch):
-    study = preset(
-        "speech-quick", data=str(corpus), training={"epochs": 3, "pretraining_epochs": 1}, stride=2
-    )
+    study = preset("speech-quick", data=str(corpus), training={"epochs": 3, "pretraining_epochs": 1}, stride=2)
     page = speech.run(study, tmp_path, Execution(jobs=1)).read_text()
     assert all(f"{part}:" in page for part in ("Table 1", "Table 2", *(f"Figure {n}" for n in range(1, 5))))
 
@@ -57,9 +55,7 @@ def test_the_study_reports_its_models_and_resumes(corpus, tmp_path, monkeypatch)
 
     saved, trained, train = path.read_bytes(), [], speech_networks._train
     path.unlink()
-    monkeypatch.setattr(
-        speech_networks, "_train", lambda shop, task: trained.append(task[0]) or train(shop, task)
-    )
+    monkeypatch.setattr(speech_networks, "_train", lambda shop, task: trained.append(task[0]) or train(shop, task))
     assert speech.run(study, tmp_path, Execution(jobs=1)).read_text() == page
     assert list(map(str, trained)) == [path.stem]
     assert path.read_bytes() == saved

@@ -124,9 +124,7 @@ def test_plain_fitness_is_accuracy_less_the_penalty():
     for member, value in enumerate(fitness(genomes, np.random.default_rng(0))):
         network = as_network(fitness.frame, genomes, member, fitness.steps)
         accuracy = np.mean(network.respond(fitness.inputs).argmax(axis=1) == fitness.y)
-        assert value == pytest.approx(
-            accuracy - 0.001 * (len(network.weights) + len(network.members["hidden"]))
-        )
+        assert value == pytest.approx(accuracy - 0.001 * (len(network.weights) + len(network.members["hidden"])))
 
 
 @pytest.mark.parametrize("fault", ["synapse-dead", "synapse-dead,count=binomial,share=0.5", "neuron-dead"])
@@ -135,18 +133,14 @@ def test_resilient_fitness_is_equation_2_under_the_damage_of_a_sweep(fault):
     rng = np.random.default_rng(0)
     for member, value in enumerate(replace(fitness, copies=1000)(genomes, rng)):
         network = as_network(fitness.frame, genomes, member, fitness.steps)
-        (chunk,) = network.evaluate(
-            fitness.inputs, [us.Damage(), *fitness.aware.draw(network.sites, rng, 1000)]
-        )
+        (chunk,) = network.evaluate(fitness.inputs, [us.Damage(), *fitness.aware.draw(network.sites, rng, 1000)])
         sound, *damaged = (chunk.values.argmax(axis=2) == fitness.y).mean(axis=1)
         error = np.std(damaged) * np.sqrt(2 / 1000)
         assert value == pytest.approx(0.2 * sound + 0.8 * np.mean(damaged), abs=3.5 * error + 1e-12)
 
 
 def test_a_size_penalty_shrinks_networks():
-    free, taxed = (
-        us.EONS(generations=80, size_penalty=p, random_state=0).fit(X, y).model_ for p in (0, 0.002)
-    )
+    free, taxed = (us.EONS(generations=80, size_penalty=p, random_state=0).fit(X, y).model_ for p in (0, 0.002))
     assert len(taxed.network.weights) < len(free.network.weights) / 2
 
 

@@ -23,9 +23,7 @@ def test_a_damaged_chip_recovers(trainer, fault):
     damages = as_fault(fault).draw(model.network.sites, 0.2, np.random.default_rng(0), 9)
     accuracies = [np.mean(model.predict(X, damage=damage) == y) for damage in damages]
     damage, before = damages[np.argsort(accuracies)[2]], np.sort(accuracies)[2]
-    network, decoder = retrain_with_defects(
-        model.network, model.decoder, model.encode(X), y, damage, Journal(0)
-    )
+    network, decoder = retrain_with_defects(model.network, model.decoder, model.encode(X), y, damage, Journal(0))
     after = np.mean(replace(model, network=network, decoder=decoder).predict(X, damage=damage) == y)
     assert 1 - after < (1 - before) / 2
     for name in ("sources", "targets", "delays"):

@@ -44,9 +44,7 @@ def recipe(**settings):
 
 
 def test_retraining_recovers_direct_quantisation():
-    models = real, direct, retrained = [
-        trained(stage=s, signal_bits=1) for s in ("float", "direct", "retrained")
-    ]
+    models = real, direct, retrained = [trained(stage=s, signal_bits=1) for s in ("float", "direct", "retrained")]
     assert [model.network.engine for model in models] == ["torch", "fixed", "fixed"]
     assert accuracy(real) > 0.94 < accuracy(retrained)
     assert 1 - Bench(retrained, TRAIN).clean_score < (1 - Bench(direct, TRAIN).clean_score) / 2
@@ -111,12 +109,8 @@ def test_a_boltzmann_machine_finds_the_direction_of_its_data():
 def test_retraining_works_around_defects():
     model = trained()
     (damage,) = as_fault("weight-stuck").draw(model.network.sites, 0.2, np.random.default_rng(0))
-    repaired = retrain_with_defects(
-        model.network, model.encode(TRAIN.X), TRAIN.y, damage, Journal(0), epochs=10
-    )
-    before, after = (
-        Bench(m, TEST).score([damage, Damage()]).score for m in (model, replace(model, network=repaired))
-    )
+    repaired = retrain_with_defects(model.network, model.encode(TRAIN.X), TRAIN.y, damage, Journal(0), epochs=10)
+    before, after = (Bench(m, TEST).score([damage, Damage()]).score for m in (model, replace(model, network=repaired)))
     assert before[0] < 0.9 * before[1]
     assert after[0] > 0.97 * before[1]
 

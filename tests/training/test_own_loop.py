@@ -25,8 +25,7 @@ def test_gradients_are_those_of_the_masked_module_and_masters_stay_clean():
         loss = module(x).square().sum()
     loss.backward()
     assert all(
-        a is b and torch.equal(a, c)
-        for a, b, c in zip(module.parameters(), masters, twin.parameters(), strict=True)
+        a is b and torch.equal(a, c) for a, b, c in zip(module.parameters(), masters, twin.parameters(), strict=True)
     )
 
     tensors = dict(twin.named_parameters())
@@ -71,9 +70,7 @@ def test_a_brevitas_layer_learns_through_its_damaged_codes():
         weights = layer(torch.eye(4)).T
     weights.sum().backward()
     dead = torch.tensor(damage.edits[0].index).view(5, 4)
-    assert torch.equal(weights, layer.quant_weight().value * ~dead) and torch.equal(
-        layer.weight.grad == 0, dead
-    )
+    assert torch.equal(weights, layer.quant_weight().value * ~dead) and torch.equal(layer.weight.grad == 0, dead)
 
 
 def test_neuron_faults_ask_for_inputs():
@@ -87,9 +84,7 @@ def test_retraining_wins_back_what_defects_took(kind, monkeypatch):
     X, y = load_wine(return_X_y=True)
     X, rng = (X - X.mean(0)) / X.std(0), np.random.default_rng(0)
     torch.manual_seed(0)
-    module = nn.Sequential(
-        nn.Linear(13, 24), nn.ReLU(), nn.Linear(24, 3), *[nn.Softmax(1)] * (kind == "softmax")
-    )
+    module = nn.Sequential(nn.Linear(13, 24), nn.ReLU(), nn.Linear(24, 3), *[nn.Softmax(1)] * (kind == "softmax"))
     model = from_torch(module, storage="int8" if kind == "int8" else None)
     if kind == "step":
         weights = rng.normal(size=(24, 13)) / 2, rng.normal(size=(12, 24)) / 2
@@ -103,15 +98,10 @@ def test_retraining_wins_back_what_defects_took(kind, monkeypatch):
 
     before = module[0].weight.clone()
     model = retrained(model, Damage())
-    (damage,) = as_fault(["weight-stuck", "neuron-dead"]).draw(
-        model.network.sites_on(model.prepare(X)), 0.4, rng
-    )
+    (damage,) = as_fault(["weight-stuck", "neuron-dead"]).draw(model.network.sites_on(model.prepare(X)), 0.4, rng)
     repaired = retrained(model, damage)
     assert (
-        np.mean(model.predict(X, damage=damage) == y)
-        < 0.95
-        < 0.98
-        < np.mean(repaired.predict(X, damage=damage) == y)
+        np.mean(model.predict(X, damage=damage) == y) < 0.95 < 0.98 < np.mean(repaired.predict(X, damage=damage) == y)
     )
     assert torch.equal(module[0].weight, before)
     edit = damage.edits[0]

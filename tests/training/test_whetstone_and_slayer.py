@@ -40,9 +40,7 @@ def under(model, rows, fault, rate):
     return bench.score(as_fault(fault).draw(bench.sites(), rate, np.random.default_rng(0), 40)).score.mean()
 
 
-@pytest.mark.parametrize(
-    ("name", "counts"), [("iris", (680, 140)), ("wine", (860, 320)), ("cancer", (1000, 640))]
-)
+@pytest.mark.parametrize(("name", "counts"), [("iris", (680, 140)), ("wine", (860, 320)), ("cancer", (1000, 640))])
 def test_defaults_learn_with_the_papers_synapse_counts(name, counts):
     for trainer, count in zip((us.Whetstone, us.Slayer), counts, strict=True):
         model = trained(trainer, name)
@@ -57,9 +55,7 @@ def test_aware_training_halves_the_loss(trainer):
         trained(trainer, "iris", aware="synapse-dead:0.3"),
         us.load_data("iris"),
     )
-    losses = [
-        Bench(plain, rows).clean_score - under(model, rows, "synapse-dead", 0.3) for model in (plain, aware)
-    ]
+    losses = [Bench(plain, rows).clean_score - under(model, rows, "synapse-dead", 0.3) for model in (plain, aware)]
     assert losses[1] < losses[0] / 2
 
 

@@ -56,9 +56,7 @@ def area_weights(rates: pd.Index, upto: float) -> pd.Series | None:
     if not len(rates) or rates[0] != 0 or not 0 < upto <= rates[-1] * (1 + 1e-9):
         return None
     grid = np.append(rates[rates < upto], upto)
-    return pd.Series(
-        [np.trapezoid(np.interp(grid, rates, one), grid) / upto for one in np.eye(len(rates))], rates
-    )
+    return pd.Series([np.trapezoid(np.interp(grid, rates, one), grid) / upto for one in np.eye(len(rates))], rates)
 
 
 def area(table: pd.DataFrame, upto: float, lowest: float = 0.0) -> Estimate:
@@ -118,11 +116,7 @@ def chip_yield(trials: pd.DataFrame, target: float | pd.Series) -> pd.DataFrame:
         table = by_unit(rows)
         for rate in table:
             good = table[rate].dropna()
-            share = (
-                share_interval(int(good.sum()), len(good))
-                if table.index.name == "trial"
-                else at_rate(table, rate)
-            )
+            share = share_interval(int(good.sum()), len(good)) if table.index.name == "trial" else at_rate(table, rate)
             found.append({**key, "rate": rate, "yield": float(share), "low": share.low, "high": share.high})
     return pd.DataFrame(found)
 

@@ -35,9 +35,7 @@ def bounded_interval(values: np.ndarray, low: float = 0.0, high: float = 1.0) ->
     levels, starts = np.unique(ordered, return_index=True)
     if len(levels) > _MOST_LEVELS:
         # Neighbouring values share a weight and stand at their mean, which keeps the cost fixed.
-        cuts = np.concatenate(
-            [np.linspace(levels[0], levels[-1], _MOST_LEVELS), levels[:: len(levels) // 32]]
-        )
+        cuts = np.concatenate([np.linspace(levels[0], levels[-1], _MOST_LEVELS), levels[:: len(levels) // 32]])
         starts = np.unique(ordered.searchsorted(cuts))
     counts = np.diff(starts, append=len(ordered))
     levels = np.add.reduceat(ordered, starts) / counts

@@ -47,12 +47,8 @@ class _Cluster:
         self._client, self._name = client, name
 
     def map(self, work: Work, tasks: Iterable[Any]) -> Iterator[Any]:
-        futures = (
-            self._client.submit(_in_worker, _Opaque(task), work, self._name, pure=False) for task in tasks
-        )
-        running = distributed.as_completed(
-            list(islice(futures, _IN_FLIGHT)), loop=self._client.loop, with_results=True
-        )
+        futures = (self._client.submit(_in_worker, _Opaque(task), work, self._name, pure=False) for task in tasks)
+        running = distributed.as_completed(list(islice(futures, _IN_FLIGHT)), loop=self._client.loop, with_results=True)
         for future, result in running:
             if future.cancelled():
                 raise ConnectionError("the Dask scheduler dropped a task")

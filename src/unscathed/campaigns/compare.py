@@ -104,24 +104,18 @@ def compare(
     """
     protocol = Protocol.of(fault, rates, seed, only)
     if aware_rate is None:
-        aware_rate = (
-            _AWARE_BIT_RATE if any(isinstance(p, BitFault) for p in protocol.fault.parts) else DEFAULT_RATE
-        )
+        aware_rate = _AWARE_BIT_RATE if any(isinstance(p, BitFault) for p in protocol.fault.parts) else DEFAULT_RATE
     check_number("the rate to train against", aware_rate, 0, 1)
     data = as_dataset(X, y)
     splits = tuple(dict.fromkeys(split_seed if isinstance(split_seed, Sequence) else [split_seed]))
     entries = _entries(
         [methods] if isinstance(methods, str) else methods, settings or {}, f"{protocol.fault}:{aware_rate:g}"
     )
-    contest = Contest(
-        {data.name: data}, entries, protocol, splits, device, Path(out).resolve() if out else None
-    )
+    contest = Contest({data.name: data}, entries, protocol, splits, device, Path(out).resolve() if out else None)
     return hold(contest, networks, trials, Execution(jobs, device, scheduler, shard))
 
 
-def _entries(
-    labels: Sequence[str], settings: Mapping[str, Any], aware: str
-) -> dict[str, tuple[str, dict[str, Any]]]:
+def _entries(labels: Sequence[str], settings: Mapping[str, Any], aware: str) -> dict[str, tuple[str, dict[str, Any]]]:
     entries = {}
     known: set[str] = set()
     for label in labels:
@@ -137,9 +131,7 @@ def _entries(
     return entries
 
 
-def hold(
-    contest: Contest, networks: int, trials: int, execution: Execution, command: str = "compare"
-) -> Results:
+def hold(contest: Contest, networks: int, trials: int, execution: Execution, command: str = "compare") -> Results:
     """Train and sweep whatever of a contest its folder lacks."""
     check_count("networks", networks, 1, limits.TRIALS)
     if not contest.entries or not contest.splits:
@@ -153,9 +145,7 @@ def hold(
             "method": method,
             **{k: v for k, v in chosen.items() if k not in ("random_state", "device")},
         }
-    test_rows = {
-        name: len(data.split(split)[1]) for name, data in contest.data.items() for split in contest.splits
-    }
+    test_rows = {name: len(data.split(split)[1]) for name, data in contest.data.items() for split in contest.splits}
     settings = {
         "command": command,
         "data": {name: data.fingerprint for name, data in contest.data.items()},
@@ -237,13 +227,9 @@ def _train(contest: Contest, task: tuple[Subject, Model | None]) -> tuple[Subjec
         if model is None:
             trainer = trainer_for(*contest.entries[subject.method], contest.device)
             # The label is left out, so that a method and its +aware twin start alike.
-            trainer.random_state = int(
-                stream(protocol.seed, "train", subject.split, subject.network).integers(2**31)
-            )
+            trainer.random_state = int(stream(protocol.seed, "train", subject.split, subject.network).integers(2**31))
             # A cluster's worker can keep checkpoints only where it sees the result folder.
-            checkpoints = (
-                contest.path("checkpoints", subject) if contest.out and contest.out.is_dir() else None
-            )
+            checkpoints = contest.path("checkpoints", subject) if contest.out and contest.out.is_dir() else None
             began = time.perf_counter()
             model = train(trainer, contest.data[subject.data], subject.split, checkpoints)
             seconds = time.perf_counter() - began

@@ -23,9 +23,7 @@ from unscathed.support.progress import watching
 Work = Callable[[Any, Any], Any]
 # "inline" leaves the cores to the engine; "threads" suits kernels that release the GIL; "processes" the rest.
 Spread = Literal["inline", "threads", "processes"]
-_ONE_THREAD = dict.fromkeys(
-    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"], "1"
-)
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"], "1")
 
 
 class Executor(Protocol):
@@ -52,9 +50,7 @@ class Execution:
         """This shard's number from 0, and the number of shards. Shard N is shard 0, so arrays may count from either."""
         match = re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", self.shard or "0/1")
         if not match or int(match[1]) > int(match[2]):
-            raise InputError(
-                f'write a shard as I/N with I from 0 to N−1, or from 1 to N, not "{self.shard}".'
-            )
+            raise InputError(f'write a shard as I/N with I from 0 to N−1, or from 1 to N, not "{self.shard}".')
         return int(match[1]) % int(match[2]), int(match[2])
 
     def owns(self, number: int) -> bool:
@@ -93,7 +89,7 @@ class _Local:
     def __init__(self, shared: Any, jobs: int, processes: bool) -> None:
         self._shared, self._jobs, self._processes = shared, jobs, processes
         self._pool: Any = None
-        self._closed = threading.Event()
+        self._closed, self._handing = threading.Event(), threading.Lock()
 
     def map(self, work: Work, tasks: Iterable[Any]) -> Iterator[Any]:
         waiting = list(tasks)[::-1]
@@ -108,12 +104,10 @@ class _Local:
             from joblib.externals.loky import ProcessPoolExecutor
 
             start = (self._shared, os.getpid())
-            self._pool = ProcessPoolExecutor(
-                self._jobs - 1, initializer=_start_worker, initargs=start, env=_ONE_THREAD
-            )
+            self._pool = ProcessPoolExecutor(self._jobs - 1, initializer=_start_worker, initargs=start, env=_ONE_THREAD)
         finished: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         for job in range(min(self._jobs, count)):
-            serve = partial(self._serve, work, waiting, finished, self._pool if job else None)
+            serve = partial(self._serve, work, waiting, finished, self._processes and job > 0)
             threading.Thread(target=copy_context().run, args=(serve,), daemon=True).start()
         for _ in range(count):
             result, error = finished.get()
@@ -121,22 +115,29 @@ class _Local:
                 raise error
             yield result
 
-    def _serve(self, work: Work, waiting: list[Any], finished: SimpleQueue, pool: Any) -> None:
+    def _serve(self, work: Work, waiting: list[Any], finished: SimpleQueue, remote: bool) -> None:
         try:
-            if pool:
-                pool.submit(_warm_up, work).result()
+            if remote:
+                self._hand_over(_warm_up, work)
             with watching(self._stop_if_closed):
                 while not self._closed.is_set():
                     try:
                         task = waiting.pop()
                     except IndexError:
                         return
-                    result = (
-                        pool.submit(_in_worker, work, task).result() if pool else work(self._shared, task)
-                    )
+                    result = self._hand_over(_in_worker, work, task) if remote else work(self._shared, task)
                     finished.put((result, None))
         except BaseException as error:
             finished.put((None, error))
+
+    def _hand_over(self, *call: Any) -> Any:
+        # The pool must not be shut down between accepting a call and passing it to a worker.
+        with self._handing:
+            self._stop_if_closed()
+            future = self._pool.submit(*call)
+            while not (future.running() or future.done()):
+                time.sleep(0.0005)
+        return future.result()
 
     def _stop_if_closed(self, *progress: object) -> None:
         if self._closed.is_set():
@@ -144,9 +145,10 @@ class _Local:
 
     def close(self) -> None:
         self._closed.set()
-        if self._pool:
-            self._pool.shutdown(kill_workers=True)
-            self._pool = None
+        with self._handing:
+            if self._pool:
+                self._pool.shutdown(kill_workers=True)
+                self._pool = None
 
 
 _shared_in_worker: list[Any] = []

@@ -3,6 +3,7 @@
 import json
 import platform
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -17,6 +18,7 @@ from unscathed.support import files
 from unscathed.support.errors import InputError, reading
 
 VERSION = 1
+_SECONDS_OF_NO_LOSS = 30
 _OURS = (
     "trials.csv",
     "networks.csv",
@@ -90,7 +92,7 @@ def claimed(out: str | Path | None, run: dict[str, Any]) -> Iterator[dict[str, A
         return
     folder = Path(out)
     with locked(folder):
-        fresh = not (folder / "run.json").exists()
+        fresh, began = not (folder / "run.json").exists(), time.monotonic()
         if fresh:
             if taken := [name for name in _OURS if (folder / name).exists()]:
                 raise InputError(f"{folder} holds a {taken[0]} that is not this run's. Choose another --out.")
@@ -109,8 +111,8 @@ def claimed(out: str | Path | None, run: dict[str, Any]) -> Iterator[dict[str, A
         try:
             yield run
         except InputError:
-            # Settings that cannot run must not keep the corrected ones out.
-            if fresh:
+            # Settings that fail at once must not keep the corrected ones out. Longer work is never thrown away.
+            if fresh and time.monotonic() - began < _SECONDS_OF_NO_LOSS:
                 for name in (*_OURS, "run.json"):
                     shutil.rmtree(folder / name, ignore_errors=True)
                     (folder / name).unlink(missing_ok=True)

@@ -42,9 +42,7 @@ def _common_run(paths: list[Path]) -> dict[str, Any]:
     shards = [tuple(run["settings"].pop("shard", (0, 1))) for run in runs]
     for path, run in zip(paths[1:], runs[1:], strict=True):
         if differences := what_differs(runs[0]["settings"], run["settings"]):
-            raise InputError(
-                f"{paths[0]} and {path} do not belong together. They differ in {'; '.join(differences)}."
-            )
+            raise InputError(f"{paths[0]} and {path} do not belong together. They differ in {'; '.join(differences)}.")
     count = min(total for _, total in shards)
     if absent := sorted(set(range(count)) - {number for number, total in shards if total == count}):
         log.warning(f"These results lack shard {listing(absent)} of {count}.")

@@ -55,9 +55,7 @@ class Results:
     @cached_property
     def _clean(self) -> pd.Series:
         """The undamaged score of each trial's network."""
-        return self.trials[_SUBJECT].join(self._networks.set_index(_SUBJECT)["accuracy"], on=_SUBJECT)[
-            "accuracy"
-        ]
+        return self.trials[_SUBJECT].join(self._networks.set_index(_SUBJECT)["accuracy"], on=_SUBJECT)["accuracy"]
 
     @cached_property
     def from_zero(self) -> pd.DataFrame:
@@ -82,9 +80,7 @@ class Results:
         found = list(curves.curves(rows))
         if len(found) != 1:
             names = listing(" ".join(filter(None, (k["data"], k["method"], k["only"]))) for k, _ in found)
-            raise InputError(
-                f"these results hold {len(found)} curves ({names}). Name a method, or use table()."
-            )
+            raise InputError(f"these results hold {len(found)} curves ({names}). Name a method, or use table().")
         return found[0][1]
 
     def area(self, rate: float = AREA_RATE, *, method: str | None = None) -> Estimate:
@@ -114,9 +110,7 @@ class Results:
         for key, rows in curves.curves(self.from_zero):
             scores = curves.by_unit(rows)
             area = curves.area(scores, self.area_rate if rate is None else rate)
-            mine = self._networks[
-                (self._networks["data"] == key["data"]) & (self._networks["method"] == key["method"])
-            ]
+            mine = self._networks[(self._networks["data"] == key["data"]) & (self._networks["method"] == key["method"])]
             costs = mine[
                 ["accuracy", "neurons", "synapses", "input_neurons", "input_spikes", "bits", "baseline"]
             ].mean()

@@ -160,15 +160,11 @@ def _work_through(
         if len(block.sites):
             size = int(np.clip(_BLOCK_SECONDS / pace[block.group], 1, max(1, _LARGEST_BLOCK // variants)))
             size = size if size < row else size // row * row
-            pieces += [
-                block._replace(sites=block.sites[at : at + size]) for at in range(0, len(block.sites), size)
-            ]
+            pieces += [block._replace(sites=block.sites[at : at + size]) for at in range(0, len(block.sites), size)]
             expected += pace[block.group] * len(block.sites)
     if expected > _LONG_SECONDS:
         wait = f"{expected / 3600:.1f} hours" if expected > 5400 else f"{expected / 60:.1f} minutes"
-        log.warning(
-            f"This scan will take about {wait}. --margin samples the faults instead; --only selects groups."
-        )
+        log.warning(f"This scan will take about {wait}. --margin samples the faults instead; --only selects groups.")
     if pieces:
         network = shared[1].models[""].network
         spread: Spread = "threads" if isinstance(network, EventNetwork) else "inline"
@@ -185,11 +181,7 @@ def _run_block(shared: tuple[Fault, Benches], block: Block) -> Part:
     chosen = np.arange(len(variants)) if block.variant is None else np.array([block.variant])
     effects = bench.model.network.scan(bench.inputs, group, [variants[each] for each in chosen], bench.judge)
     protection = bench.model.protection
-    if (
-        protection
-        and group.name in protection.sites
-        and (protection.scheme == "triple" or isinstance(fault, BitFault))
-    ):
+    if protection and group.name in protection.sites and (protection.scheme == "triple" or isinstance(fault, BitFault)):
         # One fault is outvoted, and one wrong bit is corrected.
         for counts in effects:
             counts[np.isin(block.sites, protection.sites[group.name])] = 0
@@ -214,16 +206,12 @@ def _critical(fault: Fault, group: Group, found: GroupScan) -> pd.DataFrame:
         if group.kind == "neuron":
             old, new = np.nan, forced_outputs(edit, group, np.arange(1))[0, 0]
         else:
-            new = damaged(
-                replace(group, values=group.flat[site : site + 1]), [replace(edit, index=np.arange(1))]
-            )[0]
+            new = damaged(replace(group, values=group.flat[site : site + 1]), [replace(edit, index=np.arange(1))])[0]
         if group.grid is None:
             position = ", ".join(map(str, np.unravel_index(site, group.shape)))
         else:
             position = f"{group.grid[1][site]} → {group.grid[0][site]}"
-        rows.append(
-            (group.name, site, position, variant, old, new, found.changed[place], found.gained[place])
-        )
+        rows.append((group.name, site, position, variant, old, new, found.changed[place], found.gained[place]))
     return pd.DataFrame(rows, columns=list(CRITICAL)).astype(CRITICAL | {"group": "str"})
 
 

@@ -54,9 +54,7 @@ class GroupScan:
 
     def dense(self, values: np.ndarray, blank: int) -> np.ndarray:
         if self.faults is not None:
-            limits.check_limit(
-                "the size of the full array in bytes", 4 * prod(self.shape), limits.ARRAY_BYTES
-            )
+            limits.check_limit("the size of the full array in bytes", 4 * prod(self.shape), limits.ARRAY_BYTES)
             values, known = np.full(prod(self.shape), blank, np.int32), values
             values[self.faults] = known
         return values.reshape(self.shape)
@@ -152,9 +150,7 @@ class Scan:
         if self.worst_case is not None:
             write_if_changed(folder / "worst_case.csv", tables.to_csv(self.worst_case))
         arrays: dict[str, Any] = {f"graph/{name}": values for name, values in self.graph.items()}
-        arrays["groups"] = json.dumps(
-            {name: [group.shape, group.bits] for name, group in self.groups.items()}
-        )
+        arrays["groups"] = json.dumps({name: [group.shape, group.bits] for name, group in self.groups.items()})
         for name, group in self.groups.items():
             shape = group.shape if group.faults is None else -1
             arrays |= {
@@ -187,21 +183,16 @@ def read_scan(folders: list[Path], run: dict[str, Any]) -> Scan:
         files.check_unpacked_size(folder / "scan.npz", limits.ARRAY_BYTES)
         with np.load(folder / "scan.npz", allow_pickle=False) as arrays:
             layout = json.loads(arrays["groups"].item())
-            graph = {
-                name.removeprefix("graph/"): arrays[name] for name in arrays if name.startswith("graph/")
-            }
+            graph = {name.removeprefix("graph/"): arrays[name] for name in arrays if name.startswith("graph/")}
             for name in layout:
                 changed, gained = arrays[f"changed/{name}"].ravel(), arrays[f"gained/{name}"].ravel()
                 parts.setdefault(name, []).append(
                     (arrays.get(f"faults/{name}", np.arange(len(changed))), changed, gained)
                 )
-        critical.append(
-            tables.parse((folder / "critical.csv").read_bytes(), CRITICAL, folder).astype({"group": str})
-        )
+        critical.append(tables.parse((folder / "critical.csv").read_bytes(), CRITICAL, folder).astype({"group": str}))
         if (folder / "worst_case.csv").exists():
             worst = pd.read_csv(folder / "worst_case.csv", converters={"group": files.from_cell})
     groups = {
-        name: GroupScan.of(tuple(shape), parts[name], bits and tuple(bits))
-        for name, (shape, bits) in layout.items()
+        name: GroupScan.of(tuple(shape), parts[name], bits and tuple(bits)) for name, (shape, bits) in layout.items()
     }
     return Scan(groups, most_critical(critical), run, graph, worst)

@@ -110,13 +110,9 @@ def sweep(
     work = max(trial_work(each.network, len(scored)) for each in models.values())
     with threads.limited(jobs, work):
         for name in models:
-            groups = protocol.fault.groups(
-                benches[name].sites(protocol.fault, patterns(protocol.selections[0]))
-            )
+            groups = protocol.fault.groups(benches[name].sites(protocol.fault, patterns(protocol.selections[0])))
     if per_layer:
-        protocol = replace(
-            protocol, selections=tuple(glob.escape(g.name) for g in groups if "#" not in g.name)
-        )
+        protocol = replace(protocol, selections=tuple(glob.escape(g.name) for g in groups if "#" not in g.name))
     first = next(iter(models.values()))
     split = first.origin.split_seed if first.origin and scored is not data else 0
     subjects = [Subject(data.name, split, name, 0) for name in models]
@@ -124,9 +120,7 @@ def sweep(
     settings = {
         "command": "sweep",
         "data": {data.name: data.fingerprint},
-        "methods": {
-            name: {"fingerprint": prints[name], **each.network.settings} for name, each in models.items()
-        },
+        "methods": {name: {"fingerprint": prints[name], **each.network.settings} for name, each in models.items()},
         **protocol.settings,
         "measure": getattr(measure, "__name__", type(measure).__name__) if measure else None,
         "shard": execution.share,
@@ -150,9 +144,7 @@ def sweep(
             write_run(Path(out), run)
         trial_table, network_table = ledgers(out)
         known = set(network_table.table()["method"])
-        network_table.append(
-            "".join(network_row(benches[s.method], s) for s in subjects if s.method not in known)
-        )
+        network_table.append("".join(network_row(benches[s.method], s) for s in subjects if s.method not in known))
         done = finished(trial_table.table())
         tasks = [
             (subject, piece, prints[subject.method] + data.fingerprint)
@@ -188,9 +180,7 @@ def _common_rows(models: list[Model], data: Dataset) -> tuple[Dataset, str]:
         if getattr(model, "origin", None) and model.origin and model.origin.fingerprint == data.fingerprint
     }
     if len(origins) > 1:
-        raise InputError(
-            "these models hold out different rows of this data. Train them with one --split-seed."
-        )
+        raise InputError("these models hold out different rows of this data. Train them with one --split-seed.")
     return rows_to_score(next(iter(origins.values()), models[0]), data)
 
 

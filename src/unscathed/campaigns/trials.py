@@ -94,9 +94,7 @@ class Protocol:
         """The stream leaves out every name, so models of one shape meet the same damages and can be paired."""
         rng = stream(self.seed, purpose, subject.split, subject.network, str(self.fault), piece.rate)
         rng.bit_generator.advance(piece.start)  # type: ignore[attr-defined]
-        return self.fault.draw(
-            bench.sites(self.fault, patterns(piece.only)), piece.rate, rng, piece.stop - piece.start
-        )
+        return self.fault.draw(bench.sites(self.fault, patterns(piece.only)), piece.rate, rng, piece.stop - piece.start)
 
     def pieces(self, subject: Subject, trials: int, size: int, done: "Done") -> Iterator[tuple[int, Piece]]:
         """The pieces that are not finished, each with a number that spreads them evenly over shards."""
@@ -119,9 +117,7 @@ class Protocol:
             len(bench),
             set(piece.done),
         )
-        columns = zip(
-            range(piece.start, piece.stop), damages, *(c.tolist() for c in bench.score(damages)), strict=True
-        )
+        columns = zip(range(piece.start, piece.stop), damages, *(c.tolist() for c in bench.score(damages)), strict=True)
         return "".join(
             f"t{task}-{n},{shared},{n},{d.sites},{d.faulted},{altered},{samples},{correct},{changed},{nonfinite},{score!r}\n"
             for n, d, altered, correct, changed, nonfinite, score in columns

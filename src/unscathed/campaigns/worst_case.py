@@ -60,19 +60,13 @@ def worst_case(
         sites = search.logical_sites(kind)
 
         def damage_of(singles: Sequence[Single]) -> Damage:
-            return Damage(
-                tuple(single_edit(kind, sites[name], site, variant) for name, site, variant in singles)
-            )
+            return Damage(tuple(single_edit(kind, sites[name], site, variant) for name, site, variant in singles))
 
-        candidates = {
-            each: damage_of([each]) for each in _candidates(found, search, max(_CANDIDATES, 3 * faults))
-        }
+        candidates = {each: damage_of([each]) for each in _candidates(found, search, max(_CANDIDATES, 3 * faults))}
         chosen: list[Single] = []
         while candidates and len(chosen) < faults:
             so_far = damage_of(chosen)
-            best = list(candidates)[
-                int(np.argmin(_standing(search, [so_far + each for each in candidates.values()])))
-            ]
+            best = list(candidates)[int(np.argmin(_standing(search, [so_far + each for each in candidates.values()])))]
             chosen.append(best)
             candidates = {each: damage for each, damage in candidates.items() if each[:2] != best[:2]}
             advance("Searching", len(chosen), faults)
@@ -84,9 +78,7 @@ def worst_case(
             chance = bounded_interval(test.score([Damage(edits[:count]) for edits in draws]).score)
             worst = test.score([damage_of(chosen[:count])]).score[0]
             rows.append((count, *single, worst, float(chance), chance.low, chance.high))
-    return pd.DataFrame(
-        rows, columns=["faults", "group", "site", "variant", "accuracy", "random", "low", "high"]
-    )
+    return pd.DataFrame(rows, columns=["faults", "group", "site", "variant", "accuracy", "random", "low", "high"])
 
 
 def _candidates(found: Scan, bench: Bench, count: int) -> list[Single]:

@@ -24,9 +24,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for place, module in enumerate(
-    (compare, train, predict, sweep, scan, protect, repair, export, study, report, info)
-):
+for place, module in enumerate((compare, train, predict, sweep, scan, protect, repair, export, study, report, info)):
     app.command(getattr(module, module.__name__.rpartition(".")[2]), sort_key=place)
 
 

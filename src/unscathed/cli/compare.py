@@ -33,9 +33,7 @@ def compare(
         o.Settings, Parameter(help="NAME=VALUE for every method that has it, or METHOD.NAME=VALUE.")
     ] = None,
     seed: o.Seed = 0,
-    split_seed: Annotated[
-        list[int] | None, o.Several, Parameter(help="One or more splits; by default 0.")
-    ] = None,
+    split_seed: Annotated[list[int] | None, o.Several, Parameter(help="One or more splits; by default 0.")] = None,
     json: o.Json = False,
     table: o.Table = o.NO_TABLE,
     running: o.Running = o.HERE,

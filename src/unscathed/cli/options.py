@@ -11,18 +11,12 @@ Several = Parameter(consume_multiple=True, show_default=False)
 Data = Annotated[
     str, Parameter(help="iris, wine, cancer or digits; a table; an .npz with X and y; or a folder of speech.")
 ]
-Source = Annotated[
-    str, Parameter(help="A .safetensors model, a TENNLab JSON, a .nir file, or file.py:function.")
-]
-Folder = Annotated[
-    Path, Parameter(help="The result folder. The same command again finishes what is missing.")
-]
+Source = Annotated[str, Parameter(help="A .safetensors model, a TENNLab JSON, a .nir file, or file.py:function.")]
+Folder = Annotated[Path, Parameter(help="The result folder. The same command again finishes what is missing.")]
 File = Annotated[Path, Parameter(help="The file to write.")]
 Faults = Annotated[
     list[str] | None,
-    Parameter(
-        help="name[,key=value...], by default synapse-dead. Repeat it to combine faults.", show_default=False
-    ),
+    Parameter(help="name[,key=value...], by default synapse-dead. Repeat it to combine faults.", show_default=False),
 ]
 Rates = Annotated[
     list[float] | None, Several, Parameter(help="By default 0, 0.1, ..., 0.9; a log scale for bit faults.")
@@ -36,18 +30,14 @@ SplitSeed = Annotated[int, Parameter(help="Fixes which third of the rows is held
 Jobs = Annotated[int | None, Parameter(help="Cores to use; by default all that this process may.")]
 Device = Annotated[str, Parameter(help="cpu or cuda. Event networks always run on the CPU.")]
 Json = Annotated[bool, Parameter(help="Print the result alone, as JSON.", show_default=False)]
-Settings = Annotated[
-    list[str] | None, Several, Parameter(name="--set", help="NAME=VALUE settings of the method.")
-]
+Settings = Annotated[list[str] | None, Several, Parameter(name="--set", help="NAME=VALUE settings of the method.")]
 
 
 @Parameter(name="*", group="Reading a table")
 @dataclass(frozen=True)
 class Table:
     target: Annotated[str | None, Parameter(help="The label column, by name or by number from 1.")] = None
-    ignore: Annotated[list[str], Several, Parameter(help="Columns to leave out.")] = field(
-        default_factory=list
-    )
+    ignore: Annotated[list[str], Several, Parameter(help="Columns to leave out.")] = field(default_factory=list)
     keep: Annotated[
         list[str],
         Several,
@@ -76,9 +66,7 @@ class Running:
     jobs: Jobs = None
     device: Device = "cpu"
     scheduler: Annotated[str | None, Parameter(help="The address of a Dask scheduler to run on.")] = None
-    shard: Annotated[str | None, Parameter(help="I/N runs one share of N. `report` merges the folders.")] = (
-        None
-    )
+    shard: Annotated[str | None, Parameter(help="I/N runs one share of N. `report` merges the folders.")] = None
 
 
 NO_TABLE, NOT_FOREIGN, HERE = Table(), Foreign(), Running()

@@ -18,21 +18,15 @@ def protect(
         float, Parameter(help="The extra bits allowed, as a share of the weights' own: 0.2 adds a fifth.")
     ],
     out: o.File,
-    fault: Annotated[
-        o.Faults, Parameter(help="The fault to protect against, by default synapse-dead.")
-    ] = None,
-    scheme: Annotated[
-        str, Parameter(help="triple (three copies and a vote) or ecc (Hamming check bits).")
-    ] = "triple",
+    fault: Annotated[o.Faults, Parameter(help="The fault to protect against, by default synapse-dead.")] = None,
+    scheme: Annotated[str, Parameter(help="triple (three copies and a vote) or ecc (Hamming check bits).")] = "triple",
     clip: Annotated[
         bool, Parameter(help="Clip a float module's signals to their training range.", negative="--no-clip")
     ] = True,
     only: o.Only = None,
     rates: o.Rates = None,
     trials: o.Trials = 50,
-    report: Annotated[
-        Path | None, Parameter(help="A folder for the sweep of before and after, with its page.")
-    ] = None,
+    report: Annotated[Path | None, Parameter(help="A folder for the sweep of before and after, with its page.")] = None,
     seed: o.Seed = 0,
     split_seed: o.SplitSeed = 0,
     jobs: o.Jobs = None,
@@ -52,9 +46,7 @@ def protect(
     protocol.check_trials(trials, 2)
     before, rows = read_both(model, data, foreign, table)
     shared: dict[str, Any] = {"fault": protocol.fault, "only": only, "jobs": jobs, "device": device}
-    after = hardening.protect(
-        before, rows, budget=budget, scheme=scheme, clip=clip, split_seed=split_seed, **shared
-    )
+    after = hardening.protect(before, rows, budget=budget, scheme=scheme, clip=clip, split_seed=split_seed, **shared)
     save(after, out)
     say(f"Model: {out}")
     models = {before.method: replace(before, origin=after.origin), after.method: after}

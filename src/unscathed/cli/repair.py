@@ -37,9 +37,7 @@ def repair(
         raise InputError(f"{report} holds a campaign's results. Choose another --report.")
     damage = load_defects(defects)
     before, rows = read_both(model, data, foreign, table)
-    after = hardening.repair(
-        before, rows, defects=damage, seed=seed, split_seed=split_seed, jobs=jobs, device=device
-    )
+    after = hardening.repair(before, rows, defects=damage, seed=seed, split_seed=split_seed, jobs=jobs, device=device)
     save(after, out)
     outcome = hardening.before_and_after(before, after, rows, damage, device)
     if json:

@@ -19,9 +19,7 @@ def scan(
     margin: Annotated[
         float | None, Parameter(help="Sample each layer's faults, for shares within ± this much.")
     ] = None,
-    worst: Annotated[
-        int | None, Parameter(help="Also search for this many faults that together hurt most.")
-    ] = None,
+    worst: Annotated[int | None, Parameter(help="Also search for this many faults that together hurt most.")] = None,
     seed: o.Seed = 0,
     split_seed: o.SplitSeed = 0,
     json: o.Json = False,

@@ -49,9 +49,7 @@ def check_output(out: Path, *inputs: str | Path | None) -> None:
     for source in filter(None, inputs):
         path = Path(str(source).rpartition(":")[0] if ".py:" in str(source) else source)
         if out.exists() and path.exists() and out.samefile(path):
-            raise InputError(
-                f"{out} is an input of this command, and would be overwritten. Choose another --out."
-            )
+            raise InputError(f"{out} is an input of this command, and would be overwritten. Choose another --out.")
     parent = next(folder for folder in out.absolute().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"{out} cannot be written: {parent} is not a folder that you may write to.")

@@ -12,9 +12,7 @@ def study(
     /,
     *,
     out: o.Folder,
-    data: Annotated[
-        str | None, Parameter(help="The speech study's corpus, or other data for the spiking one.")
-    ] = None,
+    data: Annotated[str | None, Parameter(help="The speech study's corpus, or other data for the spiking one.")] = None,
     quick: Annotated[bool, Parameter(help="Run a small version.", show_default=False)] = False,
     seed: Annotated[int | None, Parameter(help="Replaces the study's seed.")] = None,
     json: o.Json = False,

@@ -18,15 +18,9 @@ def sweep(
     rates: o.Rates = None,
     trials: o.Trials = 100,
     only: o.Only = None,
-    per_layer: Annotated[
-        bool, Parameter(help="One curve for each group, damaged alone.", show_default=False)
-    ] = False,
-    precision: Annotated[
-        float | None, Parameter(help="Run as many trials as intervals of ± this much need.")
-    ] = None,
-    against: Annotated[
-        list[str] | None, o.Several, Parameter(help="Other models to compare, trial by trial.")
-    ] = None,
+    per_layer: Annotated[bool, Parameter(help="One curve for each group, damaged alone.", show_default=False)] = False,
+    precision: Annotated[float | None, Parameter(help="Run as many trials as intervals of ± this much need.")] = None,
+    against: Annotated[list[str] | None, o.Several, Parameter(help="Other models to compare, trial by trial.")] = None,
     seed: o.Seed = 0,
     json: o.Json = False,
     table: o.Table = o.NO_TABLE,
@@ -41,11 +35,7 @@ def sweep(
     for source in against or ():
         other = read_model(source, o.NOT_FOREIGN if source.endswith(".safetensors") else foreign, rows)
         models[
-            next(
-                name
-                for name in (other.method, Path(source).stem, source, f"{source} again")
-                if name not in models
-            )
+            next(name for name in (other.method, Path(source).stem, source, f"{source} again") if name not in models)
         ] = other
     results = campaign.sweep(
         models,

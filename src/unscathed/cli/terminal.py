@@ -15,9 +15,7 @@ _SECONDS_BETWEEN_LINES = 20
 
 def printable(text: object) -> str:
     """Text without the control characters that would steer a terminal."""
-    return "".join(
-        letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in str(text)
-    )
+    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in str(text))
 
 
 def say(message: object) -> None:

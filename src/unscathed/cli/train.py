@@ -15,9 +15,7 @@ def train(
     *,
     method: Annotated[str, Parameter(help="eons, reservoir, whetstone, slayer, fixed-point or compact.")],
     out: o.File,
-    aware: Annotated[
-        str | None, Parameter(help="FAULT:RATE to train against, such as synapse-dead:0.3.")
-    ] = None,
+    aware: Annotated[str | None, Parameter(help="FAULT:RATE to train against, such as synapse-dead:0.3.")] = None,
     settings: o.Settings = None,
     seed: o.Seed = 0,
     split_seed: o.SplitSeed = 0,
@@ -52,9 +50,5 @@ def train(
         show_json(method=model.method, accuracy=bench.clean_score, held_out=len(bench), **costs, model=out)
     else:
         size = f"{costs['neurons']:,} neurons, {costs['synapses']:,} synapses"
-        print(
-            printable(
-                f"{model.method}: {bench.clean_score:.1%} right on {len(bench):,} held-out rows; {size}."
-            )
-        )
+        print(printable(f"{model.method}: {bench.clean_score:.1%} right on {len(bench):,} held-out rows; {size}."))
     say(f"Model: {out}")

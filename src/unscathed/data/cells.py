@@ -95,12 +95,8 @@ def _check_sheet_sizes(path: Path) -> None:
         for content in (archive.read(name) for name in archive.namelist() if "worksheets/" in name):
             columns = set(re.findall(rb' r="([A-Z]{1,3})', content))
             rows = set(re.findall(rb' r="[A-Z]*(\d+)"', content))
-            width = max(
-                (reduce(lambda n, letter: 26 * n + letter - 64, name, 0) for name in columns), default=0
-            )
-            limits.check_limit(
-                "a sheet's size in cells", width * max(map(int, rows), default=0), limits.SHEET_CELLS
-            )
+            width = max((reduce(lambda n, letter: 26 * n + letter - 64, name, 0) for name in columns), default=0)
+            limits.check_limit("a sheet's size in cells", width * max(map(int, rows), default=0), limits.SHEET_CELLS)
 
 
 def _workbook_rows(path: Path) -> list[Row]:
@@ -167,9 +163,7 @@ def read_cells(path: Path, known: set[str]) -> Cells:
     width = max(width, len(header or ()))
     for line, row in rows:
         if len(row) != width:
-            if filled(row[width:]) or (
-                1 < len(row) < width and filled((header or ["?"] * width)[len(row) :])
-            ):
+            if filled(row[width:]) or (1 < len(row) < width and filled((header or ["?"] * width)[len(row) :])):
                 raise InputError(f"line {line} has {len(row)} cells, but the table has {width} columns.")
             row[:] = (row + [""] * width)[:width]
     used = [c for c in range(width) if (header and header[c].strip()) or any(r[c].strip() for _, r in rows)]

@@ -83,9 +83,7 @@ class Column:
             if is_missing(text) or text in ("-", "."):
                 continue
             if len(marks) != 1 and "," in text and is_number(text):
-                raise self._refuse(
-                    cell, "may have a decimal comma or a thousands separator. Use one decimal mark."
-                )
+                raise self._refuse(cell, "may have a decimal comma or a thousands separator. Use one decimal mark.")
             if _WRITTEN[mark].fullmatch(text):
                 values[place] = float(text.replace("," if mark == "." else ".", "").replace(",", "."))
             if not np.isfinite(values[place]):
@@ -99,15 +97,11 @@ class Column:
     def texts(self) -> np.ndarray:
         """Text without padding, None where missing."""
         codes, distinct = self._distinct
-        return np.array(
-            [None if is_missing(c) else from_cell(" ".join(c.split())) for c in distinct], object
-        )[codes]
+        return np.array([None if is_missing(c) else from_cell(" ".join(c.split())) for c in distinct], object)[codes]
 
     @cached_property
     def _all_numbers(self) -> bool:
-        return self._plain_numbers is not None or all(
-            is_missing(c) or is_number(c) for c in self._distinct[1]
-        )
+        return self._plain_numbers is not None or all(is_missing(c) or is_number(c) for c in self._distinct[1])
 
     @cached_property
     def _levels(self) -> np.ndarray:

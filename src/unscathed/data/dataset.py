@@ -68,9 +68,7 @@ class Dataset:
         if self.test_rows is not None:
             return np.setdiff1d(np.arange(len(self)), self.test_rows), self.test_rows
         if len(self) < 3:
-            raise InputError(
-                f"{self.name} has {len(self)} rows, too few to split into training and test rows."
-            )
+            raise InputError(f"{self.name} has {len(self)} rows, too few to split into training and test rows.")
         # scikit-learn's own shuffle, without the second that importing it takes.
         order = np.random.RandomState(seed).permutation(len(self))
         cut = ceil(TEST_SHARE * len(self))

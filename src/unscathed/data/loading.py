@@ -52,11 +52,7 @@ def load_data(
         raise InputError(f"{unknown('data', source, BUILT_IN)} Or give the path of a file.")
     files.existing(path, limits.TEXT_BYTES if is_table else limits.ARRAY_BYTES)
     with reading(path, "table" if is_table else ".npz file"):
-        return (
-            read_table(path, target, ignore, keep, expected, labelled)
-            if is_table
-            else _arrays(path, labelled)
-        )
+        return read_table(path, target, ignore, keep, expected, labelled) if is_table else _arrays(path, labelled)
 
 
 def _arrays(path: Path, labelled: bool) -> Dataset:
@@ -66,9 +62,7 @@ def _arrays(path: Path, labelled: bool) -> Dataset:
             raise InputError(f"it must hold arrays X and y, but holds {', '.join(arrays) or 'none'}.")
         data = replace(as_dataset(arrays["X"], arrays["y"] if labelled else None), name=path.stem)
     if isinstance(data.X, np.ndarray) and data.X.dtype.kind == "f" and np.isinf(data.X).any():
-        raise InputError(
-            f"X is infinite in row {np.argwhere(np.isinf(data.X))[0, 0] + 1}. Mark a gap with NaN."
-        )
+        raise InputError(f"X is infinite in row {np.argwhere(np.isinf(data.X))[0, 0] + 1}. Mark a gap with NaN.")
     if labelled and data.y.ndim != 1:
         raise InputError(f"y must hold one label a row, but its shape is {data.y.shape}.")
     return data

@@ -56,9 +56,7 @@ def _part(root: Path, name: str) -> Path:
             raise InputError(f"{root} holds both {found[0]} and {found[1]}. Name the folder of one corpus.")
         if found:
             return found[0]
-    raise InputError(
-        f"{root} has no {name} folder. A corpus has train/ and test/, with audio and .phn files."
-    )
+    raise InputError(f"{root} has no {name} folder. A corpus has train/ and test/, with audio and .phn files.")
 
 
 def _utterances(folder: Path) -> list[tuple[Path, Path]]:
@@ -71,9 +69,7 @@ def _utterances(folder: Path) -> list[tuple[Path, Path]]:
             (labels if suffix == ".phn" else recordings).setdefault(str(path.parent / stem).lower(), path)
     for key in sorted(recordings.keys() ^ labels.keys()):
         if key in recordings:
-            raise InputError(
-                f"{recordings[key]} has no .phn file beside it. Add one, or remove the recording."
-            )
+            raise InputError(f"{recordings[key]} has no .phn file beside it. Add one, or remove the recording.")
         raise InputError(f"{labels[key]} has no recording beside it. Add one, or remove the label file.")
     if not recordings:
         raise InputError(f"{folder} holds no .wav, .flac or .sph recordings.")
@@ -112,9 +108,7 @@ def read_corpus(root: Path) -> Dataset:
             samples, rate = soundfile.read(recording, dtype="float32", always_2d=True)
             first_rate = first_rate or rate
             if rate != first_rate:
-                raise InputError(
-                    f"it is sampled at {rate} Hz, but {train[0][0]} at {first_rate} Hz. Resample it."
-                )
+                raise InputError(f"it is sampled at {rate} Hz, but {train[0][0]} at {first_rate} Hz. Resample it.")
             features.append(cepstra(samples.mean(axis=1) * 32768, rate))
         labels.append(_frame_labels(label_file, len(features[-1]), len(samples), rate))
         advance("Reading speech", done, len(train) + len(test))

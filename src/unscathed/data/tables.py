@@ -40,8 +40,7 @@ def _columns(cells: Cells, names: list[str], keep: Sequence[int] | None = None) 
     lines = cells.lines if keep is None else [cells.lines[place] for place in keep]
     marks = decimal_marks([cell for row in rows[: 1 + 5000 // len(names)] for cell in row])
     return {
-        name: Column(name, column, lines, marks)
-        for name, column in zip(names, zip(*rows, strict=True), strict=True)
+        name: Column(name, column, lines, marks) for name, column in zip(names, zip(*rows, strict=True), strict=True)
     }
 
 
@@ -108,9 +107,7 @@ def read_table(
     labels = None
     if labelled and target is not None:
         place = names.index(target)
-        rows = [
-            n for n, row in enumerate(cells.rows) if not is_missing(row[place]) and _has_features(row, place)
-        ]
+        rows = [n for n, row in enumerate(cells.rows) if not is_missing(row[place]) and _has_features(row, place)]
         if not rows:
             raise InputError(f'no row has both features and a label in "{target}".')
         if len(rows) < len(cells.rows):
@@ -125,9 +122,7 @@ def read_table(
     X = pd.DataFrame(features)
     if gaps := int(X.isna().sum().sum()):
         notes.append(f"{gaps:,} missing values, filled from training rows")
-    return Dataset(
-        X, labels, path.stem, target=target if labelled else None, header=tuple(names), notes=tuple(notes)
-    )
+    return Dataset(X, labels, path.stem, target=target if labelled else None, header=tuple(names), notes=tuple(notes))
 
 
 def _has_features(row: list[str], label: int) -> bool:
@@ -137,9 +132,7 @@ def _has_features(row: list[str], label: int) -> bool:
 def _expected_features(columns: dict[str, Column], expected: Expected) -> dict[str, np.ndarray]:
     by_name = {plain(name): column for name, column in columns.items()}
     if absent := [name for name in expected.features if plain(name) not in by_name]:
-        raise InputError(
-            f"the model needs the columns {listing(absent)}, but the table has {listing(columns)}."
-        )
+        raise InputError(f"the model needs the columns {listing(absent)}, but the table has {listing(columns)}.")
     found = {name: by_name[plain(name)] for name in expected.features}
     return {name: column.texts if name in expected.text else column.numbers for name, column in found.items()}
 

@@ -59,9 +59,7 @@ def _mask_loop(
 
 
 @njit(cache=True, nogil=True)
-def _noise_loop(
-    values: np.ndarray, mask: np.ndarray, deviation: float, rules: tuple, normal: np.ndarray
-) -> int:
+def _noise_loop(values: np.ndarray, mask: np.ndarray, deviation: float, rules: tuple, normal: np.ndarray) -> int:
     """The look-ups get a loop of their own, so that the loops before and after it vectorise."""
     draws, noise, altered = np.empty(256, np.uint64), np.empty(1024, np.float32), 0
     quarters = draws.view(np.uint16)
@@ -73,9 +71,7 @@ def _noise_loop(
             noise[place] = normal[quarters[place]]
         for place in range(len(hit)):
             old = part[place]
-            new = values.dtype.type(
-                _edited(_ADD, np.float64(old), deviation * noise[place], 0, rules, normal)
-            )
+            new = values.dtype.type(_edited(_ADD, np.float64(old), deviation * noise[place], 0, rules, normal))
             part[place] = new if hit[place] else old
             altered += hit[place] & (new != old)
     return altered

@@ -94,9 +94,7 @@ class Protection:
             else:
                 checks = _check_bits(group.storage.encode(values), bits).astype(np.int32)
                 storage = Integer(0, 2 ** extra_bits("ecc", bits) - 1)
-                spares = [
-                    Group(f"{group.name}#check", "check", checks, storage, group.role, timed=group.timed)
-                ]
+                spares = [Group(f"{group.name}#check", "check", checks, storage, group.role, timed=group.timed)]
             group.memo[self] = spares
         return group.memo[self]
 
@@ -124,9 +122,7 @@ class Protection:
         self, stores: list[Group], edits: list[list[Edit]], index: np.ndarray, window: tuple[int, int] | None
     ) -> list[Edit]:
         group = stores[0]
-        words = [
-            store.storage.encode(damaged(store, mine)) for store, mine in zip(stores, edits, strict=True)
-        ]
+        words = [store.storage.encode(damaged(store, mine)) for store, mine in zip(stores, edits, strict=True)]
         gone = [_removed(store, mine) for store, mine in zip(stores, edits, strict=True)]
         if self.scheme == "triple":
             first, second, third = words[0][index], words[1], words[2]

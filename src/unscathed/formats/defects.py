@@ -43,8 +43,7 @@ def load_defects(path: str | Path) -> Damage:
             raise InputError("it needs a header with the columns group, index and operation.")
         names = list(map(plain, rows[start][1]))
         defects = [
-            _defect(line, dict(zip(names, map(str.strip, row), strict=False)))
-            for line, row in rows[start + 1 :]
+            _defect(line, dict(zip(names, map(str.strip, row), strict=False))) for line, row in rows[start + 1 :]
         ]
         edits = []
         for (group, operation, window, key), run in groupby(defects, key=lambda defect: defect[0]):

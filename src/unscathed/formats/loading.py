@@ -44,9 +44,7 @@ def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> 
         raise InputError(
             f"{source} is not a model. Name a PyTorch module as file.py:function, where the function returns it."
         )
-    path = files.existing(
-        source, limits.ARRAY_BYTES if suffix in (".safetensors", ".nir") else limits.TEXT_BYTES
-    )
+    path = files.existing(source, limits.ARRAY_BYTES if suffix in (".safetensors", ".nir") else limits.TEXT_BYTES)
     if suffix == ".nir":
         from unscathed.formats.nir import read_nir
 
@@ -80,9 +78,7 @@ def _dressed(model: Model, network: EventNetwork, data: Dataset | None, options:
     """An event network with what a TENNLab file does not hold."""
     if "steps" in options or "encoding" in options:
         processor = replace(network.processor, encoding=options.get("encoding", network.processor.encoding))
-        model = replace(
-            model, network=replace(network, steps=options.get("steps", network.steps), processor=processor)
-        )
+        model = replace(model, network=replace(network, steps=options.get("steps", network.steps), processor=processor))
     if "classes" in options:
         model = replace(model, classes=tuple(options["classes"]))
     elif model.classes is None and data is not None and data.y is not None:
@@ -93,15 +89,11 @@ def _dressed(model: Model, network: EventNetwork, data: Dataset | None, options:
     if model.encoder or not (settings or (data is not None and len(data.X.shape) == 2)):
         return model
     if not options.get("steps", network.steps):
-        raise InputError(
-            "a TENNLab file does not say how long to run. Give it steps, such as --set steps=50."
-        )
+        raise InputError("a TENNLab file does not say how long to run. Give it steps, such as --set steps=50.")
     if "low" in settings or "high" in settings:
         low, high = settings.pop("low", 0), settings.pop("high", 1)
         check_number("ranges", ranges := settings.get("ranges", 1), 1, 64, whole=True)
-        rows = np.empty(
-            (2, max(1, len(network.inputs) // (ranges * (2 if settings.get("complement") else 1))))
-        )
+        rows = np.empty((2, max(1, len(network.inputs) // (ranges * (2 if settings.get("complement") else 1)))))
         with reading("low and high", "range, one number or one for each feature"):
             rows[0], rows[1] = low, high
     elif data is not None and data.y is not None:
@@ -117,9 +109,7 @@ def _dressed(model: Model, network: EventNetwork, data: Dataset | None, options:
     try:
         return replace(model, encoder=SpikeEncoder.fit(rows, **settings))
     except InputError as error:
-        raise InputError(
-            f"{error} The options ranges and complement set how many inputs a feature has."
-        ) from error
+        raise InputError(f"{error} The options ranges and complement set how many inputs a feature has.") from error
 
 
 def export(model: Model, path: str | Path, *, to: str) -> None:

@@ -40,9 +40,7 @@ def to_bytes(model: Model) -> bytes:
 def save(model: Model, path: str | Path) -> None:
     """Write a model file. For a user's own module it holds tensors only, which `weights=` loads."""
     if not isinstance(model, Model):
-        raise InputError(
-            f"only a model can be saved, not a {type(model).__name__}. A trainer's is its model_."
-        )
+        raise InputError(f"only a model can be saved, not a {type(model).__name__}. A trainer's is its model_.")
     files.write(path, to_bytes(model))
 
 

@@ -133,9 +133,7 @@ def _load_tensors(module: nn.Module, path: Path) -> dict[str, np.ndarray]:
     state = module.state_dict()
     plain = {name: tensor for name, tensor in state.items() if _is_plain(tensor)}
     # A file may hold tied tensors once.
-    loaded = {
-        plain[name].data_ptr() for name in tensors if name in plain and plain[name].layout == torch.strided
-    }
+    loaded = {plain[name].data_ptr() for name in tensors if name in plain and plain[name].layout == torch.strided}
     missing = [
         name
         for name, tensor in plain.items()
@@ -145,9 +143,7 @@ def _load_tensors(module: nn.Module, path: Path) -> dict[str, np.ndarray]:
         raise InputError(f"it lacks the module's tensors {listing(missing, 5)}. Is it for another module?")
     for name, tensor in tensors.items():
         like = plain.get(name)
-        state[name] = (
-            tensor if like is None or like.layout == torch.strided else tensor.to_sparse(layout=like.layout)
-        )
+        state[name] = tensor if like is None or like.layout == torch.strided else tensor.to_sparse(layout=like.layout)
     try:
         module.load_state_dict(state)
     except RuntimeError as error:

@@ -79,9 +79,7 @@ def read_nir(
     if rules.framework == "snntorch" and reset == "subtract":
         reset = "subtract-snntorch"
     if framework == "snntorch" and reset is None:
-        log.info(
-            "Neurons reset to zero. For snn.Leaky's default, a subtraction, set reset=subtract-next-step."
-        )
+        log.info("Neurons reset to zero. For snn.Leaky's default, a subtraction, set reset=subtract-next-step.")
     given: dict[str, Any] = {
         "step": step,
         "firing": firing,
@@ -143,16 +141,12 @@ def _flattened(graph: Mapping[str, Any], prefix: str = "") -> tuple[list[NirNode
         name, kind = prefix + key, entry.get("type")
         if kind != "NIRGraph":
             values = {**_DEFAULTS, **entry}
-            arrays, options = (
-                {k: values[k] for k in keys.get(kind, ()) if k in values} for keys in (ARRAYS, OPTIONS)
-            )
+            arrays, options = ({k: values[k] for k in keys.get(kind, ()) if k in values} for keys in (ARRAYS, OPTIONS))
             nodes.append(NirNode(name, kind, arrays, options))
             continue
         inner, inner_edges = _flattened(entry, f"{name}.")
         ports = {end: [node.name for node in inner if node.kind == end] for end in ("Input", "Output")}
-        edges = [
-            (_port(a, name, ports["Output"]), _port(b, name, ports["Input"])) for a, b in edges
-        ] + inner_edges
+        edges = [(_port(a, name, ports["Output"]), _port(b, name, ports["Input"])) for a, b in edges] + inner_edges
         for port in (*ports["Input"], *ports["Output"]):
             through = [(a, b) for a, end in edges if end == port for start, b in edges if start == port]
             edges = [edge for edge in edges if port not in edge] + through
@@ -163,9 +157,7 @@ def _flattened(graph: Mapping[str, Any], prefix: str = "") -> tuple[list[NirNode
 
 def _port(end: str, graph: str, ports: list[str]) -> str:
     if end == graph and len(ports) != 1:
-        raise InputError(
-            f'an edge ends at the graph "{graph}", but does not say at which of its {len(ports)} ports.'
-        )
+        raise InputError(f'an edge ends at the graph "{graph}", but does not say at which of its {len(ports)} ports.')
     return ports[0] if end == graph else end
 
 

@@ -25,9 +25,7 @@ _EXACT = 2**23
 
 
 def _refusal(reason: str) -> InputError:
-    return InputError(
-        f"NIR cannot express this model exactly: {reason}. A model file (.safetensors) keeps it."
-    )
+    return InputError(f"NIR cannot express this model exactly: {reason}. A model file (.safetensors) keeps it.")
 
 
 def as_nir(model: Model) -> NirNetwork:
@@ -51,17 +49,13 @@ def as_nir(model: Model) -> NirNetwork:
     )
 
 
-def _layers(
-    weights: Sequence[np.ndarray], biases: Sequence[np.ndarray], thresholds: Sequence[float]
-) -> NirNetwork:
+def _layers(weights: Sequence[np.ndarray], biases: Sequence[np.ndarray], thresholds: Sequence[float]) -> NirNetwork:
     """Affine layers, of which the first ones are each followed by one of the `thresholds`."""
     nodes = [NirNode("input", "Input", options={"shape": weights[0].shape[1]})]
     for number, (weight, bias) in enumerate(zip(weights, biases, strict=True), 1):
         nodes.append(NirNode(f"fc{number}", "Affine", {"weight": weight, "bias": bias}))
         if number <= len(thresholds):
-            nodes.append(
-                NirNode(f"step{number}", "Threshold", {"threshold": np.array(thresholds[number - 1])})
-            )
+            nodes.append(NirNode(f"step{number}", "Threshold", {"threshold": np.array(thresholds[number - 1])}))
     nodes.append(NirNode("output", "Output"))
     return NirNetwork(tuple(nodes), tuple(pairwise(node.name for node in nodes)), NirRules(framework=OURS))
 
@@ -73,19 +67,14 @@ def _from_dense(network: DenseNetwork) -> NirNetwork:
         raise _refusal("it has no node that clips a layer's range")
     # NIR fires above its threshold, and a step at it.
     below = float(np.nextafter(np.float32(0.5), np.float32(0)))
-    return _layers(
-        network.weights, network.biases, [below] * (len(network.weights) - 1 + network.binary_output)
-    )
+    return _layers(network.weights, network.biases, [below] * (len(network.weights) - 1 + network.binary_output))
 
 
 def _from_fixed(network: FixedNetwork) -> NirNetwork:
     if network.top > 1:
         raise _refusal(f"its hidden neurons have {network.top + 1} levels, and a Threshold node has two")
     pairs = zip(network.weights, network.biases, strict=True)
-    if (
-        max(128 * np.abs(w, dtype=float).sum(axis=1).max() + np.abs(b, dtype=float).max() for w, b in pairs)
-        >= _EXACT
-    ):
+    if max(128 * np.abs(w, dtype=float).sum(axis=1).max() + np.abs(b, dtype=float).max() for w, b in pairs) >= _EXACT:
         raise _refusal("its sums can pass what single precision holds")
     return _layers(network.weights, network.biases, [table[0] - 0.5 for table in network.thresholds])
 
@@ -97,9 +86,7 @@ class _Events:
         processor, count = network.processor, len(network.thresholds)
         self.weights = np.asarray(processor.delivered(network.weights), np.float64)
         self.levels = processor.firing_levels(network.thresholds)
-        self.leaky = {"none": False, "all": True}.get(processor.leak_mode, network.leaky) | np.zeros(
-            count, bool
-        )
+        self.leaky = {"none": False, "all": True}.get(processor.leak_mode, network.leaky) | np.zeros(count, bool)
         self.charge = float(processor.input_rules.amounts(np.ones(1))[0])
         self.steps = network.steps and network.steps + processor.run_time_inclusive
         if not processor.discrete or np.any(self.weights % 1) or self.charge % 1:
@@ -135,9 +122,7 @@ class _Events:
 def _depths(network: EventNetwork) -> np.ndarray:
     """Each neuron's layer: the longest way to it, on which the neurons of a cycle count as one."""
     count = len(network.thresholds)
-    links = coo_array(
-        (np.ones(len(network.sources)), (network.sources, network.targets)), shape=(count, count)
-    )
+    links = coo_array((np.ones(len(network.sources)), (network.sources, network.targets)), shape=(count, count))
     parts, part = connected_components(links, connection="strong")
     before: dict[int, set[int]] = {each: set() for each in range(parts)}
     for source, target in zip(part[network.sources], part[network.targets], strict=True):
@@ -169,10 +154,7 @@ def _from_events(network: EventNetwork) -> NirNetwork:
         name = f"layer{number}"
         nodes.append(events.population(name, neurons))
         # Even a layer that nothing feeds has to hang from the input.
-        if (
-            np.isin(network.inputs, neurons).any()
-            or not np.isin(targets[layer[sources] < number], neurons).any()
-        ):
+        if np.isin(network.inputs, neurons).any() or not np.isin(targets[layer[sources] < number], neurons).any():
             link("input", [matrix(f"{name}_inputs", neurons, network.inputs, events.charge)], name)
         if np.array_equal(neurons, network.outputs):
             link(name, [], "output")

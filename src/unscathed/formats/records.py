@@ -79,9 +79,7 @@ def surroundings(model: Any, arrays: dict[str, np.ndarray] | None = None) -> dic
     return {name: to_record(getattr(model, name), arrays, f"model.{name}") for name in names}
 
 
-def from_surroundings(
-    record: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None
-) -> dict[str, Any]:
+def from_surroundings(record: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:
     return {name: from_record(each, arrays or {}) for name, each in record.items()}
 
 

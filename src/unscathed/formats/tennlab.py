@@ -29,22 +29,16 @@ def _number(text: str) -> float:
 def _processor(associated: dict[str, Any], encoding: str) -> Processor:
     name = (associated.get("other") or {}).get("proc_name", "risp")
     if name != "risp":
-        raise InputError(
-            f'it is for the processor "{name}", whose dynamics differ. Only "risp" is supported.'
-        )
+        raise InputError(f'it is for the processor "{name}", whose dynamics differ. Only "risp" is supported.')
     given = dict(associated["proc_params"])
     for key in _NOISE:
         if np.any(given.pop(key, 0)):
-            raise InputError(
-                f'it sets "{key}": random noise per event cannot be reproduced. Remove that setting.'
-            )
+            raise InputError(f'it sets "{key}": random noise per event cannot be reproduced. Remove that setting.')
     given.pop("noisy_seed", None)
     if "tracked_timesteps" in given:
         raise InputError('it is for the processor "vrisp", whose dynamics differ. Only "risp" is supported.')
     for key in given:
-        check_choice(
-            "RISP parameter", key, [field.name for field in fields(Processor) if field.name != "encoding"]
-        )
+        check_choice("RISP parameter", key, [field.name for field in fields(Processor) if field.name != "encoding"])
     needed = ["discrete", "max_delay", "min_threshold", "max_threshold", "min_potential"]
     if table := tuple(map(float, given.get("weights", ()))):
         given |= {"weights": table, "min_weight": min(table), "max_weight": max(table)}
@@ -101,9 +95,7 @@ def read_tennlab(path: Path) -> Model:
         processor=processor,
         steps=ours.get("steps"),
         ids=None if list(number) == list(range(len(nodes))) else np.array(list(number), np.int64),
-        names=tuple(str(node.get("name", "")) for node in nodes)
-        if any("name" in node for node in nodes)
-        else None,
+        names=tuple(str(node.get("name", "")) for node in nodes) if any("name" in node for node in nodes) else None,
     )
     return Model(network, **from_surroundings(ours.get("model", {"method": path.stem})))
 

@@ -56,9 +56,9 @@ def _stuck(group: Group, edits: Sequence[Edit]) -> tuple[np.ndarray, np.ndarray]
     for edit in edits:
         spoiled[edit.index] = True
     reach = 4 * max(map(abs, group.span))
-    return spoiled.reshape(group.shape), np.nan_to_num(damaged(group, edits).astype(float)).clip(
-        -reach, reach
-    ).reshape(group.shape)
+    return spoiled.reshape(group.shape), np.nan_to_num(damaged(group, edits).astype(float)).clip(-reach, reach).reshape(
+        group.shape
+    )
 
 
 def _best_order(
@@ -69,18 +69,12 @@ def _best_order(
     width: int,
 ) -> np.ndarray:
     """The neuron to put in each place, so that the squared errors that reach the next layer are least."""
-    weights = {
-        name: _by_neuron(now[name], axes[name], width).astype(float) for name in axes if now[name].ndim > 1
-    }
-    power = [
-        sum((each**2).sum(axis=1) for name, each in weights.items() if axes[name] == side) for side in (0, 1)
-    ]
+    weights = {name: _by_neuron(now[name], axes[name], width).astype(float) for name in axes if now[name].ndim > 1}
+    power = [sum((each**2).sum(axis=1) for name, each in weights.items() if axes[name] == side) for side in (0, 1)]
     cost = np.zeros((width, width))
     for name, each in weights.items():
         if name in edits:
-            spoiled, stuck = (
-                _by_neuron(part, axes[name], width) for part in _stuck(sites[name], edits[name])
-            )
+            spoiled, stuck = (_by_neuron(part, axes[name], width) for part in _stuck(sites[name], edits[name]))
             stuck = stuck * spoiled
             errors = each**2 @ spoiled.T - 2 * each @ stuck.T + (stuck**2).sum(axis=1)
             # An error on the way in is passed on by the outgoing weights, and the other way round.

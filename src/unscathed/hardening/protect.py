@@ -68,9 +68,7 @@ def protect(
             f'protection is for stored weights, which "{kind.name}" does not strike. Train with --aware instead.'
         )
     if scheme == "ecc" and not isinstance(kind, BitFault):
-        raise InputError(
-            f'error correction mends single bits, so it does not help against "{kind.name}". Use triple.'
-        )
+        raise InputError(f'error correction mends single bits, so it does not help against "{kind.name}". Use triple.')
     model, training, _ = rows_to_choose_on(model, as_dataset(X, y), split_seed)
     model = replace(model, protection=None)
     groups = kind.groups(model.network.sites.select(only))
@@ -88,9 +86,7 @@ def _has_unbounded_signals(model: Model) -> bool:
     return floats and getattr(model.network, "activation", None) != "step"
 
 
-def criticality(
-    model: Model, data: Dataset, fault: Fault, groups: list[Group], device: str
-) -> dict[str, np.ndarray]:
+def criticality(model: Model, data: Dataset, fault: Fault, groups: list[Group], device: str) -> dict[str, np.ndarray]:
     """For each synapse of the groups, a score that grows with the harm that a fault there does.
 
     A sound network shrugs off most single faults, so damaged copies of it are scanned too: what one more
@@ -117,18 +113,12 @@ def criticality(
                 lost[name][block] -= effects.gained.mean(axis=1)
         advance("Scanning", number + 1, len(copies) + 1)
     # Right answers lost are what matters. Where few are seen, any change of answer is the next best sign.
-    return {
-        name: lost[name] + 0.1 * (changed[name] + _borrowed(sites[name], changed[name])) for name in singles
-    }
+    return {name: lost[name] + 0.1 * (changed[name] + _borrowed(sites[name], changed[name])) for name in singles}
 
 
 def _tamed(group: Group, edits: list[Edit]) -> np.ndarray:
     """A group's damaged values, kept within its own range so that they still make a valid network."""
-    return (
-        np.nan_to_num(damaged(group, edits))
-        .clip(*np.array(group.span, group.flat.dtype))
-        .reshape(group.shape)
-    )
+    return np.nan_to_num(damaged(group, edits)).clip(*np.array(group.span, group.flat.dtype)).reshape(group.shape)
 
 
 def _scannable(fault: Fault, group: Group) -> Fault:
@@ -155,9 +145,7 @@ def _borrowed(group: Group, harm: np.ndarray) -> np.ndarray:
     return expected
 
 
-def most_worth(
-    groups: list[Group], worth: dict[str, np.ndarray], scheme: str, bits: float
-) -> dict[str, np.ndarray]:
+def most_worth(groups: list[Group], worth: dict[str, np.ndarray], scheme: str, bits: float) -> dict[str, np.ndarray]:
     """The sites with the most worth for each extra bit, as many as `bits` pay for."""
     prices = np.concatenate([np.full(group.size, extra_bits(scheme, group.storage.bits)) for group in groups])
     order = np.argsort(-np.concatenate([worth[group.name] for group in groups]) / prices, kind="stable")

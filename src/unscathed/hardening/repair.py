@@ -47,9 +47,7 @@ def repair(
     judged = at_most(training, _JUDGING_ROWS)
 
     def better(old: Model, new: Model) -> Model:
-        return max(
-            (new, old), key=lambda each: Bench(each, judged, device=device).score([defects]).correct[0]
-        )
+        return max((new, old), key=lambda each: Bench(each, judged, device=device).score([defects]).correct[0])
 
     with threads.limited(jobs, model.network.work * _BATCH):
         bench = Bench(model, judged, device=device)
@@ -69,9 +67,7 @@ def repair(
     return replace(best, method=model.method.removesuffix("+repaired") + "+repaired")
 
 
-def _retrained(
-    model: Model, data: Dataset, classes: int, defects: Damage, journal: Journal, device: str
-) -> Model:
+def _retrained(model: Model, data: Dataset, classes: int, defects: Damage, journal: Journal, device: str) -> Model:
     # Training is on the classes as they are before any fold.
     y = replace(model, fold={}).truth(data.y, classes)
     known = np.flatnonzero(y < classes)
@@ -81,9 +77,7 @@ def _retrained(
         case "EventNetwork":
             from unscathed.training import event_repair
 
-            network, decoder = event_repair.retrain_with_defects(
-                network, model.decoder, inputs, y, defects, journal
-            )
+            network, decoder = event_repair.retrain_with_defects(network, model.decoder, inputs, y, defects, journal)
             return replace(model, network=network, decoder=decoder)
         case "FixedNetwork":
             from unscathed.training.fixed_point import retraining
@@ -94,21 +88,15 @@ def _retrained(
 
             network = slayer.retrain_with_defects(network, inputs, y, defects, journal, device=device)
         case "NirNetwork":
-            raise InputError(
-                "a NIR graph does not say how to train it. Repair the PyTorch module that it came from."
-            )
+            raise InputError("a NIR graph does not say how to train it. Repair the PyTorch module that it came from.")
         case _:
             from unscathed.training import own_loop
 
-            network = own_loop.retrain_with_defects(
-                network, inputs, y, model.decoder, defects, journal, device=device
-            )
+            network = own_loop.retrain_with_defects(network, inputs, y, model.decoder, defects, journal, device=device)
     return replace(model, network=network)
 
 
-def before_and_after(
-    before: Model, after: Model, data: Dataset, defects: Damage, device: str = "cpu"
-) -> pd.DataFrame:
+def before_and_after(before: Model, after: Model, data: Dataset, defects: Damage, device: str = "cpu") -> pd.DataFrame:
     """On held-out rows: the original on a sound chip and on the defective one, and the repaired model on that."""
     rows, table = rows_to_score(after, data)[0], []
     for name, model, damage in (

@@ -119,9 +119,7 @@ class Bench:
     def judge(self) -> Judge:
         owner = None
         if self.model.decoder == Votes(1):
-            owner = (
-                np.arange(self.clean_outputs.shape[-1]) if self.model.folding is None else self.model.folding
-            )
+            owner = np.arange(self.clean_outputs.shape[-1]) if self.model.folding is None else self.model.folding
         return Judge(self.model.decode, self.clean, self.truth, owner)
 
     def costs(self) -> dict[str, Any]:

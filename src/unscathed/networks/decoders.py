@@ -33,9 +33,7 @@ class Readout:
     bias: np.ndarray
 
     def __post_init__(self) -> None:
-        if not all(
-            isinstance(part, np.ndarray) and np.isfinite(part).all() for part in (self.weights, self.bias)
-        ):
+        if not all(isinstance(part, np.ndarray) and np.isfinite(part).all() for part in (self.weights, self.bias)):
             raise InputError("the readout's weights and bias must be arrays of finite numbers.")
 
     def outputs_for(self, classes: int) -> int:

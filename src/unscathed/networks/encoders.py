@@ -28,11 +28,7 @@ def check_vectors(what: str, *arrays: np.ndarray) -> None:
 
 def _category_names(values: pd.Series) -> pd.Series:
     return (
-        pd.Series(label_names(values))
-        .str.normalize("NFKC")
-        .str.strip()
-        .str.casefold()
-        .mask(values.isna().to_numpy())
+        pd.Series(label_names(values)).str.normalize("NFKC").str.strip().str.casefold().mask(values.isna().to_numpy())
     )
 
 
@@ -127,9 +123,7 @@ class Standardiser:
         scaled = ((block - self.mean) / self.scale for block in blocks(X))
         if self.step is None:
             return np.concatenate([block.astype(np.float32) for block in scaled])
-        return np.concatenate(
-            [np.rint(block / self.step).clip(-127, 127).astype(np.int8) for block in scaled]
-        )
+        return np.concatenate([np.rint(block / self.step).clip(-127, 127).astype(np.int8) for block in scaled])
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,9 +184,7 @@ class SpikeEncoder:
         return cls.from_ramps(knots[:, :-2], knots[:, 2:], complement, spikes, gap)
 
     @classmethod
-    def from_ramps(
-        cls, start: np.ndarray, stop: np.ndarray, complement: bool, spikes: int, gap: int
-    ) -> "SpikeEncoder":
+    def from_ramps(cls, start: np.ndarray, stop: np.ndarray, complement: bool, spikes: int, gap: int) -> "SpikeEncoder":
         """From ramps of shape (features, ranges). A ramp's complement is the input after it."""
         if complement:
             start, stop = np.stack([start, stop], axis=-1), np.stack([stop, start], axis=-1)

@@ -76,9 +76,7 @@ class Model:
             raise InputError("a model's classes must be numbers or text.")
         inputs, outputs = self.network.input_width, self.network.output_width
         if self.encoder and inputs not in (None, self.encoder.width):
-            raise InputError(
-                f"the encoder gives {self.encoder.width} inputs, but the network takes {inputs}."
-            )
+            raise InputError(f"the encoder gives {self.encoder.width} inputs, but the network takes {inputs}.")
         if self.classes is not None and outputs not in (None, self.decoder.outputs_for(len(self.classes))):
             raise InputError(f"the network's {outputs} outputs do not fit {len(self.classes)} classes.")
         if self.protection:

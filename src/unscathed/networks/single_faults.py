@@ -57,7 +57,5 @@ def one_by_one(
     start = 0
     for chunk in evaluate(damages):
         at = slice(start, start := start + len(chunk.values))
-        effects.changed[sites[at], kinds[at]], effects.gained[sites[at], kinds[at]] = judge.count(
-            chunk.values
-        )
+        effects.changed[sites[at], kinds[at]], effects.gained[sites[at], kinds[at]] = judge.count(chunk.values)
     return effects

@@ -25,9 +25,7 @@ _MOST_ARROWS = 600
 def by_layer(table: pd.DataFrame) -> Figure:
     figure, (axes,) = panels(height=0.9 + 0.3 * len(table))
     reach = (table["critical"] - table["low"], table["high"] - table["critical"])
-    axes.barh(
-        range(len(table)), table["critical"], 0.6, xerr=reach if np.nansum(reach) else None, color=COLOURS[0]
-    )
+    axes.barh(range(len(table)), table["critical"], 0.6, xerr=reach if np.nansum(reach) else None, color=COLOURS[0])
     axes.set_yticks(range(len(table)), [text(name) for name in table["group"]])
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)

@@ -14,9 +14,7 @@ from unscathed.plots.style import GREY, legend, look, panels, styled, text
 
 def curve_names(table: pd.DataFrame) -> pd.Series:
     """What tells each row's curve from the others: those of its data, method, fault and selection that vary."""
-    varying = [
-        name for name in ("data", "method", "fault", "only") if name in table and table[name].nunique() > 1
-    ]
+    varying = [name for name in ("data", "method", "fault", "only") if name in table and table[name].nunique() > 1]
     return table[varying or ["method"]].astype(str).agg(", ".join, axis=1)
 
 
@@ -45,9 +43,7 @@ def against_rate(
         handles += axes.plot(rows["rate"], rows[column], **look(number))
         names.append(name)
         if "low" in rows:
-            axes.fill_between(
-                rows["rate"], rows["low"], rows["high"], color=look(number)["color"], alpha=0.15, lw=0
-            )
+            axes.fill_between(rows["rate"], rows["low"], rows["high"], color=look(number)["color"], alpha=0.15, lw=0)
     if np.isfinite(baseline):
         handles.append(axes.axhline(baseline, color=GREY, linestyle=":", linewidth=1.2))
         names.append("majority class")
@@ -102,9 +98,7 @@ def size_against_area(networks: pd.DataFrame, label: str, size: str = "synapses"
     figure, (axes,) = panels()
     handles, names = [], []
     for number, (name, rows) in enumerate(networks.groupby(curve_names(networks), sort=False)):
-        handles += axes.plot(
-            rows[size], rows["area"], alpha=0.8, **look(number, linestyle="none", markersize=5)
-        )
+        handles += axes.plot(rows[size], rows["area"], alpha=0.8, **look(number, linestyle="none", markersize=5))
         names.append(name)
     front = networks.iloc[pareto_front(networks[size].to_numpy(), networks["area"].to_numpy())]
     reach = np.append(front[size], networks[size].max()), np.append(front["area"], front["area"].max())

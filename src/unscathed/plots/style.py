@@ -74,9 +74,7 @@ def text(name: object) -> str:
 def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[object]) -> None:
     # matplotlib hides a label that starts with an underscore, unless something comes before it.
     shown = [text(label) for label in labels]
-    figure.legend(
-        handles[:24], [f" {s}" if s.startswith("_") else s for s in shown[:24]], loc="outside right upper"
-    )
+    figure.legend(handles[:24], [f" {s}" if s.startswith("_") else s for s in shown[:24]], loc="outside right upper")
 
 
 @styled

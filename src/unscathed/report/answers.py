@@ -22,9 +22,7 @@ def answer(results: Results) -> pd.DataFrame:
                 number(v, ".1%" if accuracy else ".4g") for v in table["accuracy"]
             ],
             f"g_{results.area_rate:g} [95%]": list(map(interval, table["area"], table["low"], table["high"])),
-            "tolerated rate": [
-                f"> {highest:g}" if np.isinf(v) else number(v, ".2g") for v in table["tolerated_rate"]
-            ],
+            "tolerated rate": [f"> {highest:g}" if np.isinf(v) else number(v, ".2g") for v in table["tolerated_rate"]],
         },
         **{name: [number(v, ",.0f") for v in table[name]] for name in ("neurons", "synapses")},
     )
@@ -33,9 +31,7 @@ def answer(results: Results) -> pd.DataFrame:
 def costs(results: Results) -> pd.DataFrame:
     table = results.table()
     names = ("neurons", "synapses", "input_neurons", "input_spikes", "bits")
-    return _who(table).assign(
-        **{name.replace("_", " "): [number(v, ",.0f") for v in table[name]] for name in names}
-    )
+    return _who(table).assign(**{name.replace("_", " "): [number(v, ",.0f") for v in table[name]] for name in names})
 
 
 def scan_answer(scan: Scan) -> pd.DataFrame:
@@ -46,8 +42,7 @@ def scan_answer(scan: Scan) -> pd.DataFrame:
             "faults": [f"{count:,}" for count in table["faults"]],
             "scanned": [f"{count:,}" for count in table["scanned"]],
             "critical": [
-                interval(mean, low, high, ".2%")
-                for mean, low, high in table[["critical", "low", "high"]].to_numpy()
+                interval(mean, low, high, ".2%") for mean, low, high in table[["critical", "low", "high"]].to_numpy()
             ],
             "mean predictions changed": [number(share, ".3%") for share in table["mean_changed"]],
             "most accuracy lost": [number(share, ".1%") for share in table["most_lost"]],
@@ -61,9 +56,7 @@ def critical_sites(scan: Scan, count: int) -> pd.DataFrame:
     columns = {
         "group": table["group"].astype(str),
         "site": table["position"],
-        "bit": [
-            str(each[variant]) if each else "" for each, variant in zip(bits, table["variant"], strict=True)
-        ],
+        "bit": [str(each[variant]) if each else "" for each, variant in zip(bits, table["variant"], strict=True)],
         "value": [number(value, ".4g") for value in table["value"]],
         "becomes": [f"{value:.4g}" for value in table["becomes"]],
         "predictions changed": [f"{changed:,}" for changed in table["changed"]],
@@ -74,8 +67,5 @@ def critical_sites(scan: Scan, count: int) -> pd.DataFrame:
 
 def repair_answer(outcome: pd.DataFrame) -> pd.DataFrame:
     forms = {"accuracy": ".1%", "share_of_clean": ".1%"} | dict.fromkeys(("neurons", "synapses", "bits"), ",")
-    columns = {
-        name.replace("_", " "): [format(value, form) for value in outcome[name]]
-        for name, form in forms.items()
-    }
+    columns = {name.replace("_", " "): [format(value, form) for value in outcome[name]] for name, form in forms.items()}
     return outcome[["model"]].assign(**columns)

@@ -24,9 +24,7 @@ def write_page(folder: Path, title: str, sections: Iterable[Section]) -> Path:
         )
         for section in sections
     ]
-    pages = Environment(
-        loader=PackageLoader("unscathed.report", "."), autoescape=True, undefined=StrictUndefined
-    )
+    pages = Environment(loader=PackageLoader("unscathed.report", "."), autoescape=True, undefined=StrictUndefined)
     files.write(
         folder / "report.html",
         pages.get_template("page.html").render(title=title, sections=drawn, version=__version__),

@@ -49,9 +49,7 @@ def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
         )
     for name in worst if scan.graph else ():
         if name.startswith("synapses"):
-            words = (
-                "Grey synapses change no prediction. Of a large network, only the most critical are drawn."
-            )
+            words = "Grey synapses change no prediction. Of a large network, only the most critical are drawn."
             yield Section("The network", words, figures={"graph": criticality.graph(scan.graph, worst[name])})
 
 

@@ -59,9 +59,7 @@ def _spread(results: Results, label: str) -> Iterator[Section]:
         scores = curves.by_unit(rows)
         weights = curves.area_weights(scores.columns, results.area_rate)
         if weights is not None:
-            parts.append(
-                (scores[weights.index[weights > 0]] @ weights[weights > 0]).to_frame("area").assign(**key)
-            )
+            parts.append((scores[weights.index[weights > 0]] @ weights[weights > 0]).to_frame("area").assign(**key))
     if parts:
         unit = "a trained network" if _several_networks(results) else "one trial at each rate"
         figure = plots.spread(pd.concat(parts, ignore_index=True), label)
@@ -117,9 +115,7 @@ def _chips(results: Results) -> Iterator[Section]:
     words = "The share of predictions that differ from the undamaged network's, right or wrong."
     if spoiled := int(results.trials["nonfinite"].sum()):
         words += f" In all, {spoiled:,} outputs were NaN or infinite; those count as changed and as wrong."
-    changed = plots.against_rate(
-        results.summary.drop(columns=["low", "high"]), "changed", "predictions changed"
-    )
+    changed = plots.against_rate(results.summary.drop(columns=["low", "high"]), "changed", "predictions changed")
     yield Section("Changed predictions", words, figures={"changed": changed})
     if results.networks["baseline"].notna().all():
         words = f"The share of chips, one a trial, within {100 * TOLERATED_DROP:g} points of the undamaged accuracy."
@@ -128,9 +124,7 @@ def _chips(results: Results) -> Iterator[Section]:
                 " Every chip here has the same number of faults. On real chips that number varies: "
                 "add count=binomial to the fault for a true yield."
             )
-        yield Section(
-            "Yield", words, figures={"yield": plots.against_rate(results.chip_yield(), "yield", "yield")}
-        )
+        yield Section("Yield", words, figures={"yield": plots.against_rate(results.chip_yield(), "yield", "yield")})
 
 
 def _draws_exact_counts(fault: str) -> bool:
@@ -142,9 +136,7 @@ def _draws_exact_counts(fault: str) -> bool:
 def fault_domain(results: Results) -> Section:
     sites = results.trials.groupby("method", observed=True)["sites"].mean()
     table = results.networks.drop_duplicates("method")[["method", "off_chip"]].astype(str)
-    table.insert(
-        1, "sites exposed", [number(sites.get(name, float("nan")), ",.0f") for name in table["method"]]
-    )
+    table.insert(1, "sites exposed", [number(sites.get(name, float("nan")), ",.0f") for name in table["method"]])
     words = f"The fault is {results.run['settings']['fault']}. "
     if only := listing(filter(None, results.run["settings"]["only"])):
         words += f"It strikes only {only}. Biases are exposed if that selects them. "

@@ -26,9 +26,7 @@ def run_study(name: str, out: Path, execution: Execution, *, quick: bool = False
             raise InputError("--quick is for the built-in studies. Make your file's numbers smaller instead.")
         path = files.existing(name, 2**20)
     else:
-        check_choice(
-            "study", name, sorted(file.stem for file in _HERE.glob("*.toml") if "quick" not in file.stem)
-        )
+        check_choice("study", name, sorted(file.stem for file in _HERE.glob("*.toml") if "quick" not in file.stem))
         path = _HERE / f"{name.partition('-')[0] + '-quick' if quick else name}.toml"
     with reading(path, "study file"):
         text = path.read_text("utf-8-sig")
@@ -38,9 +36,7 @@ def run_study(name: str, out: Path, execution: Execution, *, quick: bool = False
         try:
             study = getattr(module, _KINDS[content["kind"]]).model_validate(content)
         except ValidationError as error:
-            problems = (
-                f"{'.'.join(map(str, each['loc']))}: {each['msg'].lower()}" for each in error.errors()
-            )
+            problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg'].lower()}" for each in error.errors())
             raise InputError("; ".join(problems) + ".") from error
     page = module.run(study, out, execution)
     if not (out / "study.toml").exists():

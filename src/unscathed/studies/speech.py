@@ -38,15 +38,11 @@ def run(study: SpeechStudy, out: Path, execution: Execution) -> Path:
         "command": "speech study",
         "data": {data.name: data.fingerprint},
         "methods": study.methods,
-        **study.model_dump(
-            include={"seed", "widths", "levels", "signal_bits", "training", "rates", "stride"}
-        ),
+        **study.model_dump(include={"seed", "widths", "levels", "signal_bits", "training", "rates", "stride"}),
     }
     record = new_run(settings, {"device": execution.device})
-    # A new folder is emptied if its first claim fails. Hours of training must not go that way.
-    with claimed(out, record):
-        workshop = Workshop(study, data, out.resolve(), execution.device)
     with claimed(out, record) as record, threads.limited(execution.jobs):
+        workshop = Workshop(study, data, out.resolve(), execution.device)
         workshop.train_all(execution)
         models = {curve_name(*each): workshop.load(Entry("retrained", *each)) for each in study.networks}
         frames = workshop.test.take(np.arange(0, len(workshop.test), study.stride))

@@ -62,12 +62,8 @@ class Findings:
         rows = [{"approach": "float", "signal bits": "–", **{f"M = {m}": real for m in study.levels}}]
         for stage in ("direct", "retrained"):
             for bits in study.signal_bits:
-                cells = {
-                    m: self.error(Entry(stage, study.widest, CONVENTIONAL, m, bits)) for m in study.levels
-                }
-                rows.append(
-                    {"approach": stage, "signal bits": bits, **{f"M = {m}": float(cells[m]) for m in cells}}
-                )
+                cells = {m: self.error(Entry(stage, study.widest, CONVENTIONAL, m, bits)) for m in study.levels}
+                rows.append({"approach": stage, "signal bits": bits, **{f"M = {m}": float(cells[m]) for m in cells}})
         return pd.DataFrame(rows)
 
     def table_2(self) -> pd.DataFrame:
@@ -91,9 +87,7 @@ class Findings:
 
     def curve(self, fault: str, width: int, method: str = CONVENTIONAL) -> pd.DataFrame:
         """Frame error in percent, with a row a trial and a column a rate."""
-        rows = self.trials[
-            (self.trials["fault"] == fault) & (self.trials["method"] == curve_name(width, method))
-        ]
+        rows = self.trials[(self.trials["fault"] == fault) & (self.trials["method"] == curve_name(width, method))]
         return 100 * (1 - rows.pivot(index="trial", columns="rate", values="score"))
 
     def claims(self) -> pd.DataFrame:
@@ -127,9 +121,7 @@ class Findings:
         for rate in (0.02, 0.05):
             gap = t_interval(at("neuron-random", rate) - at("neuron-dead", rate))
             words = f"random − dead at {rate:.0%}"
-            yield Claim(
-                "The kind of unit fault barely matters below 5%", words, gap, (-NEGLIGIBLE, NEGLIGIBLE)
-            )
+            yield Claim("The kind of unit fault barely matters below 5%", words, gap, (-NEGLIGIBLE, NEGLIGIBLE))
         for fault in self.trials["fault"].unique():
             # The paper says this of networks "with appropriate training methods".
             gap = t_interval(rise(fault, 0.1, UNIT_DROPOUT))
@@ -156,7 +148,5 @@ class Findings:
             if aware.rate in curve:
                 rise = t_interval((curve[aware.rate] - curve[0]).to_numpy())
                 errors = {"undamaged": curve[0].mean(), "damaged": curve[aware.rate].mean()}
-                rows.append(
-                    {"method": method, **errors, "rise": float(rise), "low": rise.low, "high": rise.high}
-                )
+                rows.append({"method": method, **errors, "rise": float(rise), "low": rise.low, "high": rise.high})
         return pd.DataFrame(rows)

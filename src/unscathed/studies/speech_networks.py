@@ -67,9 +67,7 @@ class Entry(NamedTuple):
 def entries(study: SpeechStudy) -> list[Entry]:
     """Every network, after those that it needs."""
     found = [Entry("retrained", *network) for network in reversed(study.networks)]
-    found += [
-        Entry("retrained", study.widest, CONVENTIONAL, *c) for c in product(study.levels, study.signal_bits)
-    ]
+    found += [Entry("retrained", study.widest, CONVENTIONAL, *c) for c in product(study.levels, study.signal_bits)]
     for entry in found:
         found += [need for need in entry.needs if need not in found]
     return sorted(dict.fromkeys(found), key=lambda entry: list(_STAGES).index(entry.stage))
@@ -135,12 +133,8 @@ def _train(workshop: Workshop, task: tuple[Entry, list[Model]]) -> tuple[Entry, 
     rows = data.split()[0]
     classes, y = np.unique(data.y[rows], return_inverse=True)
     # A cluster's worker can keep checkpoints only where it sees the result folder.
-    journal = Journal(
-        study.seed, workshop.out / "checkpoints" / str(entry) if workshop.out.is_dir() else None
-    )
-    lesson = Lesson(
-        data.X[rows], y, len(classes), Aware.parse(trainer.aware) if trainer.aware else None, journal
-    )
+    journal = Journal(study.seed, workshop.out / "checkpoints" / str(entry) if workshop.out.is_dir() else None)
+    lesson = Lesson(data.X[rows], y, len(classes), Aware.parse(trainer.aware) if trainer.aware else None, journal)
     encoder: Any = parents[0].encoder if parents else Standardiser.fit(lesson.X)
     stages = Stages(lesson, Recipe.suiting(len(y), trainer.get_params()), encoder)
     make: Any = {

@@ -59,9 +59,7 @@ def _curves(findings: Findings, faults: tuple[str, ...], networks: Mapping[str, 
 def _worded(table: pd.DataFrame, estimate: str | None = None) -> pd.DataFrame:
     """Numbers as text, with the columns "low" and "high" joined to the column `estimate`."""
     if estimate:
-        texts = [
-            interval(mean, low, high, ".2f") for mean, low, high in table[[estimate, "low", "high"]].values
-        ]
+        texts = [interval(mean, low, high, ".2f") for mean, low, high in table[[estimate, "low", "high"]].values]
         table = table.drop(columns=["low", "high"]).assign(**{estimate: texts})
     return table.map(lambda cell: f"{cell:.2f}" if isinstance(cell, float) else cell)
 

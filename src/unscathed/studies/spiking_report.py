@@ -31,9 +31,7 @@ def _as_in_paper(results: Results) -> pd.DataFrame:
     rows = results.from_zero
     rows = rows[~rows["method"].isin(_ONE_DRAW) | (rows["trial"] == 0)]
     return (
-        rows.groupby(["data", "method", "network", "rate"], observed=True, sort=False)["score"]
-        .mean()
-        .unstack("rate")
+        rows.groupby(["data", "method", "network", "rate"], observed=True, sort=False)["score"].mean().unstack("rate")
     )
 
 
@@ -51,9 +49,7 @@ def _best_table(best: pd.DataFrame, methods: list[str], label: str) -> pd.DataFr
     rows = best[best["method"].isin(methods)]
     columns = {f"rate {rate:g}": [f"{v:.1%}" for v in rows[rate]] for rate in rows if isinstance(rate, float)}
     sizes = {name: [f"{v:,}" for v in rows[name]] for name in ("neurons", "synapses")}
-    return rows[["data", "method"]].assign(
-        **columns, **{label: [number(g, ".2f") for g in rows["g"]]}, **sizes
-    )
+    return rows[["data", "method"]].assign(**columns, **{label: [number(g, ".2f") for g in rows["g"]]}, **sizes)
 
 
 def _mean_curves(results: Results) -> Figure:
@@ -66,14 +62,10 @@ def _mean_curves(results: Results) -> Figure:
 
 @styled
 def _gaussians(results: Results, methods: list[str], label: str) -> Figure:
-    areas = (
-        results.network_areas(results.area_rate).groupby("method", observed=True)["area"].agg(["mean", "std"])
-    )
+    areas = results.network_areas(results.area_rate).groupby("method", observed=True)["area"].agg(["mean", "std"])
     areas = areas.reindex(methods).dropna(subset="mean").fillna(0).clip(lower=1e-3)
     figure, (axes,) = panels(height=2.8)
-    grid = np.linspace(
-        (areas["mean"] - 4 * areas["std"]).min(), min(1, (areas["mean"] + 4 * areas["std"]).max()), 400
-    )
+    grid = np.linspace((areas["mean"] - 4 * areas["std"]).min(), min(1, (areas["mean"] + 4 * areas["std"]).max()), 400)
     handles = []
     for place, (mean, deviation) in enumerate(areas.to_numpy()):
         density = np.exp(-0.5 * ((grid - mean) / deviation) ** 2) / (deviation * np.sqrt(2 * np.pi))
@@ -134,9 +126,7 @@ def _sections(results: Results) -> Iterator[Section]:
                 "",
                 _gaussians(results.where(data=name), shown, label),
             )
-        yield Section(
-            "Table III. The best resilient networks", rule, _best_table(best, ["eons", resilient[-1]], label)
-        )
+        yield Section("Table III. The best resilient networks", rule, _best_table(best, ["eons", resilient[-1]], label))
     yield sweeps.fault_domain(results)
     yield settings_section(results.run)
 

@@ -66,6 +66,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise InputError(
-            f'this needs the "{extra}" extra. In a checkout, run: pip install ".[{extra}]"'
-        ) from error
+        raise InputError(f'this needs the "{extra}" extra. In a checkout, run: pip install ".[{extra}]"') from error

@@ -19,9 +19,7 @@ def existing(path: str | Path, limit: int = limits.ARRAY_BYTES) -> Path:
     """The path of a file that is there, and no larger than `limit` bytes."""
     path = Path(path)
     if not path.is_file():
-        raise InputError(
-            f"{path} is {'a folder, not a file' if path.is_dir() else 'not there'}. Check the path."
-        )
+        raise InputError(f"{path} is {'a folder, not a file' if path.is_dir() else 'not there'}. Check the path.")
     limits.check_limit(f"the size of {path} in bytes", path.stat().st_size, limit)
     return path
 

@@ -65,6 +65,10 @@ class Trainer(ClassifierMixin, BaseEstimator):
         if self.random_state is not None and not isinstance(self.random_state, np.random.RandomState):
             check_count("random_state", self.random_state, 0)
 
+    def step_work(self, rows: int, features: int) -> float:
+        """About how many operations one gradient step takes, which decides whether threads can help."""
+        return 128.0 * features * (getattr(self, "hidden", None) or 100)
+
     def learn(self, lesson: Lesson) -> Learned:
         raise NotImplementedError
 
@@ -93,8 +97,7 @@ class Trainer(ClassifierMixin, BaseEstimator):
             seed = check_random_state(seed).randint(2**31)
         journal = Journal(int(seed), Path(checkpoints) if checkpoints else None)
         aware = None if self.aware is None else Aware.parse(self.aware)
-        # No network exists yet, so the data's size stands in for that of a training step.
-        with threads.limited(None, 100.0 * len(rows) * self.n_features_in_):
+        with threads.limited(None, self.step_work(*rows.shape)):
             encoder, network, decoder = self.learn(Lesson(rows, codes, len(self.classes_), aware, journal))
         name = self.method + ("+aware" if aware else "")
         self.model_ = Model(network, name, tuple(self.classes_.tolist()), columns, encoder, decoder)
@@ -115,12 +118,8 @@ def _classes(y: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         raise InputError("training needs one label for each row, and none may be missing.")
     classes, codes = np.unique(y, return_inverse=True)
     if len(classes) < 2:
-        raise InputError(
-            f'training needs at least two classes, but the training rows hold one class, "{classes[0]}".'
-        )
+        raise InputError(f'training needs at least two classes, but the training rows hold one class, "{classes[0]}".')
     if y.dtype.kind == "f" and np.any(classes % 1) and len(classes) > min(20, len(y) // 4):
-        raise InputError(
-            f"the labels are continuous ({len(classes):,} values in {len(y):,} rows), not classes."
-        )
+        raise InputError(f"the labels are continuous ({len(classes):,} values in {len(y):,} rows), not classes.")
     limits.check_limit("the number of classes", len(classes), limits.CLASSES)
     return classes, codes

@@ -22,9 +22,7 @@ class Adam:
         self._steps = [torch.zeros((), device=p.device) for p in self.parameters]
         self.state = dict(parameters)
         for number, tensors in enumerate([*self._moments, self._steps]):
-            self.state |= {
-                f"{name}/{number}": tensor for name, tensor in zip(parameters, tensors, strict=True)
-            }
+            self.state |= {f"{name}/{number}": tensor for name, tensor in zip(parameters, tensors, strict=True)}
 
     def descend(self, loss: torch.Tensor, rate: float, weight_decay: float = 0.0) -> None:
         """One step down the gradient of `loss`."""

@@ -77,9 +77,7 @@ def _climb(
 
     def on_chip(candidate: np.ndarray) -> Damage:
         """A candidate is written as edits before the defects, so that many run in one batch."""
-        edits = [
-            Edit(name, np.arange(len(at)), "set", candidate[at]) for name, at in places.items() if len(at)
-        ]
+        edits = [Edit(name, np.arange(len(at)), "set", candidate[at]) for name, at in places.items() if len(at)]
         return Damage(tuple(edits)) + damage
 
     for _, rng in journal.rounds("repair", _ROUNDS, {"values": values}):

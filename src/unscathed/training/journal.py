@@ -27,9 +27,7 @@ class Journal:
     def rng(self, *identity: object) -> np.random.Generator:
         return stream(self.seed, *identity)
 
-    def rounds(
-        self, stage: str, count: int, state: Mapping[str, Any]
-    ) -> Iterator[tuple[int, np.random.Generator]]:
+    def rounds(self, stage: str, count: int, state: Mapping[str, Any]) -> Iterator[tuple[int, np.random.Generator]]:
         """Yield the number and the random stream of each epoch or generation that is still to do.
 
         `state` holds every array and tensor that a round changes, in place. It is restored first where

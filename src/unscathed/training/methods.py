@@ -38,15 +38,11 @@ def trainer_for(method: str, settings: Mapping[str, Any] | None = None, device: 
 
 def remembering(model: Model, data: Dataset, split_seed: int) -> Model:
     """The model, knowing which rows of the data it has not seen."""
-    origin = Origin(
-        data.name, data.fingerprint, data.split(split_seed)[1], split_seed, data.target, data.header
-    )
+    origin = Origin(data.name, data.fingerprint, data.split(split_seed)[1], split_seed, data.target, data.header)
     return replace(model, origin=origin, fold=data.fold or model.fold)
 
 
 def train(trainer: "Trainer", data: Dataset, split_seed: int = 0, checkpoints: Path | None = None) -> Model:
     """Train on the training rows of a split."""
     rows = data.split(split_seed)[0]
-    return remembering(
-        trainer.fit(take(data.X, rows), data.y[rows], checkpoints=checkpoints).model_, data, split_seed
-    )
+    return remembering(trainer.fit(take(data.X, rows), data.y[rows], checkpoints=checkpoints).model_, data, split_seed)

@@ -96,9 +96,7 @@ def _following(slot: Slot, edits: Sequence[Edit]) -> torch.Tensor:
     """The damaged tensor, with gradients going to the module's own."""
     master = getattr(slot.owner, slot.homes[0][1])
     if not isinstance(master, torch.Tensor):
-        raise InputError(
-            f'"{slot.group.name}" is packed as int8 and takes no gradients. Train before converting.'
-        )
+        raise InputError(f'"{slot.group.name}" is packed as int8 and takes no gradients. Train before converting.')
     used = slot.real(torch.from_numpy(damaged(slot.group, edits)).to(master.device))
     return substitute(
         master, used, slot.spread(torch.from_numpy(slope_under(slot.group.size, edits)).to(master.device))
@@ -123,9 +121,7 @@ def retrain_with_defects(
     """
     runner = network.runner(network.prepare(inputs, device=device))
     if damage.windowed:
-        raise InputError(
-            "a defect that holds for some steps only cannot be trained against. Leave the window out."
-        )
+        raise InputError("a defect that holds for some steps only cannot be trained against. Leave the window out.")
     slots = {name: slot for name, slot in runner.slots.items() if _trainable(slot)}
     if not slots:
         raise InputError("the module's weights are int8, and take no gradients. Repair it before converting.")
@@ -164,16 +160,12 @@ def retrain_with_defects(
     trained = {}
     for name, slot in slots.items():
         group, sound = slot.group, slope_under(slot.group.size, edits.get(name, ()))
-        trained[name] = np.where(sound, _stored(slot, masters[name] * units[name]), group.flat).reshape(
-            group.shape
-        )
+        trained[name] = np.where(sound, _stored(slot, masters[name] * units[name]), group.flat).reshape(group.shape)
     return network.with_values(trained)
 
 
 def _trainable(slot: Slot) -> bool:
-    return (
-        slot.group.kind == "synapse" and isinstance(slot.like, nn.Parameter) and slot.like.is_floating_point()
-    )
+    return slot.group.kind == "synapse" and isinstance(slot.like, nn.Parameter) and slot.like.is_floating_point()
 
 
 def _unit(slot: Slot) -> float:
@@ -192,9 +184,7 @@ def _on_chip(slot: Slot, master: torch.Tensor, edits: Sequence[Edit]) -> torch.T
 
 def _scores(outputs: torch.Tensor, decoder: Decoder) -> torch.Tensor:
     if isinstance(decoder, Readout):
-        return functional.linear(
-            outputs, outputs.new_tensor(decoder.weights), outputs.new_tensor(decoder.bias)
-        )
+        return functional.linear(outputs, outputs.new_tensor(decoder.weights), outputs.new_tensor(decoder.bias))
     scores = outputs.unflatten(1, (-1, decoder.per_class)).sum(dim=2)
     probabilities = scores.min() >= 0 and (scores % 1).any() and (scores.sum(dim=1) - 1).abs().max() < 1e-3
     return scores.clamp_min(1e-30).log() if probabilities else scores

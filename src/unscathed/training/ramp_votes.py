@@ -20,9 +20,7 @@ _SHORTLIST = 64
 class _Search:
     """`scores[class, sample]` holds the logarithms of the expectations, signed like counts."""
 
-    def __init__(
-        self, counts: np.ndarray, y: np.ndarray, classes: int, levels: np.ndarray, death: float
-    ) -> None:
+    def __init__(self, counts: np.ndarray, y: np.ndarray, classes: int, levels: np.ndarray, death: float) -> None:
         self.counts, self.levels, self.death = counts, levels, death
         self.own = np.arange(classes)[:, None] == y
         self.scores = np.zeros(self.own.shape)

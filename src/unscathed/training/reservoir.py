@@ -23,9 +23,7 @@ _MOST_DAMAGED_ROWS = 2**17
 _REACH = 0.03
 
 
-def _nearby_pairs(
-    rng: np.random.Generator, sources: int, targets: int, count: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _nearby_pairs(rng: np.random.Generator, sources: int, targets: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Distinct pairs between two layers that are spread round one ring, the near ones more likely."""
     count = min(count, sources * targets)
     band = min(targets, 4 * count // sources + 8)
@@ -58,9 +56,7 @@ def random_reservoir(
         parts.append((tails[sources], heads[targets], signs * rng.integers(*magnitudes, len(sources))))
     sources, targets, weights = np.concatenate(parts, axis=1)
     thresholds, delays = rng.integers(64, 128, neurons), rng.integers(1, 16, len(weights))
-    return EventNetwork(
-        thresholds, np.zeros(neurons), sources, targets, weights, delays, first, last, steps=steps
-    )
+    return EventNetwork(thresholds, np.zeros(neurons), sources, targets, weights, delays, first, last, steps=steps)
 
 
 def fit_readout(

@@ -151,6 +151,4 @@ def retrain_with_defects(
 ) -> SlayerNetwork:
     """Train on with a chip's `damage` held fixed. `inputs` are `model.encode(X)`, and `y` classes from 0."""
     damage.check(network.sites)
-    return teach(
-        network, network.prepare(inputs, device=device), np.asarray(y), Course(), journal, defects=damage
-    )
+    return teach(network, network.prepare(inputs, device=device), np.asarray(y), Course(), journal, defects=damage)

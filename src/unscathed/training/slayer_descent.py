@@ -78,9 +78,7 @@ class _Pupil:
                 continue
             self._start[group.name] = torch.tensor(start, dtype=torch.float32, device=device)
             self._unit[group.name] = unit
-        self.moves = {
-            name: torch.zeros_like(start, requires_grad=True) for name, start in self._start.items()
-        }
+        self.moves = {name: torch.zeros_like(start, requires_grad=True) for name, start in self._start.items()}
 
     def values(self) -> dict[str, torch.Tensor]:
         found = {}

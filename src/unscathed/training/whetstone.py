@@ -104,9 +104,7 @@ class Whetstone(Trainer):
         typical = X[rng.permutation(len(X))[:_NORMALISING_ROWS]] if self.batch_norm else X[:1]
         length = int(np.clip(-(-len(y) // self.batch_size), *_BATCHES)) * (2 if aware else 1)
         adam, schedule = Adam(layers.parameters), Schedule(len(widths) - 1, self.warm_up, length)
-        for epoch, rng in lesson.journal.rounds(
-            "training", schedule.most_epochs, adam.state | schedule.state
-        ):
+        for epoch, rng in lesson.journal.rounds("training", schedule.most_epochs, adam.state | schedule.state):
             if schedule.finished:
                 continue
             sites = layers.network(typical, schedule.sharpness).sites if aware else Sites(())
@@ -130,9 +128,7 @@ class Whetstone(Trainer):
 class _Layers:
     """The layers in training. Batch-norm is folded in at each step, so damage meets the chip's weights."""
 
-    def __init__(
-        self, widths: Sequence[int], batch_norm: bool, rng: np.random.Generator, device: str
-    ) -> None:
+    def __init__(self, widths: Sequence[int], batch_norm: bool, rng: np.random.Generator, device: str) -> None:
         self.names, self.batch_norm = [f"fc{number}" for number in range(1, len(widths))], batch_norm
         # Adam moves every weight about as far, which would push a wide layer's neurons off their slope for
         # good. So its weights are kept in smaller units.
@@ -164,9 +160,7 @@ class _Layers:
         return layers
 
     def network(self, X: torch.Tensor, sharpness: np.ndarray) -> DenseNetwork:
-        weights, biases = (
-            tuple(map(as_array, each)) for each in zip(*self._folded(X, sharpness), strict=True)
-        )
+        weights, biases = (tuple(map(as_array, each)) for each in zip(*self._folded(X, sharpness), strict=True))
         return DenseNetwork(weights, biases, activation="step", binary_output=True)
 
     def outputs(
@@ -180,9 +174,7 @@ class _Layers:
             return under_bounded(master, sites[name], edits) if any(edits) else master[None]
 
         signal = X[None]
-        for name, sharp, (weight, bias) in zip(
-            self.names, sharpness, self._folded(X, sharpness), strict=True
-        ):
+        for name, sharp, (weight, bias) in zip(self.names, sharpness, self._folded(X, sharpness), strict=True):
             weight, bias = under(weight, f"{name}.weight"), under(bias, f"{name}.bias")
             if any(f"{name}.threshold" in chip for chip in chips):
                 group = sites[f"{name}.threshold"]
@@ -191,7 +183,5 @@ class _Layers:
             signal = sharpened(signal @ weight.mT + bias[:, None], sharp)
             if any(name in chip for chip in chips):
                 each = zip(signal.expand(len(chips), -1, -1), chips, strict=True)
-                signal = torch.stack(
-                    [injure_outputs(s, sites[name], chip.get(name, ()), rows) for s, chip in each]
-                )
+                signal = torch.stack([injure_outputs(s, sites[name], chip.get(name, ()), rows) for s, chip in each])
         return signal

@@ -17,9 +17,7 @@ def any_network(rng, neurons=None, synapses=None, steps=None, **settings):
     synapses = synapses or int(rng.integers(1, 3 * neurons))
     discrete, top = settings.get("discrete", bool(rng.random() < 0.7)), int(rng.choice([1, 7, 127]))
     unit = 1 if discrete else 8
-    table = tuple(np.sort(rng.integers(-top * unit, top * unit + 1, 5) / unit).tolist()) * int(
-        rng.random() < 0.25
-    )
+    table = tuple(np.sort(rng.integers(-top * unit, top * unit + 1, 5) / unit).tolist()) * int(rng.random() < 0.25)
     chosen = {
         "discrete": discrete,
         "min_weight": min(table, default=-top),
@@ -70,9 +68,7 @@ def _input_charge(processor, value, raw):
 def _chip(network, edits):
     """The synapses, thresholds and neuron faults under some edits."""
     sites, by_group = network.sites, Damage(tuple(edits)).by_group()
-    weights, delays = (
-        damaged(sites[name], by_group.get(name, [])) for name in ("synapses", "synapses.delay")
-    )
+    weights, delays = (damaged(sites[name], by_group.get(name, [])) for name in ("synapses", "synapses.delay"))
     if table := network.processor.weights:
         weights = [table[min(int(weight), len(table) - 1)] for weight in weights]
     removals = [edit for edit in by_group.get("synapses", []) if edit.operation == "remove"]
@@ -111,9 +107,7 @@ def simulate(network, spikes, steps, damage=None, sample=0, raw=False):
         for neuron, value in zip(network.inputs, spikes[step] if step < len(spikes) else [], strict=False):
             if not np.isnan(value) if raw else value > 0:
                 events.append((neuron, _input_charge(processor, value, raw)))
-        events += [
-            (to, w) for source, to, w, delay in synapses if delay <= step and history[step - delay][source]
-        ]
+        events += [(to, w) for source, to, w, delay in synapses if delay <= step and history[step - delay][source]]
         for neuron, amount in events:
             charges[neuron] += amount
         for neuron in {neuron for neuron, _ in events}:

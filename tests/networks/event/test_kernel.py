@@ -17,11 +17,7 @@ from unscathed.support.errors import InputError
 seeds = st.integers(0, 2**32 - 1)
 # The first and last lanes of both words of a mask, and a second block.
 WATCHED = (0, 63, 64, 127, 129)
-FAULTS = [
-    name
-    for name, kind in CATALOGUE.items()
-    if kind.__module__.startswith("unscathed") and kind.kind != "leak"
-]
+FAULTS = [name for name, kind in CATALOGUE.items() if kind.__module__.startswith("unscathed") and kind.kind != "leak"]
 
 
 def assert_like_reference(network, spikes, steps, damage=None, raw=False, watched=WATCHED):
@@ -75,9 +71,7 @@ def test_faults_combine_and_batches_equal_single_runs(seed, faults):
     (batch,) = network.evaluate(network.prepare(spikes), damages)
     for damage, counts in zip(damages, batch.values, strict=True):
         for sample in (0, 129):
-            np.testing.assert_array_equal(
-                counts[sample], simulate(network, spikes[sample], 25, damage, sample)[0]
-            )
+            np.testing.assert_array_equal(counts[sample], simulate(network, spikes[sample], 25, damage, sample)[0])
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -90,9 +84,7 @@ def test_long_runs(seed):
 def chain(thresholds, sources, targets, weights, inputs, outputs, **processor):
     ones = np.ones(len(weights))
     leaky = np.zeros(len(thresholds))
-    return EventNetwork(
-        thresholds, leaky, sources, targets, weights, ones, inputs, outputs, Processor(**processor)
-    )
+    return EventNetwork(thresholds, leaky, sources, targets, weights, ones, inputs, outputs, Processor(**processor))
 
 
 def test_a_count_can_pass_16_bits():
@@ -105,9 +97,7 @@ def test_a_count_can_pass_16_bits():
 def test_no_sum_overflows(fan_in, top, sign):
     limits = {"min_weight": -top, "max_weight": top, "max_threshold": top, "min_potential": -top}
     every = np.arange(fan_in)
-    network = chain(
-        [top] * (fan_in + 1), every, [fan_in] * fan_in, [sign * top] * fan_in, every, [fan_in], **limits
-    )
+    network = chain([top] * (fan_in + 1), every, [fan_in] * fan_in, [sign * top] * fan_in, every, [fan_in], **limits)
     spikes = np.ones((1, 3, fan_in))
     assert network.run(spikes, steps=5).counts.item() == (3 if sign > 0 else 0)
     assert network.run(spikes, steps=5, charges=True).charges[0, -1] == (0 if sign > 0 else -top)
@@ -116,9 +106,7 @@ def test_no_sum_overflows(fan_in, top, sign):
 def test_a_dead_synapse_is_not_a_weight_of_zero():
     network = chain([1, 0], [0], [1], [0], [0], [1])
     (dead,) = as_fault("synapse-dead").draw(network.sites, 1, np.random.default_rng(0))
-    counts = [
-        network.run(np.ones((1, 1, 1)), steps=3, damage=damage).counts.item() for damage in (None, dead)
-    ]
+    counts = [network.run(np.ones((1, 1, 1)), steps=3, damage=damage).counts.item() for damage in (None, dead)]
     assert counts == [1, 0]
 
 
@@ -155,9 +143,7 @@ def test_every_form_of_input_gives_the_same_counts():
     assert expected.any()
     for dtype in (np.bool_, np.uint8, np.int64, np.float16, np.float32, np.float64):
         for order in "CF":
-            np.testing.assert_array_equal(
-                network.run(np.array(trains, dtype, order=order), 20).counts, expected
-            )
+            np.testing.assert_array_equal(network.run(np.array(trains, dtype, order=order), 20).counts, expected)
 
 
 @pytest.mark.parametrize(

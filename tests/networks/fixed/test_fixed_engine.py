@@ -46,9 +46,7 @@ def reference(network, inputs, damage):
     edits, signals = damage.by_group(), inputs.astype(np.int64)
     for number in range(1, len(network.weights) + 1):
         weights, bias = (
-            damaged(network.sites[name], edits.get(name, []))
-            .reshape(network.sites[name].shape)
-            .astype(np.int64)
+            damaged(network.sites[name], edits.get(name, [])).reshape(network.sites[name].shape).astype(np.int64)
             for name in (f"fc{number}.weight", f"fc{number}.bias")
         )
         signals = signals @ weights.T + bias

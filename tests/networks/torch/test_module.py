@@ -131,9 +131,7 @@ def test_only_the_selected_tensors_change():
     module, X = specimen("relu")
     seen = {}
     for number in (0, 2, 4):
-        module[number].register_forward_pre_hook(
-            lambda layer, _, n=number: seen.update({n: layer.weight.clone()})
-        )
+        module[number].register_forward_pre_hook(lambda layer, _, n=number: seen.update({n: layer.weight.clone()}))
     network, inputs = ready(module, X)
     outputs_under(network, inputs, draw(network, inputs, "synapse-dead", 1.0, only="2"))
     assert [torch.equal(seen[n], module[n].weight) for n in seen] == [True, False, True]
@@ -170,9 +168,7 @@ def test_tied_weights_are_one_site_even_when_transposed():
     assert [group.name for group in network.sites] == ["0.weight"]
     weight = module[0].weight.detach().numpy().copy()
     weight[0, 1] = 5
-    np.testing.assert_allclose(
-        network.respond(inputs, one("0.weight", [1], "set", 5.0)), weight.T @ weight, rtol=1e-5
-    )
+    np.testing.assert_allclose(network.respond(inputs, one("0.weight", [1], "set", 5.0)), weight.T @ weight, rtol=1e-5)
 
 
 def test_a_view_kept_as_a_plain_attribute_sees_the_damage():
@@ -214,9 +210,7 @@ def test_batch_size_changes_nothing(name):
     results = []
     for size in (1, 4, 5, 64):
         network, inputs = ready(module, X, batch_size=size)
-        results.append(
-            outputs_under(network, inputs, draw(network, inputs, ["synapse-dead", "neuron-random"], 0.3))
-        )
+        results.append(outputs_under(network, inputs, draw(network, inputs, ["synapse-dead", "neuron-random"], 0.3)))
     np.testing.assert_allclose(results[1:], [results[0]] * 3, rtol=1e-3, atol=1e-3)
 
 
@@ -290,9 +284,7 @@ def test_eager_int8_layers(dynamic):
     else:
         scales = weight.q_per_channel_scales()
         values[0] += steps * scales[0]
-        weight = torch.quantize_per_channel(
-            values, scales, weight.q_per_channel_zero_points(), 0, torch.qint8
-        )
+        weight = torch.quantize_per_channel(values, scales, weight.q_per_channel_zero_points(), 0, torch.qint8)
     layer.set_weight_bias(weight, layer.bias())
     np.testing.assert_array_equal(found, module(torch.tensor(X).float()))
     assert not np.array_equal(found, clean)
@@ -303,9 +295,7 @@ def test_eager_int8_layers(dynamic):
 def test_every_eager_int8_tensor_is_reached(name):
     if name == "image":
         X = specimen("convolutional")[1]
-        module = eager_int8(
-            nn.Sequential(nn.Conv2d(2, 2, 5), nn.ReLU(), nn.Flatten(), nn.Linear(32, 3)), X, False
-        )
+        module = eager_int8(nn.Sequential(nn.Conv2d(2, 2, 5), nn.ReLU(), nn.Flatten(), nn.Linear(32, 3)), X, False)
     else:
         module, X = specimen(name)
         module = eager_int8(module, X, True)
@@ -313,9 +303,7 @@ def test_every_eager_int8_tensor_is_reached(name):
     clean = network.respond(inputs)
     assert len(network.sites.synapses()) == (2 if name == "image" else 4)
     for group in network.sites.synapses():
-        assert not np.array_equal(
-            network.respond(inputs, one(group.name, np.arange(group.size), "remove")), clean
-        )
+        assert not np.array_equal(network.respond(inputs, one(group.name, np.arange(group.size), "remove")), clean)
     np.testing.assert_array_equal(network.respond(inputs), clean)
 
 
@@ -376,22 +364,16 @@ def test_a_model_follows_a_module_that_is_trained_further():
 def test_a_data_loader_and_a_measure_of_ones_own():
     module, X = specimen("relu")
     targets = torch.ones(11, 3)
-    loader = torch.utils.data.DataLoader(
-        torch.utils.data.TensorDataset(torch.tensor(X), targets), batch_size=4
-    )
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.tensor(X), targets), batch_size=4)
     bench = Bench(from_torch(module), as_dataset(loader), measure=lambda out, y: np.abs(out - y).mean())
     assert bench.clean_score == pytest.approx(np.abs(plain_outputs(module, X) - 1).mean())
 
 
 def test_whole_numbers_take_the_type_that_the_module_wants():
     module, tokens = specimen("recurrent")
-    np.testing.assert_array_equal(
-        from_torch(module).predict(tokens * 1.0), plain_outputs(module, tokens).argmax(1)
-    )
+    np.testing.assert_array_equal(from_torch(module).predict(tokens * 1.0), plain_outputs(module, tokens).argmax(1))
     module, pixels = mlp(), np.arange(12, dtype=np.uint8).reshape(2, 6)
-    np.testing.assert_array_equal(
-        from_torch(module).predict(pixels), plain_outputs(module, pixels * 1.0).argmax(1)
-    )
+    np.testing.assert_array_equal(from_torch(module).predict(pixels), plain_outputs(module, pixels * 1.0).argmax(1))
 
 
 @pytest.mark.parametrize(
@@ -415,9 +397,7 @@ def test_bad_input_is_named(attempt, message):
 def test_a_gpu_gives_the_outputs_of_the_cpu(name):
     module, X = specimen(name)
     network, inputs = ready(module, X)
-    damages = draw(network, inputs, "weight-random", 0.1, 5) + draw(
-        network, inputs, "neuron-dead", 0.3, only="*"
-    )
+    damages = draw(network, inputs, "weight-random", 0.1, 5) + draw(network, inputs, "neuron-dead", 0.3, only="*")
     found = outputs_under(network, network.prepare(X, device="cuda"), damages)
     np.testing.assert_allclose(found, outputs_under(network, inputs, damages), rtol=2e-2, atol=2e-2)
     assert all(each.is_cpu for each in module.parameters())

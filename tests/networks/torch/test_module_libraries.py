@@ -164,9 +164,7 @@ def test_brevitas_codes_are_the_sites(carried):
 def test_predictions_equal_pytorchfi_on_the_same_faults():
     core = pytest.importorskip("pytorchfi.core")
     torch.manual_seed(0)
-    net = nn.Sequential(
-        nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 5, 3), nn.ReLU(), nn.Flatten(), nn.Linear(80, 4)
-    )
+    net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 5, 3), nn.ReLU(), nn.Flatten(), nn.Linear(80, 4))
     X, model, rng = 5 * torch.randn(50, 1, 8, 8), from_torch(net), np.random.default_rng(0)
     injector, changed = core.fault_injection(net, 50, [1, 8, 8], [nn.Conv2d]), 0
     for layer in rng.integers(0, 2, 20):

@@ -80,9 +80,7 @@ def test_integer_storage_scans_every_value():
     variants = as_fault("weight-random").single(group, np.arange(group.size))
     found = model.network.scan(bench.inputs, group, variants, bench.judge)
     assert found.changed.shape == (56, 6) and found.changed.any()
-    np.testing.assert_array_equal(
-        found, Network.scan(model.network, bench.inputs, group, variants, bench.judge)
-    )
+    np.testing.assert_array_equal(found, Network.scan(model.network, bench.inputs, group, variants, bench.judge))
 
 
 def test_samples_that_do_not_fit_in_memory_go_in_blocks(monkeypatch):
@@ -153,9 +151,7 @@ def test_the_spectral_bound_is_above_the_norm_and_near_it():
     assert exact <= margins._spectral_norm(matrix) <= 1.1 * exact
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("relu", 2), ("convolutional", 3), ("residual", 1), ("branching", 0)]
-)
+@pytest.mark.parametrize(("name", "count"), [("relu", 2), ("convolutional", 3), ("residual", 1), ("branching", 0)])
 def test_reordering_a_chain_keeps_the_function(name, count):
     module, X = specimen(name)
     network = from_torch(module).network
@@ -168,6 +164,4 @@ def test_reordering_a_chain_keeps_the_function(name, count):
         for each in columns:
             old = network.sites[each].values
             values[each] = old.reshape(len(old), len(order), -1)[:, order].reshape(old.shape)
-        np.testing.assert_allclose(
-            network.with_values(values).respond(inputs), network.respond(inputs), atol=1e-4
-        )
+        np.testing.assert_allclose(network.with_values(values).respond(inputs), network.respond(inputs), atol=1e-4)

@@ -73,9 +73,7 @@ FAULTS = [name for name in fitting(example()[0].sites) if not name.startswith("b
 
 
 @pytest.mark.parametrize("window", ["", ",window=5:12"])
-@pytest.mark.parametrize(
-    "fault", [*FAULTS, "bit-flip,bits=18-23+31", "spike-drop & delay-shift & synapse-dead"]
-)
+@pytest.mark.parametrize("fault", [*FAULTS, "bit-flip,bits=18-23+31", "spike-drop & delay-shift & synapse-dead"])
 def test_stacked_damages_match_the_plain_run(fault, window):
     network, spikes = example()
     drawn = as_fault(fault + window).draw(network.sites.select("*"), 0.3, np.random.default_rng(1), 2)
@@ -129,9 +127,7 @@ def reference(outside_data):
 
     def network(stage):
         neuron = SpikeResponse(10, 1, 1, 2, step=0.1, response_cut=0.01, refractory_cut=1e-4, tau_rho=0.1)
-        return SlayerNetwork(
-            (read(f"w1{stage}"), read(f"w2{stage}")), (np.zeros(250), np.zeros(25)), neuron, 500
-        )
+        return SlayerNetwork((read(f"w1{stage}"), read(f"w2{stage}")), (np.zeros(250), np.zeros(25)), neuron, 500)
 
     return read, spikes, network
 
@@ -147,9 +143,7 @@ def test_the_original_programs_spikes(reference):
 def test_the_original_programs_gradients(reference):
     read, spikes, make = reference
     network, rows = make("Initial"), np.zeros((1, 1), int)
-    values = {
-        g.name: torch.tensor(g.values[None], dtype=torch.float32, requires_grad=True) for g in network.sites
-    }
+    values = {g.name: torch.tensor(g.values[None], dtype=torch.float32, requires_grad=True) for g in network.sites}
     signal = network.prepare(spikes("spikeIn", 250)).signal(rows)
     output = network.propagate(signal, rows, [{}], lambda group, edits: values[group.name])[-1]
     error = convolve(output - torch.tensor(spikes("spikeOut", 1))[None], network.neuron.kernels(500)[0])

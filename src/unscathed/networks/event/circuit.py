@@ -50,9 +50,7 @@ class Circuit:
         rules = (float(processor.min_potential), int(processor.fire_like_ravens))
         self.layout = (*ends, leaky, channels, network.outputs.copy(), *rules)
         self._fan_in = int(np.bincount(network.targets, minlength=1).max())
-        self._whole = processor.discrete and not any(
-            v % 1 for v in (processor.min_potential, *processor.weights)
-        )
+        self._whole = processor.discrete and not any(v % 1 for v in (processor.min_potential, *processor.weights))
 
     def wire(self, hurt: Damaged, whole: int, lane: type) -> tuple[np.ndarray, np.ndarray]:
         """The plan under the first damage."""
@@ -91,9 +89,7 @@ class Circuit:
                     altered[row] += apply_edit(values, edit, group)
                     thresholds[row, network.members[group.role]] = values
                 else:
-                    altered[row] += apply_edit(
-                        (delays if group.kind == "delay" else weights)[row], edit, group
-                    )
+                    altered[row] += apply_edit((delays if group.kind == "delay" else weights)[row], edit, group)
                     if edit.operation == "remove":
                         alive[row][edit.index] = False
         if "delay" in kinds:

@@ -62,9 +62,7 @@ def run_in_full(
     # One step to spare lets a state pass between a sound run and one with shifted delays.
     longest = int(max(network.delays.max(initial=1) + 1, *(hurt.delays.max(initial=1) for hurt in hurts)))
     limits.check_limit("neurons × the longest delay", neurons * longest / 2, limits.NEURON_STEPS_IN_FLIGHT)
-    limits.check_limit(
-        "the raster's size in bytes", raster * blocks * LANES * length * neurons, limits.ARRAY_BYTES
-    )
+    limits.check_limit("the raster's size in bytes", raster * blocks * LANES * length * neurons, limits.ARRAY_BYTES)
     lane = np.float64 if state else circuit.lane(packed, length, hurts)
     plans = [circuit.wire(hurt, longest, lane) for hurt in hurts]
     now = State(
@@ -83,9 +81,7 @@ def run_in_full(
 
     def run_blocks(*bounds: int) -> None:
         for span, hurt, plan in zip(stretches, hurts, plans, strict=True):
-            kernel.resume_plan(
-                *plan, packed.masks, amounts, (*span, now.time), hurt.effects[0], arrays, bounds
-            )
+            kernel.resume_plan(*plan, packed.masks, amounts, (*span, now.time), hurt.effects[0], arrays, bounds)
 
     def by_sample(lanes: np.ndarray, *shape: int) -> np.ndarray:
         samples = np.moveaxis(lanes.reshape(blocks, *shape, LANES), -1, 1)

@@ -125,12 +125,8 @@ def pack(spikes: Any, processor: Processor, inputs: int, raw: bool = False) -> P
     if isinstance(spikes, SpikeTrains):
         shape = (-(-len(spikes) // LANES), spikes.steps, inputs, 2)
         if spikes.counts.shape[1] != inputs:
-            raise InputError(
-                f"the network has {inputs} inputs, but the spikes have {spikes.counts.shape[1]}."
-            )
-        limits.check_limit(
-            "the size of the input spikes in bytes", 8 * np.prod(shape, dtype=float), limits.ARRAY_BYTES
-        )
+            raise InputError(f"the network has {inputs} inputs, but the spikes have {spikes.counts.shape[1]}.")
+        limits.check_limit("the size of the input spikes in bytes", 8 * np.prod(shape, dtype=float), limits.ARRAY_BYTES)
         masks = np.zeros(shape, np.uint64)
         _pack_counts(spikes.counts, spikes.gap, masks)
         return _uniform(processor, len(spikes), spikes.steps, masks, 1.0)

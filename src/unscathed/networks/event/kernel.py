@@ -128,9 +128,7 @@ def _advance(
             else:
                 store(ring, (now + cell) & wrap, no_lane())
             if flags & FAULTY:
-                _disturb(
-                    ring, (now + cell) & wrap, effects, table[at + np.uintp(NEURON)], clock + step, block
-                )
+                _disturb(ring, (now + cell) & wrap, effects, table[at + np.uintp(NEURON)], clock + step, block)
 
         counted = now - lag * cells
         for output in range(outputs):

@@ -17,9 +17,7 @@ from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, register_model
 
 LANES = 128
-_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
-    ","
-)
+_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 _MASK_REGISTERS, _AVX2 = "+avx512bw" in _FEATURES, "+avx2" in _FEATURES
 
 _BYTE, _SHORT = ir.IntType(8), ir.IntType(16)
@@ -94,9 +92,7 @@ def _condition(builder: Any, mask: Any) -> Any:
 def _shorts_where(builder: Any, mask: Any, amounts: Any) -> Any:
     """16-bit amounts where the mask is set and 0 elsewhere, which AVX2 gives in one instruction."""
     part = ir.VectorType(_SHORT, _PART)
-    sign = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(part, [part, part]), "llvm.x86.avx2.psign.w"
-    )
+    sign = cgutils.get_or_insert_function(builder.module, ir.FunctionType(part, [part, part]), "llvm.x86.avx2.psign.w")
     parts = [
         builder.call(sign, [_pick(builder, amounts, range(place * _PART, (place + 1) * _PART)), bits])
         for place, bits in enumerate(_own_bits(builder, mask))
@@ -162,9 +158,7 @@ def add_where(_: Any, mask: Any, lanes: Any, amount: Any) -> Any:
             return builder.select(args[0], add(args[1], amounts), args[1])
         if _AVX2 and lanes.dtype == types.int16:
             return add(args[1], _shorts_where(builder, args[0], amounts))
-        return add(
-            args[1], builder.select(_condition(builder, args[0]), amounts, ir.Constant(amounts.type, None))
-        )
+        return add(args[1], builder.select(_condition(builder, args[0]), amounts, ir.Constant(amounts.type, None)))
 
     return lanes(mask, lanes, amount), code
 

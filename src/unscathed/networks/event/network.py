@@ -67,9 +67,7 @@ class EventNetwork(Network):
         processor, grid = self.processor, (self.targets, self.sources)
         groups = [
             Group("synapses", "synapse", self.weights, processor.weight_storage, timed=True, grid=grid),
-            Group(
-                "synapses.delay", "delay", self.delays, Integer(1, processor.max_delay), timed=True, grid=grid
-            ),
+            Group("synapses.delay", "delay", self.delays, Integer(1, processor.max_delay), timed=True, grid=grid),
         ]
         for role, neurons in self.members.items():
             thresholds = self.thresholds[neurons]
@@ -161,9 +159,7 @@ class EventNetwork(Network):
             if any(damage.windowed for damage in batch):
                 counts[:] = [run_in_full(self._circuit, inputs, length, damage).counts for damage in batch]
                 groups = [damage.by_group().items() for damage in batch]
-                altered = [
-                    sum(count_altered(self.sites[name], edits) for name, edits in each) for each in groups
-                ]
+                altered = [sum(count_altered(self.sites[name], edits) for name, edits in each) for each in groups]
                 yield Outputs(counts, np.array(altered))
                 continue
             hurt, layout = self._circuit.damaged(batch), self._circuit.layout
@@ -182,8 +178,7 @@ class EventNetwork(Network):
 
     def _check_inputs(self, packed: Packed) -> None:
         if packed.masks.shape[2] != len(self.inputs) or (
-            packed.processor is not self.processor
-            and packed.processor.input_rules != self.processor.input_rules
+            packed.processor is not self.processor and packed.processor.input_rules != self.processor.input_rules
         ):
             raise InputError("these inputs were prepared for another network. Prepare them with this one.")
 
@@ -212,9 +207,7 @@ class EventNetwork(Network):
         return self, steps, table, numbers, packed.amounts_as(lane), length, threaded
 
 
-def _count_on_threads(
-    table: np.ndarray, numbers: np.ndarray, packed: Packed, steps: int, out: np.ndarray
-) -> None:
+def _count_on_threads(table: np.ndarray, numbers: np.ndarray, packed: Packed, steps: int, out: np.ndarray) -> None:
     def run_blocks(start: int, stop: int) -> None:
         masks, amounts = packed.masks[start:stop], packed.amounts_from(start, numbers.dtype.type)
         kernel.count_spikes(table, numbers, masks, amounts, steps, out[start * LANES : stop * LANES])

@@ -95,9 +95,7 @@ class Processor:
         if self.weights:
             return Integer(0, len(self.weights) - 1)
         return (
-            Integer(ceil(self.min_weight), floor(self.max_weight), self.encoding)
-            if self.discrete
-            else Float("float64")
+            Integer(ceil(self.min_weight), floor(self.max_weight), self.encoding) if self.discrete else Float("float64")
         )
 
     def delivered(self, stored: np.ndarray) -> np.ndarray:

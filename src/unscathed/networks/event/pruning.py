@@ -30,9 +30,7 @@ def _fired(circuit: Circuit, packed: Packed, length: int) -> np.ndarray:
     return known[1]
 
 
-def can_matter(
-    circuit: Circuit, packed: Packed, length: int, group: Group, variants: Sequence[Edit]
-) -> np.ndarray:
+def can_matter(circuit: Circuit, packed: Packed, length: int, group: Group, variants: Sequence[Edit]) -> np.ndarray:
     """False for each site and variant that is sure to leave the outputs as they are.
 
     A fault does nothing if it only touches spikes that are never sent, or has no path to an output.

@@ -41,9 +41,7 @@ def check_network(fields: dict[str, Any]) -> dict[str, np.ndarray]:
         "delays": _within("delay", fields["delays"], synapses, 1, processor.max_delay, True),
     }
     for name, length in (("sources", synapses), ("targets", synapses), ("inputs", None), ("outputs", None)):
-        arrays[name] = _within(f"neuron in {name}", fields[name], length, 0, neurons - 1, True).astype(
-            np.int32
-        )
+        arrays[name] = _within(f"neuron in {name}", fields[name], length, 0, neurons - 1, True).astype(np.int32)
     in_flight = neurons * arrays["delays"].max(initial=1)
     limits.check_limit("neurons × the longest delay", in_flight, limits.NEURON_STEPS_IN_FLIGHT)
     pairs = arrays["sources"].astype(np.int64) * neurons + arrays["targets"]

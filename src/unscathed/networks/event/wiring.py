@@ -15,9 +15,7 @@ NEURON, STOP, CHANNEL, FLAGS, ROW = range(5)
 LEAKY, NEEDS_EVENT, FAULTY = 1, 2, 4
 HEALTHY, SILENT, SATURATED, RANDOM = range(4)
 # What is wrong with a neuron at run time: how its output is forced, and the odds of losing each spike.
-EFFECT = np.dtype(
-    [("force", np.int64), ("force_key", np.uint64), ("drop", np.float64), ("drop_key", np.uint64)]
-)
+EFFECT = np.dtype([("force", np.int64), ("force_key", np.uint64), ("drop", np.float64), ("drop_key", np.uint64)])
 
 
 @njit(cache=True, nogil=True)

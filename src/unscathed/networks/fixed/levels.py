@@ -41,9 +41,7 @@ def _activate(sums: np.ndarray, bias: np.ndarray, thresholds: np.ndarray, offset
     return signals
 
 
-def activate_on_device(
-    sums: torch.Tensor, bias: torch.Tensor, thresholds: np.ndarray, offset: int
-) -> torch.Tensor:
+def activate_on_device(sums: torch.Tensor, bias: torch.Tensor, thresholds: np.ndarray, offset: int) -> torch.Tensor:
     table = torch.tensor(thresholds, dtype=torch.int64, device=sums.device)
     return (torch.bucketize(sums + bias[:, None], table, right=True) - offset).to(torch.int8)
 

@@ -118,9 +118,7 @@ class FixedNetwork(Network):
             else:
                 neurons = Group(name, "neuron", np.full(len(bias), self.top), Integer(0, self.top))
             weight = Group(f"{name}.weight", "synapse", weights, codes)
-            layers.append(
-                Layer(weight, Group(f"{name}.bias", "synapse", bias, words, "bias"), neurons, thresholds)
-            )
+            layers.append(Layer(weight, Group(f"{name}.bias", "synapse", bias, words, "bias"), neurons, thresholds))
         return layers
 
     @cached_property
@@ -145,8 +143,7 @@ class FixedNetwork(Network):
         check_device(device)
         rows = check_inputs(inputs, self.input_width)
         batches = [
-            torch.from_numpy(rows[start : start + _BATCH].T.copy()).to(device)
-            for start in range(0, len(rows), _BATCH)
+            torch.from_numpy(rows[start : start + _BATCH].T.copy()).to(device) for start in range(0, len(rows), _BATCH)
         ]
         return Prepared(self, batches, len(rows))
 
@@ -178,9 +175,7 @@ class FixedNetwork(Network):
             out[rows[0] : rows[-1] + 1] = signals.cpu().numpy().T
         return altered
 
-    def load(
-        self, inputs: Prepared, edits: dict[str, list[Edit]], device: torch.device
-    ) -> tuple[list[Loaded], int]:
+    def load(self, inputs: Prepared, edits: dict[str, list[Edit]], device: torch.device) -> tuple[list[Loaded], int]:
         """Every layer under the edits, and how many sites they change. It holds until the next call."""
         loaded, altered = [], 0
         for depth, layer in enumerate(self.layers):
@@ -226,9 +221,7 @@ class FixedNetwork(Network):
         for signals in inputs.batches:
             for depth, loaded in enumerate(hidden):
                 signals = self.forward(depth, loaded, self.sums(depth, loaded, signals), np.empty(0))
-                counts += (
-                    torch.bincount(signals.ravel().int() + self.offset, minlength=len(counts)).cpu().numpy()
-                )
+                counts += torch.bincount(signals.ravel().int() + self.offset, minlength=len(counts)).cpu().numpy()
         return counts
 
     def scan(self, inputs: Prepared, group: Group, variants: Sequence[Edit], judge: Judge) -> Effects:

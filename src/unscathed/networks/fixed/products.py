@@ -73,10 +73,6 @@ def product(weights: torch.Tensor, signals: torch.Tensor, largest: int) -> torch
         routines = integer_routines()
         if by_int_mm in routines:
             return by_int_mm(weights, signals)
-        if (
-            by_onednn in routines
-            and 2 * largest - 1 <= _WIDEST_SPAN
-            and _sums_fit_float32(weights, 2 * largest)
-        ):
+        if by_onednn in routines and 2 * largest - 1 <= _WIDEST_SPAN and _sums_fit_float32(weights, 2 * largest):
             return by_onednn(weights, signals)
     return by_floats(weights, signals, largest)

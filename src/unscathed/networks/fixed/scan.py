@@ -96,14 +96,10 @@ class Scanner:
             limits = (0, self.network.top) if group.role == "hidden" else ()
             amounts = [whole(forced_outputs(edit, group, index[:0])[0], *limits) for edit in variants]
         else:
-            amounts = [
-                damaged(group, [edit])[index].astype(np.int64) - group.flat[index] for edit in variants
-            ]
+            amounts = [damaged(group, [edit])[index].astype(np.int64) - group.flat[index] for edit in variants]
         targets, sources = np.divmod(index, group.size // group.shape[0])
         bounds = np.flatnonzero(np.diff(targets, prepend=-1, append=-1))
-        return Faults(
-            depth, group.kind == "neuron", targets[bounds[:-1]], bounds, sources, np.stack(amounts, axis=1)
-        )
+        return Faults(depth, group.kind == "neuron", targets[bounds[:-1]], bounds, sources, np.stack(amounts, axis=1))
 
     def _undamaged(self, inputs: Prepared, batch: int) -> Run:
         if batch in self.runs:

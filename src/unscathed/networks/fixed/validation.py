@@ -25,9 +25,7 @@ def _integers(what: str, values: Any, dimensions: int, low: int, high: int, kind
             f"{what} must be a {dimensions}-D array of integers, not {array.dtype} of shape {array.shape}."
         )
     if not low <= array.min() <= array.max() <= high:
-        raise InputError(
-            f"{what} must lie from {low:,} to {high:,}, but span {array.min()} to {array.max()}."
-        )
+        raise InputError(f"{what} must lie from {low:,} to {high:,}, but span {array.min()} to {array.max()}.")
     return np.array(array, kind, order="C")
 
 
@@ -48,9 +46,7 @@ def check_network(parts: Mapping[str, Any]) -> dict[str, Any]:
     high, bias_high = parts["levels"] // 2, 2 ** (parts["bias_bits"] - 1) - 1
     weights = tuple(_integers("weights", each, 2, -high, high, np.int8) for each in parts["weights"])
     biases = tuple(_integers("biases", each, 1, -bias_high, bias_high, np.int32) for each in parts["biases"])
-    tables = tuple(
-        _integers("thresholds", each, 1, -(2**31), 2**31 - 1, np.int32) for each in parts["thresholds"]
-    )
+    tables = tuple(_integers("thresholds", each, 1, -(2**31), 2**31 - 1, np.int32) for each in parts["thresholds"])
     for number, (matrix, bias) in enumerate(zip(weights, biases, strict=True)):
         if len(bias) != len(matrix) or (number and matrix.shape[1] != len(weights[number - 1])):
             raise InputError(f"the weights of fc{number + 1} do not fit its biases or the layer before it.")
@@ -75,7 +71,5 @@ def check_inputs(inputs: Any, width: int) -> np.ndarray:
     if rows.dtype != np.int8 and not (
         rows.dtype.kind in "biuf" and np.all((rows >= -128) & (rows <= 127) & (rows == np.rint(rows)))
     ):
-        raise InputError(
-            "a fixed-point network takes whole numbers from −128 to 127. A model's encoder makes them."
-        )
+        raise InputError("a fixed-point network takes whole numbers from −128 to 127. A model's encoder makes them.")
     return rows.reshape(len(rows), width).astype(np.int8, copy=False)

@@ -43,9 +43,7 @@ class Calling:
         per_row = inputs[0, 0].numel() if self.stepwise else inputs[0].numel()
         return self.batch_size or min(max(budget // max(1, per_row), 8), 4096)
 
-    def __call__(
-        self, module: nn.Module, batch: torch.Tensor, on_step: Callable[[int], None]
-    ) -> torch.Tensor:
+    def __call__(self, module: nn.Module, batch: torch.Tensor, on_step: Callable[[int], None]) -> torch.Tensor:
         if not self.looped:
             return self.answer(module(batch.transpose(0, 1).contiguous() if self.time_first else batch))
         # Norse's modules take their state as an argument and return the next one.

@@ -102,9 +102,7 @@ class DenseNetwork(Network):
         layers: OrderedDict[str, nn.Module] = OrderedDict()
         for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True), 1):
             layers[f"fc{number}"] = layer = nn.Linear(weight.shape[1], len(weight), device="meta")
-            layer.weight, layer.bias = (
-                nn.Parameter(torch.from_numpy(each), False) for each in (weight, bias)
-            )
+            layer.weight, layer.bias = (nn.Parameter(torch.from_numpy(each), False) for each in (weight, bias))
             if number < len(self.weights):
                 layers[f"act{number}"] = Step(len(bias)) if self.activation == "step" else nn.Sigmoid()
             elif self.binary_output:
@@ -122,9 +120,7 @@ class DenseNetwork(Network):
     def prepare(self, inputs: Any, *, device: str = "cpu") -> Prepared:
         samples = self._engine.prepare(inputs, device=device).samples.flatten(1)
         if samples.shape[1] != self.input_width:
-            raise InputError(
-                f"the network takes {self.input_width} inputs, but the data has {samples.shape[1]}."
-            )
+            raise InputError(f"the network takes {self.input_width} inputs, but the data has {samples.shape[1]}.")
         return Prepared(samples.float())
 
     def evaluate(self, inputs: Prepared, damages: Sequence[Damage]) -> Iterator[Outputs]:

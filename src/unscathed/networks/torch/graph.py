@@ -46,9 +46,7 @@ class Graph:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.nodes: list[fx.Node] = list(_Tracer().trace(runner.module).nodes)
-        self.modules = {
-            n: runner.module.get_submodule(str(n.target)) for n in self.nodes if n.op == "call_module"
-        }
+        self.modules = {n: runner.module.get_submodule(str(n.target)) for n in self.nodes if n.op == "call_module"}
         self.constants = {
             n: operator.attrgetter(str(n.target))(runner.module) for n in self.nodes if n.op == "get_attr"
         }
@@ -63,9 +61,7 @@ class Graph:
         self.example = self.run(rows)
         self.layers = list(filter(self._is_layer, self.nodes))
         last_users = {each: node for node in self.nodes for each in node.all_input_nodes}
-        self.last_used_by = {
-            n: [each for each in n.all_input_nodes if last_users[each] is n] for n in self.nodes
-        }
+        self.last_used_by = {n: [each for each in n.all_input_nodes if last_users[each] is n] for n in self.nodes}
 
     def after(self, start: fx.Node) -> list[fx.Node]:
         """The nodes that depend on `start`, in order."""
@@ -90,11 +86,7 @@ class Graph:
         if keep and self._in_place(node) and isinstance(args[0], torch.Tensor):
             args = (args[0].clone(), *args[1:])
         target: Any = self.modules.get(node, node.target)
-        value = (
-            getattr(args[0], target)(*args[1:], **kwargs)
-            if node.op == "call_method"
-            else target(*args, **kwargs)
-        )
+        value = getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
         return self.clipped(node, value)
 
     def per_sample(self, node: fx.Node, value: Any) -> bool:
@@ -150,9 +142,7 @@ class Graph:
             fits = self.example[node].ndim == 2
         else:
             fits = (
-                module.groups == 1
-                and module.padding_mode == "zeros"
-                and self.example[node].ndim == module.weight.ndim
+                module.groups == 1 and module.padding_mode == "zeros" and self.example[node].ndim == module.weight.ndim
             )
         return fits and node in self.of_inputs and self.only_call(module) is node
 
@@ -161,21 +151,16 @@ class Graph:
         calls = [node for node, each in self.modules.items() if module in each.modules()]
         mine = [slot for slot in self.runner.slots.values() if any(home[0] is module for home in slot.homes)]
         read = any(
-            node.op == "get_attr" and str(node.target).startswith(f"{calls[0].target}.")
-            for node in self.nodes
-            if calls
+            node.op == "get_attr" and str(node.target).startswith(f"{calls[0].target}.") for node in self.nodes if calls
         )
-        return (
-            calls[0] if len(calls) == 1 and not read and all(len(slot.homes) == 1 for slot in mine) else None
-        )
+        return calls[0] if len(calls) == 1 and not read and all(len(slot.homes) == 1 for slot in mine) else None
 
     def readers(self, node: fx.Node) -> list[fx.Node]:
         """The nodes that use a node's numbers, and not its shape alone."""
         return [
             user
             for user in node.users
-            if self.kind(user) not in ("size", "dim")
-            and not (user.target is getattr and user.args[1] == "shape")
+            if self.kind(user) not in ("size", "dim") and not (user.target is getattr and user.args[1] == "shape")
         ]
 
     def stretch(self, start: fx.Node) -> Stretch:
@@ -184,9 +169,7 @@ class Graph:
         while len(readers := self.readers(node)) == 1 and readers[0].args[:1] == (node,):
             if readers[0] in self.layers:
                 return Stretch(nodes, readers[0])
-            if not self._keeps_apart(
-                readers[0], flattened=self.example[node].shape[1] != self.example[start].shape[1]
-            ):
+            if not self._keeps_apart(readers[0], flattened=self.example[node].shape[1] != self.example[start].shape[1]):
                 break
             nodes.append(node := readers[0])
         return Stretch(nodes, None)
@@ -213,9 +196,7 @@ class Graph:
             if stretch.reader is not None:
                 owners = [self.modules.get(each) for each in (node, *stretch.nodes)]
                 slots, reader = self.runner.slots, self.modules[stretch.reader]
-                rows = [
-                    name for name, s in slots.items() if s.owner in owners and s.group.kind != "threshold"
-                ]
+                rows = [name for name, s in slots.items() if s.owner in owners and s.group.kind != "threshold"]
                 columns = [name for name, s in slots.items() if s.homes[0][:2] == (reader, "weight")]
                 yield Chain(rows, columns)
 

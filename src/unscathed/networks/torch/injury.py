@@ -34,9 +34,7 @@ def injure_outputs(
 
 class _Substitute(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, master: torch.Tensor, used: torch.Tensor, slope: torch.Tensor | None
-    ) -> torch.Tensor:
+    def forward(context: Any, master: torch.Tensor, used: torch.Tensor, slope: torch.Tensor | None) -> torch.Tensor:
         context.slope, context.shape = slope, master.shape
         return used.view_as(used)
 

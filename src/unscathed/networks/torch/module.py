@@ -143,9 +143,7 @@ class ModuleNetwork(Network):
         if inputs.ndim < 2 + self.calling.stepwise or not inputs.numel():
             wanted = "(samples, steps, ...)" if self.calling.stepwise else "(samples, ...)"
             raise InputError(f"the inputs must have shape {wanted}, not {tuple(inputs.shape)}.")
-        if device != "cpu" and not all(
-            slot.plain or not slot.like.is_quantized for slot in self.slots.values()
-        ):
+        if device != "cpu" and not all(slot.plain or not slot.like.is_quantized for slot in self.slots.values()):
             raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
         return Prepared(inputs.detach().to(device))
 

@@ -107,16 +107,13 @@ class NirNetwork(Network):
             groups = {group.name: group for group in self.sites}
             if not inputs.spiking:
                 groups = {name: group for name, group in groups.items() if name not in self.wiring.inputs}
-            tops = {
-                name: np.zeros(g.size) for name, g in groups.items() if g.kind == "neuron" and not g.spiking
-            }
+            tops = {name: np.zeros(g.size) for name, g in groups.items() if g.kind == "neuron" and not g.spiking}
             for rows in self._blocks(inputs) if tops else ():
                 for state in self._advance(inputs, rows, self._stretches(inputs, Damage())):
                     for name, top in tops.items():
                         np.fmax(top, dense(state.signals[name]).amax(dim=0).cpu().numpy(), out=top)
             groups |= {
-                name: replace(groups[name], values=top.reshape(groups[name].shape))
-                for name, top in tops.items()
+                name: replace(groups[name], values=top.reshape(groups[name].shape)) for name, top in tops.items()
             }
             inputs.memo[self] = Sites(groups.values())
         return inputs.memo[self]
@@ -139,9 +136,7 @@ class NirNetwork(Network):
 
     @property
     def work(self) -> float:
-        fan_in = {
-            node.name: prod(node.arrays["weight"].shape[1:]) for node in self.nodes if "weight" in node.arrays
-        }
+        fan_in = {node.name: prod(node.arrays["weight"].shape[1:]) for node in self.nodes if "weight" in node.arrays}
         each = sum(self.wiring.size(name) * fan_in.get(name, 20) + 1000 for name in self.wiring.order)
         return float(each * (self.rules.steps or (100 if self._timed else 1)))
 
@@ -200,9 +195,7 @@ class NirNetwork(Network):
             kept = [dense(each) for each in state.signals.values()]
             if set(state.signals) != set(self.wiring.order) or any(len(each) != len(inputs) for each in kept):
                 raise InputError("this state comes from another network or another number of samples.")
-            copies = {
-                name: {key: t.clone() for key, t in each.items()} for name, each in state.memory.items()
-            }
+            copies = {name: {key: t.clone() for key, t in each.items()} for name, each in state.memory.items()}
             state = state._replace(memory=copies)
         start = state.time if state else 0
         stretches = self._stretches(inputs, damage or Damage(), start)
@@ -237,11 +230,7 @@ class NirNetwork(Network):
 
     def _blocks(self, inputs: Sequences) -> list[range]:
         widths = [self.wiring.size(name) for name in self.wiring.order if name not in self.wiring.inputs]
-        rings = sum(
-            (longest_delay(each) + 1) * each["delay"].size
-            for each in self._arrays.values()
-            if "delay" in each
-        )
+        rings = sum((longest_delay(each) + 1) * each["delay"].size for each in self._arrays.values() if "delay" in each)
         cached = max(32, _SIGNAL // max(widths)) * (1 if inputs.device == "cpu" else 32)
         size = max(1, min(cached, 2**26 // (self.input_width + sum(widths) + rings)))
         return [range(len(inputs))[start : start + size] for start in range(0, len(inputs), size)]
@@ -256,9 +245,7 @@ class NirNetwork(Network):
 
     def _stretches(self, inputs: Sequences, damage: Damage, start: int = 0) -> list[_Stretch]:
         if (self, "steps") not in inputs.memo:
-            inputs.memo[self, "steps"] = {
-                name: self._step(name, {}, inputs.device) for name in self.wiring.order
-            }
+            inputs.memo[self, "steps"] = {name: self._step(name, {}, inputs.device) for name in self.wiring.order}
         stretches = []
         for first, stop in spans(damage.edits, start + inputs.steps):
             holding = Damage(tuple(edit for edit in damage.edits if edit.holds_at(first))).by_group()
@@ -276,25 +263,16 @@ class NirNetwork(Network):
         """The state after each step, for the samples `rows`."""
         wiring, samples = self.wiring, np.arange(rows.start, rows.stop)
         stops = accumulate(map(wiring.size, wiring.inputs))
-        columns = {
-            name: range(stop - wiring.size(name), stop)
-            for name, stop in zip(wiring.inputs, stops, strict=True)
-        }
+        columns = {name: range(stop - wiring.size(name), stop) for name, stop in zip(wiring.inputs, stops, strict=True)}
         memory, before, start = state or State(
             {name: {} for name in wiring.order},
-            {
-                name: torch.zeros(len(rows), wiring.size(name), device=inputs.device)
-                for name, _ in wiring.lagged
-            },
+            {name: torch.zeros(len(rows), wiring.size(name), device=inputs.device) for name, _ in wiring.lagged},
         )
         for times, steps, injuries in stretches:
             for time in times:
                 now: dict[str, Signal] = {}
                 for name in wiring.order:
-                    parts = [
-                        (before if (each, name) in wiring.lagged else now)[each]
-                        for each in wiring.sources[name]
-                    ]
+                    parts = [(before if (each, name) in wiring.lagged else now)[each] for each in wiring.sources[name]]
                     if not parts:
                         parts = [inputs.frame(rows, time - start, columns[name])]
                     signal = parts[0] if len(parts) == 1 else reduce(torch.add, map(dense, parts))

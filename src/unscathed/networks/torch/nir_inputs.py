@@ -77,18 +77,14 @@ class Sequences:
         return self.memo[key]
 
 
-def as_sequences(
-    inputs: Any, shape: tuple[int, ...], steps: int | None, timed: bool, device: str
-) -> Sequences:
+def as_sequences(inputs: Any, shape: tuple[int, ...], steps: int | None, timed: bool, device: str) -> Sequences:
     """From an encoder's trains, `[sample, step, *input]`, or `[sample, *input]` held for `steps`."""
     if isinstance(inputs, SpikeTrains):
         limits.check_limit("the input spikes' size", inputs.counts.size * inputs.steps, limits.ARRAY_BYTES)
         inputs = np.asarray(inputs, np.uint8)
     values = np.asarray(inputs)
     if values.dtype.kind not in "biuf" or values.ndim < 2 or not values.size:
-        raise InputError(
-            f"a NIR graph takes an array of numbers, not {values.dtype} of shape {values.shape}."
-        )
+        raise InputError(f"a NIR graph takes an array of numbers, not {values.dtype} of shape {values.shape}.")
     width = prod(shape)
     if values.ndim > 2 and prod(values.shape[2:]) == width and not (steps and values.shape[1:] == shape):
         values = values.reshape(len(values), -1, width)[:, :steps]

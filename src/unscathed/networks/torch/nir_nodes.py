@@ -100,9 +100,7 @@ class NirNode:
             raise self.error(f"is of a type that is not supported. These are: {', '.join(ARRAYS)}")
         for given, needed in ((self.arrays, ARRAYS[self.kind]), (self.options, OPTIONS.get(self.kind, ()))):
             if set(given) != set(needed):
-                raise self.error(
-                    f"needs {', '.join(needed) or 'nothing'}, but has {', '.join(given) or 'none'}"
-                )
+                raise self.error(f"needs {', '.join(needed) or 'nothing'}, but has {', '.join(given) or 'none'}")
         object.__setattr__(self, "arrays", {key: self._array(key) for key in ARRAYS[self.kind]})
         object.__setattr__(self, "options", {key: self._option(key) for key in self.options})
 
@@ -189,23 +187,15 @@ class NirNode:
         else:
             groups = self.options["groups"][0]
             if weight.ndim != axes + 2 or weight.shape[1] * groups != channels or len(weight) % groups:
-                raise self.error(
-                    f"has weights of shape {weight.shape}, which do not fit its input of {shape}"
-                )
+                raise self.error(f"has weights of shape {weight.shape}, which do not fit its input of {shape}")
             channels = len(weight)
-            spans = tuple(
-                d * (k - 1) + 1 for d, k in zip(self.along("dilation", axes), weight.shape[2:], strict=True)
-            )
+            spans = tuple(d * (k - 1) + 1 for d, k in zip(self.along("dilation", axes), weight.shape[2:], strict=True))
         if self.options["padding"] == "same":
             if max(stride) > 1:
                 raise self.error('has padding "same", which needs a stride of 1')
             added = [span - 1 for span in spans]
         else:
-            added = (
-                [0] * axes
-                if self.options["padding"] == "valid"
-                else [2 * p for p in self.along("padding", axes)]
-            )
+            added = [0] * axes if self.options["padding"] == "valid" else [2 * p for p in self.along("padding", axes)]
         padded = [size + more for size, more in zip(shape[-axes:], added, strict=False)]
         if len(padded) < axes or any(size < span for size, span in zip(padded, spans, strict=True)):
             raise self.error(f"has a window of {spans}, which does not fit its input of {shape}")

@@ -51,9 +51,7 @@ def _in_steps(node: NirNode, delays: np.ndarray, step: float) -> np.ndarray:
     if steps.min() < 0 or steps.max() > limits.DELAY:
         raise node.error(f"has delays outside 0 to {limits.DELAY:,} steps of {step:g}. Look at step")
     in_flight = prod(steps.shape) * (steps.max() + 2)
-    limits.check_limit(
-        f'the width × the delay of node "{node.name}"', in_flight, limits.NEURON_STEPS_IN_FLIGHT
-    )
+    limits.check_limit(f'the width × the delay of node "{node.name}"', in_flight, limits.NEURON_STEPS_IN_FLIGHT)
     if np.abs(steps - delays / step).max() > 0.01:
         log.warning(f'The delays of node "{node.name}" are rounded to whole steps of {step:g}.')
     return steps.astype(np.int32)
@@ -71,9 +69,7 @@ def groups_of(wiring: Wiring, arrays: Mapping[str, Mapping[str, np.ndarray]], ti
         role = "input" if node.kind == "Input" else wiring.role(name) if node.is_neuron else "hidden"
         if node.is_neuron or (node.kind == "Input" and timed):
             spiking, tops = node.spiking or role == "input", np.ones(wiring.given[name], np.float32)
-            groups.append(
-                Group(name, "neuron", tops, Integer(0, 1) if spiking else Float(), role, spiking, timed)
-            )
+            groups.append(Group(name, "neuron", tops, Integer(0, 1) if spiking else Float(), role, spiking, timed))
         for key, values in arrays[name].items():
             if key in STORED:
                 ending, kind = STORED[key]

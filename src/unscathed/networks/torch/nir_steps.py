@@ -97,9 +97,7 @@ class Stepper:
         return step
 
     def _pool(self) -> Step:
-        size, stride, (rows, columns) = (
-            self.node.along(key, 2) for key in ("kernel_size", "stride", "padding")
-        )
+        size, stride, (rows, columns) = (self.node.along(key, 2) for key in ("kernel_size", "stride", "padding"))
         divisor = 1 if self.node.kind == "SumPool2d" else None
 
         def step(signal: Signal, memory: Memory, time: int) -> torch.Tensor:
@@ -149,9 +147,7 @@ class Stepper:
 
         def integrate(x: torch.Tensor, memory: Memory) -> torch.Tensor:
             if not memory:
-                memory.update(
-                    {key: x.new_zeros(x.shape) for key in ("voltage", "current")[: 1 + bool(synapse)]}
-                )
+                memory.update({key: x.new_zeros(x.shape) for key in ("voltage", "current")[: 1 + bool(synapse)]})
             if synapse:
                 x = memory["current"].mul_(synapse[0]).addcmul_(x, synapse[1])
             voltage = memory["voltage"] if decay is None else memory["voltage"].mul_(decay)
@@ -166,9 +162,7 @@ class Stepper:
             return lambda signal, memory, time: integrate(dense(signal), memory).clone()
         threshold = self._flat(self.arrays["v_threshold"])
         fire, lowest = self._firing(threshold), -threshold if self.rules.floor else None
-        after = (
-            self._flat(self.arrays["v_reset"]) if reset == "value" and self.arrays["v_reset"].any() else None
-        )
+        after = self._flat(self.arrays["v_reset"]) if reset == "value" and self.arrays["v_reset"].any() else None
         largest, late = torch.finfo(torch.float32).max, reset in ("subtract-next-step", "subtract-snntorch")
 
         def step(signal: Signal, memory: Memory, time: int) -> torch.Tensor:

@@ -113,6 +113,4 @@ class Wiring:
         def plain(each: str) -> bool:
             return not self.nodes[each].is_neuron and "weight" not in self.nodes[each].arrays
 
-        return (
-            "output" if set(reach(self.targets[name], self.targets, plain)) & set(self.outputs) else "hidden"
-        )
+        return "output" if set(reach(self.targets[name], self.targets, plain)) & set(self.outputs) else "hidden"

@@ -47,9 +47,7 @@ class Runner:
         self._declared = neurons
         self._copies: dict[str, WorkingCopy] = {}
         self._moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._resting = [
-            (slot, self.tensor(slot, slot.group.flat)) for slot in slots.values() if slot.differs
-        ]
+        self._resting = [(slot, self.tensor(slot, slot.group.flat)) for slot in slots.values() if slot.differs]
         self._loan: Loan | None = None
         self._clean: State = []
         self._step = 0
@@ -154,9 +152,7 @@ class Runner:
         taps = self.neurons.taps if edits else self._found.taps
         if strangers := self.ranges.keys() - taps.keys():
             raise unknown("layer to clip", min(strangers), taps)
-        return Tapper(
-            (tap for name, tap in taps.items() if name in edits or name in self.ranges), change
-        ).tapping
+        return Tapper((tap for name, tap in taps.items() if name in edits or name in self.ranges), change).tapping
 
     def _clock(self, windowed: Edits) -> Callable[[int], None]:
         """Time is the step of our loop or, where the module loops itself, how often a layer has run."""
@@ -269,9 +265,7 @@ class Runner:
         groups = [(slot.group, slot.owner in neurons.repeated) for slot in self.slots.values()]
         groups += [(tap.group, False) for tap in neurons.taps.values()]
         groups += [(slot.group, False) for slot in neurons.constants.values()]
-        return Sites(
-            replace(g, timed=True) if (looped or again) and not g.timed else g for g, again in groups
-        )
+        return Sites(replace(g, timed=True) if (looped or again) and not g.timed else g for g, again in groups)
 
 
 def _readings(inputs: torch.Tensor, module: nn.Module) -> Iterator[torch.Tensor]:

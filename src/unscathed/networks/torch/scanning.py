@@ -68,9 +68,7 @@ def _of_neurons(start: fx.Node, group: Group, variants: Sequence[Edit]) -> tuple
     return units, strike
 
 
-def _of_weights(
-    graph: Graph, start: fx.Node, slot: Slot, variants: Sequence[Edit]
-) -> tuple[np.ndarray, Strike]:
+def _of_weights(graph: Graph, start: fx.Node, slot: Slot, variants: Sequence[Edit]) -> tuple[np.ndarray, Strike]:
     """A unit of −1 marks a fault that leaves its weight as it is."""
     group, layer = slot.group, graph.modules[start]
     sites = np.repeat(variants[0].index, len(variants))
@@ -99,9 +97,7 @@ def _sources(layer: Any, inputs: torch.Tensor, places: np.ndarray, image: torch.
     patches = []
     for channel, *offsets in zip(*np.unravel_index(places, layer.weight.shape[1:]), strict=True):
         axes = zip(offsets, layer.dilation, layer.stride, image, strict=True)
-        spans = (
-            slice(at * gap, at * gap + (size - 1) * stride + 1, stride) for at, gap, stride, size in axes
-        )
+        spans = (slice(at * gap, at * gap + (size - 1) * stride + 1, stride) for at, gap, stride, size in axes)
         patches.append(inputs[channel, :, *spans])
     return torch.stack(patches)
 

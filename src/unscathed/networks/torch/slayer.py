@@ -81,9 +81,7 @@ class Trains:
     def signal(self, rows: np.ndarray) -> torch.Tensor:
         """`[part, input, step, sample]` for the samples `rows[part, sample]`."""
         if isinstance(self.spikes, SpikeTrains):
-            counts = torch.from_numpy(
-                self.spikes.counts[rows].transpose(0, 2, 1).astype(np.float32, order="C")
-            )
+            counts = torch.from_numpy(self.spikes.counts[rows].transpose(0, 2, 1).astype(np.float32, order="C"))
             number, between = np.divmod(np.arange(self.steps), self.spikes.gap)
             needed = torch.from_numpy(np.where(between, 256, number).astype(np.float32)).to(self.device)
             return (counts.to(self.device)[:, :, None] - needed[:, None]).clamp_(0, 1)
@@ -295,9 +293,7 @@ def _weighted(weights: torch.Tensor, spikes: torch.Tensor) -> torch.Tensor:
     return current.view(-1, weights.shape[1], *spikes.shape[2:])
 
 
-def _injured(
-    spikes: torch.Tensor, group: Group, edits: Sequence[Sequence[Edit]], rows: np.ndarray
-) -> torch.Tensor:
+def _injured(spikes: torch.Tensor, group: Group, edits: Sequence[Sequence[Edit]], rows: np.ndarray) -> torch.Tensor:
     """Neuron edits on whole spike trains. They act on the axon: the neuron itself goes on as before."""
     if not any(edits):
         return spikes

@@ -70,9 +70,7 @@ class Slot:
     def places(self, tensor: torch.Tensor) -> Iterator[Place]:
         tensor = tensor.to_sparse(layout=self.like.layout) if self.like.layout != torch.strided else tensor
         for module, name, transposed in self.homes:
-            holder = next(
-                (each for each in (module._parameters, module._buffers) if name in each), vars(module)
-            )
+            holder = next((each for each in (module._parameters, module._buffers) if name in each), vars(module))
             yield holder, name, tensor.mT if transposed else tensor
 
     def install(self, tensor: torch.Tensor) -> None:
@@ -259,9 +257,7 @@ def find_slots(module: nn.Module) -> dict[str, Slot]:
         return first is not None
 
     for prefix, layer in module.named_modules():
-        if f"{prefix}.".startswith(inside) or type(layer).__module__.startswith(
-            ("brevitas.core", "brevitas.proxy")
-        ):
+        if f"{prefix}.".startswith(inside) or type(layer).__module__.startswith(("brevitas.core", "brevitas.proxy")):
             continue
         if _is_packed(layer):
             inside += (f"{prefix}." if prefix else "",)

@@ -37,9 +37,7 @@ class Tap:
     batch_axis: int = 0
     sequence: bool = False
 
-    def injure(
-        self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int
-    ) -> torch.Tensor:
+    def injure(self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int) -> torch.Tensor:
         if self.sequence:
             steps = [self._injure(each, 0, edits, samples, at) for at, each in enumerate(outputs, step)]
             return torch.stack(steps)

@@ -11,9 +11,7 @@ from numpy.random import Generator
 
 from unscathed.training.eons.genomes import DELAY, SOURCE, TARGET, TOP, WEIGHT, Frame, Genomes, count_hidden
 
-ADD_NEURON, DELETE_NEURON, ADD_SYNAPSE, DELETE_SYNAPSE, CHANGE_NEURON, CHANGE_SYNAPSE, CHANGE_NETWORK = range(
-    7
-)
+ADD_NEURON, DELETE_NEURON, ADD_SYNAPSE, DELETE_SYNAPSE, CHANGE_NEURON, CHANGE_SYNAPSE, CHANGE_NETWORK = range(7)
 _ODDS = np.cumsum(np.array([0.03, 0.03, 0.32, 0.18, 0.1, 0.32, 0.02]))
 _BEST_WINS = 0.9
 _MUTATED = 0.9
@@ -74,9 +72,7 @@ def _unlink(genomes: Genomes, child: int, place: int) -> None:
 
 
 @njit(cache=True, nogil=True)
-def _link_at_random(
-    rng: Generator, frame: Frame, genomes: Genomes, child: int, source: int, target: int
-) -> None:
+def _link_at_random(rng: Generator, frame: Frame, genomes: Genomes, child: int, source: int, target: int) -> None:
     """Add a synapse, drawing each end that is given as -1."""
     thresholds = genomes.thresholds[child]
     if source < 0:
@@ -153,9 +149,7 @@ def _copy(parents: Genomes, parent: int, children: Genomes, child: int) -> None:
 
 
 @njit(cache=True, nogil=True)
-def _inherit(
-    parents: Genomes, parent: int, children: Genomes, child: int, chosen: np.ndarray, end: int
-) -> None:
+def _inherit(parents: Genomes, parent: int, children: Genomes, child: int, chosen: np.ndarray, end: int) -> None:
     """Add the parent's synapses whose `end` is a chosen neuron, and the neurons that they need."""
     thresholds = children.thresholds[child]
     for place in range(parents.sizes[parent]):
@@ -212,9 +206,7 @@ def tournament(rng: Generator, population: int, entrants: int) -> int:
 
 
 @njit(cache=True, nogil=True)
-def breed(
-    rng: Generator, frame: Frame, rules: Rules, parents: Genomes, ranking: np.ndarray, children: Genomes
-) -> None:
+def breed(rng: Generator, frame: Frame, rules: Rules, parents: Genomes, ranking: np.ndarray, children: Genomes) -> None:
     """Fill `children` from `parents`, whose `ranking` lists the best first."""
     population = len(ranking)
     for child in range(population):

@@ -96,9 +96,7 @@ class Fitness:
         chosen = np.sort(rng.choice(blocks, wanted, replace=False))
         kept = (chosen[:, None] * LANES + np.arange(LANES)).ravel()
         y = self.y[kept[kept < len(self.y)]]
-        return replace(
-            self, inputs=replace(self.inputs, samples=len(y), masks=self.inputs.masks[chosen]), y=y
-        )
+        return replace(self, inputs=replace(self.inputs, samples=len(y), masks=self.inputs.masks[chosen]), y=y)
 
     def __call__(self, genomes: Genomes, rng: np.random.Generator) -> np.ndarray:
         copies = self.copies if self.aware and self.omega < 1 else 0
@@ -107,9 +105,7 @@ class Fitness:
         if not self.aware or not copies:
             self._compiled(genomes, (keys, 0.0, True), scores)
         elif type(fault := self.aware.fault) is SynapseDead and not fault.window:
-            self._compiled(
-                genomes, (keys, min(1.0, self.aware.rate * fault.share), fault.count == "exact"), scores
-            )
+            self._compiled(genomes, (keys, min(1.0, self.aware.rate * fault.share), fault.count == "exact"), scores)
         else:
             self._general(genomes, self.aware, keys, scores)
         fitness = scores[:, 0]
@@ -132,6 +128,4 @@ class Fitness:
             network = as_network(self.frame, genomes, member, self.steps)
             damages = [Damage(), *aware.fault.from_keys(network.sites, aware.rate, keys)]
             chunks = network.evaluate(self.inputs, damages)
-            scores[member] = [
-                mean_credit(each, self.y, self.credit) for chunk in chunks for each in chunk.values
-            ]
+            scores[member] = [mean_credit(each, self.y, self.credit) for chunk in chunks for each in chunk.values]

@@ -160,9 +160,7 @@ class EONS(Trainer):
         )
         shares = (self.elites, self.fresh, self.tournament)
         elites, fresh, entrants = (int(np.ceil(share * self.population - 1e-9)) for share in shares)
-        rules = Rules(
-            elites, fresh, max(1, entrants), float(self.crossover), float(self.merge), int(self.mutations)
-        )
+        rules = Rules(elites, fresh, max(1, entrants), float(self.crossover), float(self.merge), int(self.mutations))
         genomes, rng = blank(frame, self.population), lesson.journal.rng("start")
         for member in range(self.population):
             start_afresh(rng, frame, genomes, member)

@@ -52,9 +52,7 @@ class Learner:
         self.recipe, self.grid = recipe, grid
         self.names = [f"fc{number}" for number in range(1, len(weights) + 1)]
         self.masters = {
-            f"{name}.{part}": torch.tensor(
-                values, dtype=torch.float32, device=recipe.device, requires_grad=True
-            )
+            f"{name}.{part}": torch.tensor(values, dtype=torch.float32, device=recipe.device, requires_grad=True)
             for part, arrays in (("weight", weights), ("bias", biases))
             for name, values in zip(self.names, arrays, strict=True)
         }

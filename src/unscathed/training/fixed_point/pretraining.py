@@ -54,9 +54,7 @@ def _machine(
     """One-step contrastive divergence. The first machine's visible units are Gaussian, of variance 1."""
     stage, gaussian = f"Pre-training fc{depth + 1}", depth == 0
     start = journal.rng(stage).normal(0, shape[1] ** -0.5, shape)
-    values = [
-        torch.tensor(v, dtype=torch.float32, device=recipe.device) for v in (start, *map(np.zeros, shape))
-    ]
+    values = [torch.tensor(v, dtype=torch.float32, device=recipe.device) for v in (start, *map(np.zeros, shape))]
     speeds = [torch.zeros_like(each) for each in values]
     state = {str(place): each for place, each in enumerate(values + speeds)}
     rate, units = _GAUSSIAN_RATE if gaussian else recipe.pretraining_rate, np.arange(shape[0])

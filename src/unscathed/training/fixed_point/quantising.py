@@ -26,9 +26,7 @@ class Grid:
     @classmethod
     def of(cls, network: FixedNetwork) -> "Grid":
         bits = network.top.bit_length()
-        return cls(
-            network.steps, network.input_step, network.levels, bits, network.encoding, network.bias_bits
-        )
+        return cls(network.steps, network.input_step, network.levels, bits, network.encoding, network.bias_bits)
 
     @property
     def top(self) -> int:

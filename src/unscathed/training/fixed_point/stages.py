@@ -82,9 +82,7 @@ class Stages:
         steps = tuple(least_squares_step(weights, recipe.levels) for weights in real.weights)
         rows = lesson.journal.rng("search").permutation(len(lesson.y))[:_SEARCH_ROWS]
         grid = Grid(steps, INPUT_STEP, recipe.levels, recipe.signal_bits, recipe.encoding)
-        grid = search_steps(
-            grid, real.weights, real.biases, self.integer_encoder(lesson.X[rows]), lesson.y[rows]
-        )
+        grid = search_steps(grid, real.weights, real.biases, self.integer_encoder(lesson.X[rows]), lesson.y[rows])
         return grid.network(real.weights, real.biases)
 
     def retrained(self, real: DenseNetwork, direct: FixedNetwork) -> FixedNetwork:

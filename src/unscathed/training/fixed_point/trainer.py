@@ -118,9 +118,7 @@ class FixedPoint(Trainer):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), low, high)
         if self.aware is not None and self.stage == "direct":
-            raise InputError(
-                'stage "direct" skips the retraining that meets the fault. Use "retrained" with aware.'
-            )
+            raise InputError('stage "direct" skips the retraining that meets the fault. Use "retrained" with aware.')
 
     def step_work(self, rows: int, features: int) -> float:
         recipe = Recipe.suiting(rows, self.get_params())
@@ -135,6 +133,4 @@ class FixedPoint(Trainer):
         if self.stage == "float":
             return Learned(stages.encoder, real)
         direct = stages.direct(real)
-        return Learned(
-            stages.integer_encoder, direct if self.stage == "direct" else stages.retrained(real, direct)
-        )
+        return Learned(stages.integer_encoder, direct if self.stage == "direct" else stages.retrained(real, direct))
