@@ -53,13 +53,19 @@ def bench_of(module: nn.Module, X: torch.Tensor) -> Bench:
     return Bench(from_torch(module), Dataset(X.numpy(), x.argmax(1).numpy()))
 
 
-def in_turns(ours: Callable[[], object], theirs: Callable[[], object], rounds: int = 9) -> tuple[float, float]:
-    """Our median time, and the median ratio to theirs. Taking turns cancels changes in the machine's pace."""
+def in_turns(
+    ours: Callable[[], object], theirs: Callable[[], object], rounds: int = 7, calls: int = 4
+) -> tuple[float, float]:
+    """Our median time, and the median ratio to theirs. Taking turns cancels changes in the machine's pace.
+
+    A turn is several calls in a row, as in a sweep.
+    """
     times = np.empty((rounds + 1, 2))
     for place in np.ndindex(times.shape):
         start = time.perf_counter()
-        (ours, theirs)[place[1]]()
-        times[place] = time.perf_counter() - start
+        for _ in range(calls):
+            (ours, theirs)[place[1]]()
+        times[place] = (time.perf_counter() - start) / calls
     return tuple(np.median(np.c_[times[1:, 0], times[1:, 0] / times[1:, 1]], axis=0))
 
 

@@ -43,7 +43,8 @@ def home(tmp_path_factory):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys; from unscathed.cli import main; main(['sweep', '--help']); print(sorted({'numpy', 'torch'} & set(sys.modules)))"
+    code = "import sys; from unscathed.cli import main; main(['sweep', '--help']);"
+    code += "print(sorted({'numpy', 'torch'} & set(sys.modules)))"
     said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--rates" in said and said.endswith("[]\n")
 

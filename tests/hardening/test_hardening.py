@@ -126,7 +126,8 @@ def test_a_modules_tensors_go_through_the_commands(tmp_path, monkeypatch, capsys
     assert np.mean((labels == data.y)[data.split()[1]]) == outcome[2]["accuracy"]
 
     run(
-        "protect net.py:build iris --weights repaired.safetensors --budget 0.5 --trials 3 --report both --out safe.safetensors"
+        "protect net.py:build iris --weights repaired.safetensors --budget 0.5 --trials 3 "
+        "--report both --out safe.safetensors"
     )
     assert run("info net.py:build --weights safe.safetensors")["bits"] == 112 * 32 * 1.5
     assert "Before and after" in (tmp_path / "both/report.html").read_text("utf-8")

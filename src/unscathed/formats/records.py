@@ -87,5 +87,6 @@ def check_version(found: Any, known: int, what: str) -> None:
     check_count("the format's version", found)
     if found > known:
         raise InputError(
-            f"it is a {what} of format version {found}, and this release reads versions up to {known}. Upgrade unscathed."
+            f"it is a {what} of format version {found}, and this release reads versions up to {known}. "
+            "Upgrade unscathed."
         )

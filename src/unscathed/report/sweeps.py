@@ -21,7 +21,7 @@ def coverage(results: Results) -> str:
     """What the intervals are, and what they are conditional on."""
     rows = results.run["notes"]["rows"]
     if _several_networks(results):
-        return f"Intervals are Student's 95% intervals over trained networks. They are conditional on the rows scored: {rows}."
+        return f"Intervals are Student's 95% intervals over trained networks, conditional on the rows scored: {rows}."
     return (
         "Intervals are Gaffke's 95% intervals over trials, which allow for rare catastrophic ones. They are "
         f"conditional on the one network, and on the rows scored: {rows}."

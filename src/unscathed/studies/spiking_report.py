@@ -103,7 +103,10 @@ def _sections(results: Results) -> Iterator[Section]:
     yield sweeps.opening(results)
     shapes = pd.DataFrame(results.run["notes"]["shapes"]).T.reset_index(names="data")
     yield Section("Table I. The data sets", table=shapes)
-    rule = "The paper's rule: each method's best network, chosen on the test rows, with one draw a rate for Whetstone and SLAYER. It flatters."
+    rule = (
+        "The paper's rule, which flatters: each method's best network, chosen on the test rows, "
+        "with one draw a rate for Whetstone and SLAYER."
+    )
     yield Section("Table II. The best networks", rule, _best_table(best, plain, label))
     band = "The mean over networks, in a band of one standard deviation."
     for name in sets:

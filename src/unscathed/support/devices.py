@@ -15,5 +15,6 @@ def check_device(name: str) -> None:
         if int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
             raise InputError(
                 f'device "{name}" is not available: PyTorch {torch.__version__} sees '
-                f"{torch.cuda.device_count()} CUDA GPUs. Use --device cpu, or a CUDA build of PyTorch on a machine with one."
+                f"{torch.cuda.device_count()} CUDA GPUs. "
+                "Use --device cpu, or a CUDA build of PyTorch on a machine with one."
             )

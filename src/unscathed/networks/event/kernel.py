@@ -42,6 +42,7 @@ from unscathed.networks.event.wiring import (
     RING,
     ROW,
     SATURATED,
+    SILENT,
     STOP,
     wire,
 )
@@ -84,7 +85,10 @@ def _advance(
     cells, wrap, lag, outputs = np.intp(table[CELLS]), table[RING] - 1, table[LAG], table[OUTPUTS]
     links, weights, floor = HEAD + ROW * cells + outputs, 1 + cells, numbers[0]
     input_steps, channels, graded = masks.shape[1], masks.shape[2], len(amounts) > 1
-    may_stop, quiet = len(shown) == 0 and len(effects) == 0, 0
+    may_stop, quiet = len(shown) == 0, 0
+    for neuron in range(len(effects)):
+        # A saturated or random neuron fires without any event.
+        may_stop &= effects[neuron].force <= SILENT
     for step in range(start, stop):
         now = (clock + step) * cells
         arrivals = (block * input_steps + step) * channels
