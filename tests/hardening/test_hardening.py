@@ -40,9 +40,9 @@ def test_protection_keeps_its_budget_and_the_clean_answers(kind, tmp_path):
         )
 
 
-def test_protection_beats_random_sites_and_the_largest_weights():
-    data = us.load_data("wine")
-    model = train(us.Reservoir(random_state=0), data)
+def rivals(data, split):
+    """A reservoir's accuracy with random sites protected, with its largest weights, and with our choice."""
+    model = train(us.Reservoir(random_state=split), data, split)
     (group,) = model.network.sites.synapses()
 
     def protecting(worth):
@@ -56,8 +56,12 @@ def test_protection_beats_random_sites_and_the_largest_weights():
         "largest": protecting(np.abs(group.flat)),
         "ours": us.protect(model, data, budget=0.4),
     }
-    scores = us.sweep(models, data, rates=[0.1], trials=300).summary.set_index("method")["accuracy"]
-    assert scores["ours"] > max(scores["random"], scores["largest"]) + 0.01
+    return us.sweep(models, data, rates=[0.1], trials=200).summary["accuracy"]
+
+
+def test_protection_beats_random_sites_and_the_largest_weights():
+    random, largest, ours = np.mean([rivals(us.load_data("wine"), split) for split in range(3)], axis=0)
+    assert ours > max(random, largest) + 0.01
 
 
 def test_held_out_rows_do_not_steer_protection():

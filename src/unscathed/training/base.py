@@ -67,7 +67,7 @@ class Trainer(ClassifierMixin, BaseEstimator):
 
     def step_work(self, rows: int, features: int) -> float:
         """About how many operations one gradient step takes, which decides whether threads can help."""
-        return 128.0 * features * (getattr(self, "hidden", None) or 100)
+        return 128.0 * features * float(np.max(getattr(self, "hidden", None) or 100))
 
     def learn(self, lesson: Lesson) -> Learned:
         raise NotImplementedError
