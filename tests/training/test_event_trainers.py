@@ -130,3 +130,12 @@ def test_interrupted_training_goes_on_and_ends_the_same(method, tmp_path, monkey
 def test_the_default_reservoir_is_the_papers():
     network = us.Reservoir(random_state=0).fit(X, y).model_.network
     assert (*network.size(), len(network.outputs), network.steps) == (124, 500, 4, 20, 1000)
+
+
+def test_compact_spreads_its_votes_over_many_weak_features():
+    rng = np.random.default_rng(0)
+    y = rng.integers(4, size=900)
+    X = rng.normal(size=(900, 120)) + 0.22 * rng.normal(size=(4, 120))[y]
+    compact = us.Compact(random_state=0).fit(X[:600], y[:600])
+    assert len(np.unique(compact.model_.encoder.feature)) >= 8
+    assert compact.score(X[600:], y[600:]) > 0.35

@@ -15,6 +15,8 @@ from unscathed.training.journal import Journal
 RAMP, CLASS, TWINS = range(3)
 # So many of the steepest new votes are tried exactly.
 _SHORTLIST = 64
+# A vote that is lost less often than this gets another twin only if nothing else can be added.
+_SAFE_ENOUGH = 1e-3
 
 
 class _Search:
@@ -48,7 +50,10 @@ class _Search:
         change = self.effect(options)
         change[: len(held)] -= self.effect(votes[held])
         classes = options[:, CLASS]
-        best = (np.log1p(odds[classes] * np.expm1(change)) - change * self.own[classes]).sum(axis=1).argmin()
+        loss = (np.log1p(odds[classes] * np.expm1(change)) - change * self.own[classes]).sum(axis=1)
+        # Where features are weak, any one new vote tilts the classes and looks worse than a twin that does nothing.
+        idle = (options[:, TWINS] > 1) & (self.death ** (options[:, TWINS] - 1) < _SAFE_ENOUGH)
+        best = np.lexsort((loss, idle))[0]
         self.scores[classes[best]] += change[best]
         votes[held[best] if best < len(held) else votes[:, TWINS].argmin()] = options[best]
 
