@@ -1,6 +1,6 @@
 """The whole product, through the command line and through Python, on small and large inputs.
 
-python -m benchmarks.product [commands] [faults] [large] [million] [cold]
+python -m benchmarks.product [commands] [faults] [large] [million] [cold] [cluster]
 """
 
 import logging
@@ -18,7 +18,7 @@ import pandas as pd
 from sklearn.datasets import make_blobs
 
 import unscathed as us
-from benchmarks.common import duration, random_network, seconds, show
+from benchmarks.common import duration, peer, random_network, seconds, show
 from unscathed.faults.base import fitting
 from unscathed.networks.encoders import SpikeEncoder
 from unscathed.training.methods import METHODS, train, trainer_for
@@ -128,12 +128,24 @@ def cold() -> None:
         command(line, f"one reservoir from a read-only install, {run} run", **places)
 
 
+def cluster() -> None:
+    if not (distributed := peer("distributed")):
+        return
+    line = "compare cancer --networks 40"
+    command(f"{line} --jobs 2 --out local", f"{line}, two cores")
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    ) as workers:
+        command(f"{line} --scheduler {workers.scheduler_address} --out dask", "  on two Dask workers")
+    print(f"  the same trials: {Path('local/trials.csv').read_bytes() == Path('dask/trials.csv').read_bytes()}")
+
+
 def main(parts: list[str] | None = None) -> None:
     logging.getLogger("unscathed").setLevel(logging.ERROR)
     home = Path.cwd()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for part in (commands, faults, large, million, cold):
+        for part in (commands, faults, large, million, cold, cluster):
             if not parts or part.__name__ in parts:
                 part()
         os.chdir(home)

@@ -25,6 +25,8 @@ def read_results(*folders: str | Path) -> Results | Scan:
     with reading(paths[0], "result folder"):
         if run["settings"]["command"] == "scan":
             return read_scan(paths, run)
+        if run["settings"]["command"] == "speech study":
+            raise InputError("a speech study writes its own report. Run it again, or name one of its sweeps' folders.")
         names = listed(run)
 
     def merged(name: str, columns: dict[str, str], key: list[str]) -> pd.DataFrame:
