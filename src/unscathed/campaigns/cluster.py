@@ -1,6 +1,9 @@
 """Running tasks on a Dask cluster."""
 
+import ctypes
+import os
 import pickle
+import platform
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
@@ -14,6 +17,8 @@ from unscathed.support.errors import InputError, import_extra
 
 distributed = import_extra("distributed", "cluster")
 _IN_FLIGHT = 1024
+_TRIM_SETTING, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = "MALLOC_TRIM_THRESHOLD_", -1, -3
+_KEPT_BYTES = 2**25
 
 
 class _Shared(distributed.WorkerPlugin):  # type: ignore[name-defined]
@@ -24,6 +29,17 @@ class _Shared(distributed.WorkerPlugin):  # type: ignore[name-defined]
 
     def setup(self, worker: Any) -> None:
         self.copies = threading.local()
+        # Dask has malloc return freed memory at once, and the page faults halve the speed of training.
+        _keep_freed_memory(_KEPT_BYTES)
+
+    def teardown(self, worker: Any) -> None:
+        _keep_freed_memory(int(os.environ.get(_TRIM_SETTING) or 0))
+
+
+def _keep_freed_memory(size: int) -> None:
+    if os.environ.get(_TRIM_SETTING) and platform.libc_ver()[0] == "glibc":
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _in_worker(task: Any, work: Work, name: str) -> Any:

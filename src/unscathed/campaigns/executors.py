@@ -155,7 +155,11 @@ _shared_in_worker: list[Any] = []
 
 
 def _start_worker(shared: Any, parent: int) -> None:
+    from joblib.externals.loky import process_executor
+
     _shared_in_worker.append(shared)
+    # loky restarts a worker that grows by 300 MB, as leaking. Importing torch alone does that.
+    process_executor._MAX_MEMORY_LEAK_SIZE = inf
     # Ctrl-C is the parent's to handle; if the parent is killed outright, the worker must not linger.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
