@@ -1,8 +1,10 @@
 """The `unscathed` command. Each command imports what it needs when it runs, which keeps `--help` quick."""
 
+import atexit
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
@@ -63,6 +65,8 @@ def run() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = main()
     if status == INTERRUPTED:
-        # A thread may still be deep in a kernel, and an orderly exit would wait for it.
+        # A thread may still be deep in a kernel, and an orderly exit would wait for it. Tidying up gets a second.
+        threading.Timer(1, os._exit, [status]).start()
+        atexit._run_exitfuncs()
         os._exit(status)
     sys.exit(status)
