@@ -7,6 +7,7 @@ from cyclopts import Parameter
 from unscathed.cli import options as o
 from unscathed.cli.steps import read_data, read_model
 from unscathed.cli.terminal import printable, show, show_json
+from unscathed.support.files import is_safetensors
 
 
 def info(
@@ -36,7 +37,7 @@ def _is_model(source: str) -> bool:
         return False
     with Path(source).open("rb") as file:
         start = file.read(256)
-    return start.lstrip().startswith(b"{") or start[4:9] == b"\0\0\0\0{"
+    return start.lstrip().startswith(b"{") or is_safetensors(Path(source))
 
 
 def _model(source: str, foreign: o.Foreign) -> tuple[dict[str, Any], Any]:

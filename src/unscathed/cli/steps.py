@@ -35,10 +35,11 @@ def read_both(
     source: str, rows: str, foreign: Foreign, table: Table, labelled: bool = True
 ) -> tuple["Model", "Dataset"]:
     """A model and its data. A model says how to read a table, but a bare TENNLab network needs the data first."""
-    if Path(source).suffix.lower() in (".json", ".txt") and not read_model(source, Foreign()).encoder:
+    bare = read_model(source, Foreign()) if Path(source).suffix.lower() in (".json", ".txt") else None
+    if bare and not bare.encoder:
         data = read_data(rows, table, labelled=labelled or table.target is not None)
         return read_model(source, foreign, data), data
-    model = read_model(source, foreign)
+    model = bare if bare and foreign == Foreign() else read_model(source, foreign)
     return model, read_data(rows, table, expected=model.expected, labelled=labelled)
 
 

@@ -102,6 +102,17 @@ def _removes(edit: Edit) -> bool:
     return edit.operation == "remove"
 
 
+def struck(size: int, edits: Iterable[Edit]) -> np.ndarray:
+    """A mask of the sites, out of `size`, that any of the edits hits."""
+    mask = np.zeros(size, np.bool_)
+    for edit in edits:
+        if edit.index.dtype == np.bool_:
+            mask |= edit.index
+        else:
+            mask[edit.index] = True
+    return mask
+
+
 def spans(edits: Iterable[Edit], steps: int) -> list[tuple[int, int]]:
     """The stretches of steps within which no edit starts or stops."""
     cuts = {min(step, steps) for edit in edits for step in edit.window or ()}

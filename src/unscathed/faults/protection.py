@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from unscathed.faults.damage import Damage, Edit, spans
+from unscathed.faults.damage import Damage, Edit, spans, struck
 from unscathed.faults.editing import damaged
 from unscathed.faults.sampling import as_indices
 from unscathed.faults.sites import Group, Sites
@@ -47,11 +47,7 @@ def _corrected(words: np.ndarray, checks: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _removed(group: Group, edits: list[Edit]) -> np.ndarray:
-    gone = np.zeros(group.size, np.int8)
-    for edit in edits:
-        if edit.operation == "remove":
-            gone[edit.index] = 1
-    return gone
+    return struck(group.size, (edit for edit in edits if edit.operation == "remove")).astype(np.int8)
 
 
 @dataclass(frozen=True, eq=False)

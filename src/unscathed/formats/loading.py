@@ -51,9 +51,7 @@ def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> 
         _check_options(options, "a NIR graph", _keywords(read_nir))
         with reading(path, "NIR graph"):
             return read_nir(path, **options)
-    with path.open("rb") as file:
-        # A safetensors file opens with its header's length in eight bytes, of which the last four are zero.
-        ours = suffix == ".safetensors" or file.read(9)[4:] == b"\0\0\0\0{"
+    ours = suffix == ".safetensors" or files.is_safetensors(path)
     with reading(path, "model file" if ours else "TENNLab network"):
         model = read_model(path) if ours else read_tennlab(path)
     known = (

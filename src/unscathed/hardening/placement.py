@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.damage import Damage, Edit, struck
 from unscathed.faults.editing import damaged
 from unscathed.faults.neuron_faults import NeuronDead
 from unscathed.faults.sites import Group, Sites
@@ -52,13 +52,9 @@ def _reordered(values: np.ndarray, axis: int, order: np.ndarray) -> np.ndarray:
 
 def _stuck(group: Group, edits: Sequence[Edit]) -> tuple[np.ndarray, np.ndarray]:
     """Where the edits spoil a value, and what they make of it."""
-    spoiled = np.zeros(group.size, np.bool_)
-    for edit in edits:
-        spoiled[edit.index] = True
     reach = 4 * max(map(abs, group.span))
-    return spoiled.reshape(group.shape), np.nan_to_num(damaged(group, edits).astype(float)).clip(-reach, reach).reshape(
-        group.shape
-    )
+    values = np.nan_to_num(damaged(group, edits).astype(float)).clip(-reach, reach)
+    return struck(group.size, edits).reshape(group.shape), values.reshape(group.shape)
 
 
 def _best_order(
@@ -81,8 +77,7 @@ def _best_order(
             cost += errors * np.reshape(power[1 - axes[name]], (-1, 1))
         neurons = name.rpartition(".")[0]
         for edit in edits.get(neurons, ()) if axes[name] == 0 else ():
-            lost = np.zeros(sites[neurons].size)
-            lost[edit.index] = 1
+            lost = struck(sites[neurons].size, [edit])
             cost += np.outer(power[0] * power[1], lost.reshape(width, -1).mean(axis=1))
     # Among equally good orders, neurons stay where they are.
     return linear_sum_assignment(cost.T - 1e-9 * np.abs(cost).max() * np.eye(width))[1]
@@ -90,9 +85,7 @@ def _best_order(
 
 def _harmless_first(bench: Bench, group: Group, edits: Sequence[Edit]) -> np.ndarray:
     """The order of a group's sites that puts the least critical ones in the places that the edits spoil."""
-    spoiled = np.zeros(group.size, np.bool_)
-    for edit in edits:
-        spoiled[edit.index] = True
+    spoiled = struck(group.size, edits)
     dead = (NeuronDead() if group.kind == "neuron" else SynapseDead()).single(group, np.arange(group.size))
     harm = bench.model.network.scan(bench.inputs, group, dead, bench.judge).changed[:, 0]
     order = np.empty(group.size, np.int64)

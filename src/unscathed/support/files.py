@@ -24,6 +24,12 @@ def existing(path: str | Path, limit: int = limits.ARRAY_BYTES) -> Path:
     return path
 
 
+def is_safetensors(path: Path) -> bool:
+    """Such a file opens with its header's length in eight bytes, of which the last four are zero."""
+    with path.open("rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"
+
+
 def check_unpacked_size(path: Path, limit: int) -> None:
     with zipfile.ZipFile(path) as archive:
         limits.check_limit("its unpacked size in bytes", sum(m.file_size for m in archive.infolist()), limit)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unscathed.faults.damage import Edit
+from unscathed.faults.damage import Edit, struck
 from unscathed.faults.editing import forced_outputs
 from unscathed.faults.sampling import as_indices, subkey, uniform_table
 from unscathed.faults.sites import Group
@@ -54,11 +54,4 @@ def substitute(master: torch.Tensor, used: torch.Tensor, slope: torch.Tensor | N
 
 def slope_under(size: int, edits: Sequence[Edit]) -> np.ndarray:
     """1 where a damaged value still follows its master, 0 where it is removed, set or random."""
-    follows = np.ones(size, np.bool_)
-    for edit in edits:
-        if edit.operation in ("remove", "set", "random"):
-            if edit.index.dtype == np.bool_:
-                follows &= ~edit.index
-            else:
-                follows[edit.index] = False
-    return follows
+    return ~struck(size, (edit for edit in edits if edit.operation in ("remove", "set", "random")))
