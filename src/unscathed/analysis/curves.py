@@ -1,4 +1,4 @@
-"""What a trial table says: accuracy against rate, areas, tolerated rates, yield and differences.
+"""What a trial table says: accuracy against rate, areas, yield and differences.
 
 With several networks on a curve, the network is the unit and intervals are Student's. With one, the
 trial is the unit and intervals are Gaffke's. Both are conditional on the test rows.
@@ -30,7 +30,6 @@ def by_unit(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _weighted(table: pd.DataFrame, weights: pd.Series, lowest: float = 0.0) -> Estimate:
     """The mean of a weighted sum of scores at several rates. Scores are expected from `lowest` to 1."""
-    weights = weights[weights > 0]
     scores = table[weights.index].dropna()
     if scores.empty:
         return Estimate(np.nan)
@@ -52,15 +51,17 @@ def at_rate(table: pd.DataFrame, rate: float, lowest: float = 0.0) -> Estimate:
 
 
 def area_weights(rates: pd.Index, upto: float) -> pd.Series | None:
-    """The trapezoid rule from 0 to `upto` as a weight for each rate; None where the rates do not span that."""
-    if not len(rates) or rates[0] != 0 or not 0 < upto <= rates[-1] * (1 + 1e-9):
+    """Equation 1 of Schuman et al. as a weight for each of 0, 0.1, ..., `upto`; None unless all are among `rates`."""
+    steps = np.round(10 * upto)
+    if not steps >= 1 or abs(10 * upto - steps) > 1e-9:
         return None
-    grid = np.append(rates[rates < upto], upto)
-    return pd.Series([np.trapezoid(np.interp(grid, rates, one), grid) / upto for one in np.eye(len(rates))], rates)
+    weights = pd.Series(1 / steps, np.arange(steps + 1) / 10)
+    weights.iloc[[0, -1]] /= 2
+    return weights if weights.index.isin(rates).all() else None
 
 
 def area(table: pd.DataFrame, upto: float, lowest: float = 0.0) -> Estimate:
-    """Schuman's g: the mean score over rates from 0 to `upto`."""
+    """Schuman's g: the mean score over rates from 0 to `upto`, by the trapezoid rule on steps of 0.1."""
     weights = area_weights(table.columns, upto)
     return Estimate(np.nan) if weights is None else _weighted(table, weights, lowest)
 
@@ -71,19 +72,7 @@ def network_areas(trials: pd.DataFrame, upto: float) -> pd.Series:
     weights = area_weights(means.columns, upto)
     if weights is None:
         return pd.Series(np.nan, means.index)
-    return means[weights.index[weights > 0]] @ weights[weights > 0]
-
-
-def tolerated_rate(means: pd.Series, drop: float) -> float:
-    """Where mean scores by rate first fall `drop` below the undamaged one, interpolated; inf for never."""
-    if means.index[0] != 0:
-        return np.nan
-    floor = means.iloc[0] - drop
-    fallen = np.flatnonzero(means.to_numpy() <= floor + 1e-12)
-    if not len(fallen):
-        return np.inf
-    before, after = means.index[max(0, fallen[0] - 1)], means.index[fallen[0]]
-    return float(np.interp(floor, [means[after], means[before]], [after, before]))
+    return means[weights.index] @ weights
 
 
 def summary(trials: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """Train several networks with each method, and sweep them all."""
 
-import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +7,15 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+from unscathed.campaigns import plan, written
 from unscathed.campaigns.executors import Execution, Executor
-from unscathed.campaigns.folder import claimed, new_run, write_run
+from unscathed.campaigns.folder import claimed, new_run, other_work
+from unscathed.campaigns.identity import trial_that_differs
 from unscathed.campaigns.results import Results, finish, ledgers
-from unscathed.campaigns.tables import Ledger
+from unscathed.campaigns.tables import Ledger, one_line
 from unscathed.campaigns.trials import (
     Piece,
     Protocol,
@@ -23,17 +27,19 @@ from unscathed.campaigns.trials import (
     trial_work,
 )
 from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.data.labels import never_seen
 from unscathed.faults.base import FaultLike
 from unscathed.faults.bit_faults import BitFault
 from unscathed.formats.loading import load
-from unscathed.formats.model_file import save
+from unscathed.formats.model_file import to_bytes
 from unscathed.networks.bench import Bench
 from unscathed.networks.model import Model
-from unscathed.support import files, limits
+from unscathed.support import files, limits, threads
 from unscathed.support.errors import InputError, check_choice, check_count, check_number
 from unscathed.support.identity import digest, stream
-from unscathed.support.progress import advance
+from unscathed.support.progress import advance, log
 from unscathed.training.aware import DEFAULT_RATE
+from unscathed.training.journal import checkpoint_files
 from unscathed.training.methods import METHODS, train, trainer_for
 
 DEFAULT_METHODS = ("eons", "eons+aware", "reservoir", "whetstone", "slayer")
@@ -53,9 +59,14 @@ class Contest:
     out: Path | None = None
     _benches: dict[Subject, Bench] = field(default_factory=dict)
 
-    def path(self, part: str, subject: Subject) -> Path | None:
-        name = files.slug(f"{subject.data[:30]}-{subject.method[:30]}-{subject.split}-{subject.network}")
-        return self.out and self.out / part / (f"{name}.safetensors" if part == "models" else name)
+    def stored(self, subject: Subject) -> Model | None:
+        """The network's model, if the folder holds it as it was saved."""
+        name = _model_file(subject)
+        return load(self.out / name) if self.out and written.is_ours(self.out, name) else None
+
+    def checkpoints(self, subject: Subject) -> Path | None:
+        # A cluster's worker can keep checkpoints only where it sees the result folder.
+        return self.out / "checkpoints" / _file_name(subject) if self.out and self.out.is_dir() else None
 
     def bench(self, subject: Subject, model: Model) -> Bench:
         """The last one is kept, since a large network's tasks come in a row."""
@@ -68,6 +79,14 @@ class Contest:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_benches": {}}
+
+
+def _file_name(subject: Subject) -> str:
+    return files.slug(f"{subject.data[:30]}-{subject.method[:30]}-{subject.split}-{subject.network}")
+
+
+def _model_file(subject: Subject) -> str:
+    return f"models/{_file_name(subject)}.safetensors"
 
 
 def compare(
@@ -106,12 +125,16 @@ def compare(
     if aware_rate is None:
         aware_rate = _AWARE_BIT_RATE if any(isinstance(p, BitFault) for p in protocol.fault.parts) else DEFAULT_RATE
     check_number("the rate to train against", aware_rate, 0, 1)
-    data = as_dataset(X, y)
+    given = as_dataset(X, y)
+    if len(data := given.labelled()) < len(given):
+        log.warning(f"Left out {len(given) - len(data):,} rows without a label.")
     splits = tuple(dict.fromkeys(split_seed if isinstance(split_seed, Sequence) else [split_seed]))
     entries = _entries(
         [methods] if isinstance(methods, str) else methods, settings or {}, f"{protocol.fault}:{aware_rate:g}"
     )
-    contest = Contest({data.name: data}, entries, protocol, splits, device, Path(out).resolve() if out else None)
+    contest = Contest(
+        {one_line(data.name): data}, entries, protocol, splits, device, Path(out).resolve() if out else None
+    )
     return hold(contest, networks, trials, Execution(jobs, device, scheduler, shard))
 
 
@@ -155,45 +178,85 @@ def hold(contest: Contest, networks: int, trials: int, execution: Execution, com
         "shard": execution.share,
     }
     rows = ", ".join(f"{count:,} test rows of {name}" for name, count in test_rows.items())
-    everyone = (
-        (Subject(data, split, label, network), network + sum(places))
-        for network in range(networks)
-        for data, split, label, places in _crossed(contest)
-    )
-    subjects = [subject for subject, number in everyone if execution.owns(number)]
-
     shapes = {
         name: {"features": prod(data.X.shape[1:]), "classes": len(set(data.y)), "rows": len(data)}
         for name, data in contest.data.items()
     }
-    notes = {"rows": rows, "shapes": shapes, "threads": 1, "device": contest.device}
+    warnings = list(_classes_never_seen(contest))
+    for warning in warnings:
+        log.warning(warning)
+    notes = {"rows": rows, "shapes": shapes, "threads": 1, "device": contest.device, "warnings": warnings}
 
     with claimed(contest.out, new_run(settings, notes)) as run:
-        for name, count in (("trials", trials), ("networks", networks)):
-            run["notes"][name] = max(count, run["notes"].get(name, 0))
-        if contest.out:
-            write_run(contest.out, run)
-        trial_table, network_table = ledgers(contest.out)
-        done = finished(trial_table.table())
-        recorded = set(network_table.table()[list(Subject._fields)].itertuples(index=False, name=None))
-        open_ = [s for s in subjects if s not in recorded or any(protocol.pieces(s, trials, trials, done))]
-        if open_:
-            with execution.executor(contest, "processes") as executor:
-                models = _train_all(contest, open_, recorded, network_table, executor)
+        trial_table, network_table = ledgers(contest.out, run)
+        _check_stored(contest, trial_table.table())
+        plan.ask_for(
+            run, contest.out, trial_table.table(), locate=protocol.default_rates, trials=trials, networks=networks
+        )
+        trials, networks = run["notes"]["trials"], run["notes"]["networks"]
+        subjects = [
+            Subject(data, split, label, network)
+            for network in range(networks)
+            for data, split, label, places in _crossed(contest)
+            if execution.owns(network + sum(places))
+        ]
+        models: dict[Subject, Model] = {}
+        with execution.executor(contest, "processes") as executor:
+
+            def complete() -> pd.DataFrame:
+                done = finished(trial_table.table())
+                recorded = set(network_table.table()[list(Subject._fields)].itertuples(index=False, name=None))
+
+                def pieces(subject: Subject, size: int) -> list[Piece]:
+                    return [
+                        piece
+                        for _, piece in protocol.pieces(subject, trials, size, done, plan.added_rates(run, subject))
+                    ]
+
+                open_ = [subject for subject in subjects if subject not in recorded or pieces(subject, trials)]
+                models.update(
+                    _train_all(contest, [s for s in open_ if s not in models], recorded, network_table, executor)
+                )
                 tasks = []
                 for subject in open_:
-                    size = piece_size(trial_work(models[subject].network, test_rows[subject.data]))
-                    pieces = [piece for _, piece in protocol.pieces(subject, trials, size, done)]
+                    mine = pieces(subject, piece_size(trial_work(models[subject].network, test_rows[subject.data])))
                     mark = digest(settings["data"][subject.data], methods[subject.method])
-                    for start in range(0, len(pieces), _PIECES_A_TASK):
-                        tasks.append((subject, models[subject], pieces[start : start + _PIECES_A_TASK], mark))
+                    for start in range(0, len(mine), _PIECES_A_TASK):
+                        tasks.append((subject, models[subject], mine[start : start + _PIECES_A_TASK], mark))
                 total, count = sum(piece.new for task in tasks for piece in task[2]), 0
                 for lines in executor.map(_sweep, tasks):
                     trial_table.append(lines)
                     advance("Trials", count := count + lines.count("\n"), total)
-        if contest.out:
-            shutil.rmtree(contest.out / "checkpoints", ignore_errors=True)
+                return trial_table.table()
+
+            if protocol.default_rates and execution.share[1] == 1:
+                plan.locate_tolerated_rates(run, contest.out, complete)
+            else:
+                complete()
+        for folder in filter(None, map(contest.checkpoints, subjects)):
+            files.remove(checkpoint_files(folder), within=folder.parents[1])
         return finish(trial_table, network_table, run)
+
+
+def _classes_never_seen(contest: Contest) -> Iterator[str]:
+    """A sentence for each split whose test rows have a class that its training rows lack."""
+    for name, data in contest.data.items():
+        for split in contest.splits:
+            training, test = (data.y[rows] for rows in data.split(split))
+            for words in never_seen(test, ~pd.Index(test).isin(np.unique(training))):
+                yield f"In split {split} of {name}, {words}"
+
+
+def _check_stored(contest: Contest, trials: pd.DataFrame) -> None:
+    """Refuse a folder whose trials come out otherwise now. One network shows that, since all meet the same fault."""
+    for row in trials[list(Subject._fields)].head(1).itertuples(index=False):
+        subject = Subject(row.data, int(row.split), row.method, int(row.network))
+        if model := contest.stored(subject):
+            with threads.limited(1):
+                bench = contest.bench(subject, model)
+                size = piece_size(trial_work(model.network, len(bench)))
+                if words := trial_that_differs(bench, contest.protocol, subject, trials, size):
+                    raise other_work(contest.out, words)
 
 
 def _crossed(contest: Contest) -> Iterator[tuple[str, int, str, tuple[int, int, int]]]:
@@ -206,13 +269,12 @@ def _crossed(contest: Contest) -> Iterator[tuple[str, int, str, tuple[int, int, 
 def _train_all(
     contest: Contest, subjects: list[Subject], recorded: set[tuple], table: Ledger, executor: Executor
 ) -> dict[Subject, Model]:
-    paths = {subject: contest.path("models", subject) for subject in subjects}
-    models = {subject: load(path) for subject, path in paths.items() if path and path.exists()}
+    models = {subject: model for subject in subjects if (model := contest.stored(subject))}
     tasks = [(s, models.get(s)) for s in subjects if s not in models or s not in recorded]
     advance("Training", 0, len(tasks))
     for number, (subject, model, row) in enumerate(executor.map(_train, tasks), 1):
-        if subject not in models and (path := paths[subject]):
-            save(model, path)
+        if subject not in models and contest.out:
+            written.write(contest.out, _model_file(subject), to_bytes(model))
         if subject not in recorded:
             table.append(row)
         models[subject] = model
@@ -228,10 +290,8 @@ def _train(contest: Contest, task: tuple[Subject, Model | None]) -> tuple[Subjec
             trainer = trainer_for(*contest.entries[subject.method], contest.device)
             # The label is left out, so that a method and its +aware twin start alike.
             trainer.random_state = int(stream(protocol.seed, "train", subject.split, subject.network).integers(2**31))
-            # A cluster's worker can keep checkpoints only where it sees the result folder.
-            checkpoints = contest.path("checkpoints", subject) if contest.out and contest.out.is_dir() else None
             began = time.perf_counter()
-            model = train(trainer, contest.data[subject.data], subject.split, checkpoints)
+            model = train(trainer, contest.data[subject.data], subject.split, contest.checkpoints(subject))
             seconds = time.perf_counter() - began
         bench = contest.bench(subject, model)
         protocol.fault.groups(bench.sites(protocol.fault, patterns(protocol.selections[0])))

@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from unscathed.campaigns import tables
-from unscathed.campaigns.folder import claimed, read_run, what_differs
+from unscathed.campaigns import plan, tables, written
+from unscathed.campaigns.folder import SHARD_NOTES, claimed, holds_a_run, read_run, what_differs, write_run
 from unscathed.campaigns.results import Results, listed
 from unscathed.campaigns.scan_result import Scan, read_scan
 from unscathed.campaigns.trials import Subject
 from unscathed.support import files
-from unscathed.support.errors import InputError, listing, reading
+from unscathed.support.errors import InputError, reading
 from unscathed.support.progress import log
 
 
@@ -20,7 +20,16 @@ def read_results(*folders: str | Path) -> Results | Scan:
     """What one result folder holds, or several of one campaign together. No trial counts twice."""
     if not folders:
         raise InputError("name at least one result folder.")
-    paths = [Path(folder) for folder in folders]
+    results = _merged([Path(folder) for folder in folders])
+    if not results.missing:
+        for name in SHARD_NOTES:
+            results.run["notes"].pop(name, None)
+    for warning in results.warnings:
+        log.warning(warning)
+    return results
+
+
+def _merged(paths: list[Path]) -> Results | Scan:
     run = _common_run(paths)
     with reading(paths[0], "result folder"):
         if run["settings"]["command"] == "scan":
@@ -30,38 +39,54 @@ def read_results(*folders: str | Path) -> Results | Scan:
         names = listed(run)
 
     def merged(name: str, columns: dict[str, str], key: list[str]) -> pd.DataFrame:
-        sources = [files.existing(path / name) for path in paths]
-        parts = [tables.parse(tables.whole_lines(source.read_bytes()), columns, source) for source in sources]
+        # A shard that was stopped early has no tables yet.
+        contents = {path / name: (path / name).read_bytes() if (path / name).exists() else b"" for path in paths}
+        parts = [tables.read(content, columns, names, source) for source, content in contents.items()]
         table = pd.concat(parts, ignore_index=True).astype(columns).drop_duplicates(key)
         return table.iloc[tables.order(table, names)].reset_index(drop=True)
 
-    networks = merged("networks.csv", tables.NETWORKS, list(Subject._fields))
-    return Results(merged("trials.csv", tables.TRIALS, ["task"]), networks, run)
+    who = list(Subject._fields)
+    networks, trials = merged("networks.csv", tables.NETWORKS, who), merged("trials.csv", tables.TRIALS, ["task"])
+    if len(trials[who].drop_duplicates().merge(networks[who])) < len(trials[who].drop_duplicates()):
+        raise InputError(
+            f"networks.csv in {paths[0]} lacks a network that has trials. Run the command again to mend it."
+        )
+    return Results(trials, networks, run)
 
 
 def _common_run(paths: list[Path]) -> dict[str, Any]:
     runs = [read_run(path) for path in paths]
     shards = [tuple(run["settings"].pop("shard", (0, 1))) for run in runs]
     for path, run in zip(paths[1:], runs[1:], strict=True):
-        if differences := what_differs(runs[0]["settings"], run["settings"]):
+        if differences := what_differs(runs[0], run):
             raise InputError(f"{paths[0]} and {path} do not belong together. They differ in {'; '.join(differences)}.")
-    count = min(total for _, total in shards)
-    if absent := sorted(set(range(count)) - {number for number, total in shards if total == count}):
-        log.warning(f"These results lack shard {listing(absent)} of {count}.")
-        runs[0]["notes"]["missing shards"] = absent
+    notes, others = runs[0]["notes"], [run["notes"] for run in runs]
+    for name in ("trials", "networks"):
+        if counts := [each[name] for each in others if name in each]:
+            notes[name] = max(counts)
+    if any(plan.ADDED in each for each in others):
+        added = dict.fromkeys(tuple(rate) for each in others for rate in each.get(plan.ADDED, ()))
+        notes[plan.ADDED] = [list(rate) for rate in added]
+    count = max(total for _, total in shards)
+    if min(total for _, total in shards) == count > 1:
+        notes |= {"missing shards": sorted(set(range(count)) - {number for number, _ in shards}), "shards": count}
+    elif len(runs) > 1:
+        notes.pop("missing shards", None)
     runs[0]["settings"]["shard"] = [0, 1]
     return runs[0]
 
 
-def write_results(results: Results | Scan, out: Path, sources: Sequence[Path]) -> None:
-    """Make merged results a result folder of their own, which a campaign can go on in."""
+def merge_into(out: Path, sources: Sequence[Path]) -> Results | Scan:
+    """Merge result folders into `out`, together with what it holds already. A campaign can go on there."""
+    begun = holds_a_run(out) and any((out / name).exists() for name in ("trials.csv", "scan.npz"))
+    results = read_results(*([out] if begun else []), *sources)
     with claimed(out, results.run):
-        if (out / "trials.csv").exists():
-            results = read_results(out, *sources)
+        write_run(out, results.run)
         if isinstance(results, Scan):
             results.write(out)
-            return
+            return results
         for model in (path for source in sources for path in source.glob("models/*.safetensors")):
-            files.write(out / "models" / model.name, model.read_bytes())
+            written.write(out, f"models/{model.name}", model.read_bytes())
         files.write(out / "trials.csv", tables.to_csv(results.trials))
         results.write_tables(out)
+    return results

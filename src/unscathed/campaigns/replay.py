@@ -19,7 +19,7 @@ def replay(results: Results, task: str, model: Model, X: Any, y: Any = None) -> 
         raise InputError(f'no trial has the task "{task}". Take one from the first column of trials.csv.')
     row, settings = found.iloc[0], results.run["settings"]
     measure = (lambda outputs, labels: 0.0) if settings.get("measure") else None
-    bench = Bench(model, rows_to_score(model, as_dataset(X, y))[0], measure=measure)
+    bench = Bench(model, rows_to_score([model], as_dataset(X, y), classes=not measure).data, measure=measure)
     protocol = Protocol.of(row["fault"], None, settings["seed"], None)
     subject = Subject(row["data"], int(row["split"]), row["method"], int(row["network"]))
     piece = Piece(row["only"], float(row["rate"]), int(row["trial"]), int(row["trial"]) + 1)

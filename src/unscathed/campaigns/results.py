@@ -1,6 +1,6 @@
 """The results of a sweep or a comparison."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,16 +10,19 @@ import pandas as pd
 
 from unscathed.analysis import curves
 from unscathed.analysis.intervals import Estimate
-from unscathed.campaigns import tables
-from unscathed.campaigns.folder import write_if_changed
+from unscathed.analysis.tolerance import DROP, ToleratedRate, tolerated_rate
+from unscathed.campaigns import plan, tables, written
+from unscathed.campaigns.folder import unfinished
 from unscathed.campaigns.trials import Subject
+from unscathed.faults.base import has_log_rates
+from unscathed.support import files
 from unscathed.support.errors import InputError, check_choice, check_number, listing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 AREA_RATE = 0.3
-TOLERATED_DROP = 0.05
+TOLERATED = ["tolerated_rate", "tolerated_low", "tolerated_high", "bracket_low", "bracket_high"]
 _SUBJECT = list(Subject._fields)
 
 
@@ -37,15 +40,33 @@ class Results:
 
     trials: pd.DataFrame
     _networks: pd.DataFrame
-    run: dict[str, Any] = field(default_factory=dict)
+    run: dict[str, Any]
+
+    @cached_property
+    def missing(self) -> int:
+        """How many of the campaign's trials these results lack. It is 0 once the campaign is finished."""
+        return plan.missing_trials(self.run, self.trials)
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What a reader of these results must know first, such as that they are unfinished."""
+        notes, found = self.run["notes"], []
+        if self.missing:
+            found.append(unfinished(self.run, self.missing, plan.planned_trials(self.run), "trials"))
+        elif plan.ADDED in notes and plan.rates_to_add(self.trials):
+            found.append(
+                "The tolerated rate is not located yet. To add the rates that do so, run the command again on this "
+                "folder, without --shard."
+            )
+        return found + notes.get("warnings", [])
 
     @cached_property
     def networks(self) -> pd.DataFrame:
         """A row a network, as networks.csv."""
         if self.trials.empty or self.trials["only"].nunique() > 1:
             return self._networks
-        areas = curves.network_areas(self.from_zero, AREA_RATE).droplevel(["fault", "only"]).rename("g_0.3")
-        return self._networks.drop(columns="g_0.3").join(areas, on=areas.index.names)[list(tables.NETWORKS)]
+        areas = self.network_areas().set_index(_SUBJECT)["area"].rename("g_0.3")
+        return self._networks.drop(columns="g_0.3").join(areas, on=_SUBJECT)[list(tables.NETWORKS)]
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -61,15 +82,30 @@ class Results:
     def from_zero(self) -> pd.DataFrame:
         """The trials, with those of rate 0 where it was not swept: they all score as the undamaged network."""
         needed = self.trials[[*curves.CURVE, *curves.NETWORK, "rate", "trial", "score"]]
-        if needed.empty or needed["rate"].min() == 0:
+        if 0 in self.run["settings"]["rates"] and not self.missing:
             return needed
-        zero = needed.assign(rate=0.0, score=self._clean)[needed["rate"] == needed["rate"].min()]
-        return pd.concat([zero, needed], ignore_index=True)
+        zero = needed.assign(rate=0.0, score=self._clean).drop_duplicates([*curves.CURVE, *curves.NETWORK, "trial"])
+        return pd.concat([zero, needed[needed["rate"] > 0]], ignore_index=True)
+
+    @cached_property
+    def _area_rates(self) -> pd.Index:
+        """The swept rates that an area may rest on."""
+        rates = pd.Index([0.0, *self.run["settings"]["rates"]])
+        # Such a fault has done its harm far below 0.1, and a straight line from 0 to there would hide that.
+        too_coarse = has_log_rates(self.run["settings"]["fault"]) and np.any((rates > 0) & (rates < 0.1))
+        return rates[:1] if too_coarse else rates
 
     @property
     def area_rate(self) -> float:
-        """The r of the g_r that headlines these results: 0.3, or the highest rate where that is lower."""
-        return min(AREA_RATE, float(self.trials["rate"].max()))
+        """The r of the g_r that headlines these results: 0.3, or 0.2 or 0.1 where the rates swept support no more.
+
+        It is NaN where they support none, and for a bit fault, whose headline is its tolerated rate.
+        """
+        supported = [rate for rate in (0.1, 0.2, AREA_RATE) if self._supported(rate) == rate]
+        return np.nan if has_log_rates(self.run["settings"]["fault"]) else max(supported, default=np.nan)
+
+    def _supported(self, rate: float) -> float:
+        return np.nan if curves.area_weights(self._area_rates, rate) is None else rate
 
     def curve(self, method: str | None = None) -> pd.DataFrame:
         """The scores of the only curve, or of one method's."""
@@ -84,38 +120,55 @@ class Results:
         return found[0][1]
 
     def area(self, rate: float = AREA_RATE, *, method: str | None = None) -> Estimate:
-        """g: the mean accuracy over rates from 0 to `rate`, as a float with `.low` and `.high`."""
-        check_number("the area's rate", rate, np.nextafter(0, 1).item(), self.trials["rate"].max().item())
+        """g: the mean accuracy over rates from 0 to `rate`, as a float with `.low` and `.high`.
+
+        It is Equation 1 of Schuman et al., so it needs every step of 0.1 up to `rate` among the rates swept.
+        """
+        check_number("the area's rate", rate, 0, 1)
+        if np.isnan(self._supported(rate)):
+            raise InputError(
+                f"the rates swept do not support g_{rate:g}. It needs every step of 0.1 up to a multiple of 0.1, and "
+                "says nothing of a bit fault swept below 0.1. Sweep those rates, or use tolerated_rate()."
+            )
         return curves.area(curves.by_unit(self.curve(method)), rate)
 
-    def tolerated_rate(self, drop: float = TOLERATED_DROP, *, method: str | None = None) -> float:
-        """Where mean accuracy first falls `drop` (0.05 is five points) below the undamaged; inf for nowhere."""
+    def tolerated_rate(self, drop: float = DROP, *, method: str | None = None) -> ToleratedRate:
+        """Where mean accuracy first falls `drop` (0.05 is five points) below the undamaged; inf for nowhere.
+
+        The float has the two swept rates around that in `.bracket`, and a 95% interval in `.low` and `.high`.
+        Unless it is `.located`, with a bracket within 25%, its value is the lower end of the bracket.
+        """
         check_number("drop", drop, 0, 1)
-        return curves.tolerated_rate(curves.by_unit(self.curve(method)).mean(), drop)
+        return tolerated_rate(curves.by_unit(self.curve(method)), drop)
 
     def chip_yield(self, target: float | None = None) -> pd.DataFrame:
         """By rate, the share of chips at or above a `target` accuracy; by default within five points of undamaged.
 
         Real chips' sites fail independently, so sweep with `count=binomial` for it.
         """
-        return curves.chip_yield(self.trials, self._clean - TOLERATED_DROP if target is None else target)
+        return curves.chip_yield(self.trials, self._clean - DROP if target is None else target)
 
     def network_areas(self, rate: float = AREA_RATE) -> pd.DataFrame:
-        """Each network's g, in the column "area"."""
-        return curves.network_areas(self.from_zero, rate).rename("area").reset_index()
+        """Each network's g, in the column "area". It is NaN where the rates swept do not support it."""
+        return curves.network_areas(self.from_zero, self._supported(rate)).rename("area").reset_index()
 
     def table(self, rate: float | None = None) -> pd.DataFrame:
-        """The answer, a row a curve: clean accuracy, g with its interval, tolerated rate, and mean costs."""
+        """The answer, a row a curve: clean accuracy, g with its interval, tolerated rate, and mean costs.
+
+        The tolerated rate's interval is `tolerated_low` to `tolerated_high`, and the two swept rates around it are
+        `bracket_low` and `bracket_high`.
+        """
         found = []
         for key, rows in curves.curves(self.from_zero):
             scores = curves.by_unit(rows)
-            area = curves.area(scores, self.area_rate if rate is None else rate)
+            area = curves.area(scores, self.area_rate if rate is None else self._supported(rate))
             mine = self._networks[(self._networks["data"] == key["data"]) & (self._networks["method"] == key["method"])]
             costs = mine[
                 ["accuracy", "neurons", "synapses", "input_neurons", "input_spikes", "bits", "baseline"]
             ].mean()
             answer = {"area": float(area), "low": area.low, "high": area.high}
-            answer["tolerated_rate"] = curves.tolerated_rate(scores.mean(), TOLERATED_DROP)
+            tolerated = tolerated_rate(scores, DROP)
+            answer |= zip(TOLERATED, (float(tolerated), tolerated.low, tolerated.high, *tolerated.bracket), strict=True)
             found.append({**key, "networks": len(mine), "accuracy": costs["accuracy"], **answer, **costs})
         return pd.DataFrame(found)
 
@@ -131,7 +184,9 @@ class Results:
                 table = table[table[name].isin(np.atleast_1d(values))] if name in table else table
             return table
 
-        return Results(part(self.trials), part(self._networks), self.run)
+        results = Results(part(self.trials), part(self._networks), self.run)
+        vars(results)["missing"] = self.missing
+        return results
 
     def plot(self) -> "Figure":
         """The resilience curves with their intervals, as a matplotlib figure."""
@@ -140,15 +195,19 @@ class Results:
         return resilience(self.summary, self._networks["baseline"].mean())
 
     def write_tables(self, folder: Path) -> None:
-        write_if_changed(folder / "networks.csv", tables.to_csv(self.networks))
-        write_if_changed(folder / "summary.csv", tables.to_csv(self.summary))
+        files.write_if_changed(folder / "networks.csv", tables.to_csv(self.networks))
+        written.write(folder, "summary.csv", tables.to_csv(self.summary))
 
     def __repr__(self) -> str:
-        return f"Results of {len(self.trials):,} trials\n{self.table().to_string(index=False)}"
+        return "\n".join(
+            [f"Results of {len(self.trials):,} trials", *self.warnings, self.table().to_string(index=False)]
+        )
 
 
 def _paired(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
     gaps = curves.differences(first, second)
+    if gaps.empty:
+        raise InputError("these sweeps have no trial in common. Sweep the models together, as {name: model}.")
     found = {rate: curves.at_rate(gaps, rate, lowest=-1) for rate in gaps}
     rows = [(rate, float(gap), gap.low, gap.high) for rate, gap in found.items()]
     return pd.DataFrame(rows, columns=["rate", "difference", "low", "high"])
@@ -158,13 +217,38 @@ def paired(first: Results, second: Results) -> pd.DataFrame:
     """By rate, how much higher the second sweep scores than the first, with a 95% interval.
 
     Sweeps of one seed give models of one shape the same damages, which narrows the interval.
+    Sweeps of unlike faults, measures or rows are refused.
     """
+    for name in ("fault", "measure"):
+        one, two = (each.run["settings"].get(name) or "accuracy" for each in (first, second))
+        if one != two:
+            raise InputError(f'only sweeps of one {name} can be paired, and these are of "{one}" and "{two}".')
+    if not _same_rows(first, second):
+        raise InputError(
+            "only sweeps of the same rows can be paired, and these scored other rows. "
+            "Sweep the models together, as {name: model} or with --against."
+        )
     return _paired(first.curve(), second.curve())
+
+
+def _same_rows(first: Results, second: Results) -> bool:
+    prints = [each.run["notes"].get("rows' fingerprint") for each in (first, second)]
+    if all(prints):
+        return prints[0] == prints[1]
+    # A comparison, or a folder of version 0.1.0, says which rows it scored only by its data and splits.
+    one, two = (
+        {
+            (each.run["settings"]["data"][data], *rest)
+            for data, *rest in each.trials[["data", "split", "samples"]].drop_duplicates().to_numpy()
+        }
+        for each in (first, second)
+    )
+    return one == two
 
 
 def finish(trials: tables.Ledger, networks: tables.Ledger, run: dict[str, Any]) -> Results:
     """Put a campaign's tables in order and, if they are in a folder, summarise them there."""
-    results = Results(trials.sorted(listed(run)), networks.sorted(listed(run)), run)
+    results = Results(trials.sorted(), networks.sorted(), run)
     if trials.path:
         results.write_tables(trials.path.parent)
     return results
@@ -173,9 +257,10 @@ def finish(trials: tables.Ledger, networks: tables.Ledger, run: dict[str, Any]) 
 def listed(run: dict[str, Any]) -> dict[str, Any]:
     """The order in which a run names its data, methods and selections."""
     settings = run["settings"]
-    return {"data": list(settings["data"]), "method": list(settings["methods"]), "only": settings["only"]}
+    names = {"data": settings["data"], "method": settings["methods"], "only": settings["only"]}
+    return {column: [tables.one_line(name) for name in each] for column, each in names.items()}
 
 
-def ledgers(out: str | Path | None) -> tuple[tables.Ledger, tables.Ledger]:
+def ledgers(out: str | Path | None, run: dict[str, Any]) -> tuple[tables.Ledger, tables.Ledger]:
     trials, networks = (Path(out, name) if out else None for name in ("trials.csv", "networks.csv"))
-    return tables.Ledger(trials, tables.TRIALS), tables.Ledger(networks, tables.NETWORKS)
+    return tables.Ledger(trials, tables.TRIALS, listed(run)), tables.Ledger(networks, tables.NETWORKS, listed(run))

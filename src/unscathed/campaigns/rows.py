@@ -1,32 +1,170 @@
 """Which rows a model may be scored on, and which may steer choices."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from unscathed.data.dataset import Dataset
-from unscathed.networks.model import Model
-from unscathed.support.errors import InputError
+from unscathed.data.dataset import Dataset, take
+from unscathed.data.labels import has_label, is_misspelling, never_seen
+from unscathed.data.seen import SeenRows
+from unscathed.networks.model import Model, Origin
+from unscathed.support.errors import InputError, listing
 from unscathed.support.progress import log
-from unscathed.training.methods import remembering
+from unscathed.training.methods import holding_out
 
 
-def check_model(model: object) -> None:
-    if not isinstance(model, Model):
-        raise InputError(
-            f"this needs a model, not a {type(model).__name__}. Pass a trainer's model_, or from_torch(module)."
+@dataclass(frozen=True)
+class ScoredRows:
+    """The rows to score, with words that say which they are, and what a reader of the scores must know.
+
+    Attributes
+    ----------
+    left_out, learned
+        How many rows that a model has learned from were left out, and how many are scored for want of others.
+    """
+
+    data: Dataset
+    words: str
+    left_out: int = 0
+    learned: int = 0
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What a run records of its rows."""
+        return {
+            "rows": self.words,
+            "rows' fingerprint": self.data.fingerprint,
+            "training rows": {"left out": self.left_out, "scored": self.learned},
+            "warnings": self.warnings,
+        }
+
+    def announce(self) -> "ScoredRows":
+        """Log which rows are scored."""
+        if self.left_out:
+            log.warning(f"The model has learned from {self.left_out:,} of these rows, so only {self.words} are scored.")
+        for warning in self.warnings:
+            log.warning(warning)
+        return self
+
+
+def rows_to_score(models: Iterable[Model], data: Dataset, *, classes: bool = True) -> ScoredRows:
+    """The rows that none of the models has learned from or, where there is none, all rows.
+
+    With `classes`, the labels are checked as classes, and rows without one are left out.
+    """
+    models = list(models)
+    usable = _usable(models, data, classes)
+    # The rows keep the order of the shortest list of unseen ones, since a sample's random numbers follow its place.
+    rows, *others = sorted((_unseen(model, data) for model in models), key=len)
+    for allowed in (usable, *others):
+        rows = rows[np.isin(rows, allowed)]
+    warnings = [f"Left out {len(data) - len(usable):,} rows without a label."] if len(usable) < len(data) else []
+    learned = 0 if len(rows) else len(usable)
+    if learned:
+        rows = usable
+        warnings.append(
+            "Every row scored is one that the model learned from or was tuned on, so the scores flatter it. "
+            "Give it rows that it has not seen."
         )
+    scored = data if len(rows) == len(data) else data.take(rows)
+    for model in filter(lambda model: classes and model.classes and data.y.ndim == 1, models):
+        warnings += never_seen(scored.y, _unknown(model, scored.y))
+    words = (
+        f"the {len(rows):,} held-out rows of {len(usable):,}" if len(rows) < len(usable) else f"all {len(rows):,} rows"
+    )
+    words += ", which are training rows" if learned else ""
+    return ScoredRows(scored, words, len(usable) - len(rows), learned, tuple(dict.fromkeys(warnings)))
 
 
-def _held_out(model: Model, data: Dataset) -> np.ndarray | None:
-    """The rows that the model never saw, if this is the data that it was made from."""
-    check_model(model)
+def rows_to_choose_on(model: Model, data: Dataset, split_seed: int) -> tuple[Model, Dataset, ScoredRows]:
+    """The model, which from now on remembers the rows that steer a choice; those rows; and the rows to score.
+
+    Data that is mostly the model's training rows is parted into those and the rest. Other data is split first.
+    """
+    usable, unseen = _usable([model], data, True), _unseen(model, data)
+    held_out = unseen[np.isin(unseen, usable)]
+    if _own_held_out(model, data) is None and not 0 < len(held_out) <= len(usable) / 2:
+        test = data.split(split_seed)[1]
+        held_out = test[np.isin(test, held_out)] if np.isin(test, held_out).any() else held_out
+    training = np.setdiff1d(usable, held_out)
+    if not len(training):
+        raise InputError(f"{data.name} has too few rows with a label to choose on some and score the others.")
+    if model.origin is None and len(held_out):
+        origin = Origin(data.name, data.fingerprint, held_out, split_seed, data.target, data.header)
+        model = replace(model, origin=origin, fold=data.fold or model.fold)
+    if len(new := np.intersect1d(training, unseen)):
+        record = SeenRows.of(model.numbers(take(data.X, new)), data.y[new])
+        model = replace(model, seen=(*model.seen, holding_out(record, model, data, held_out)))
+    scored = rows_to_score([model], data)
+    log.info(f"Choosing on {len(training):,} rows, and scoring on {scored.words}.")
+    return model, data.take(training), scored
+
+
+def at_most(data: Dataset, rows: int) -> Dataset:
+    """Evenly spaced rows, where there are more than `rows`."""
+    return data if len(data) <= rows else data.take(np.linspace(0, len(data) - 1, rows).astype(np.int64))
+
+
+def _usable(models: list[Model], data: Dataset, classes: bool) -> np.ndarray:
+    """The numbers of the rows that have a label. Labels that a model might misread are refused."""
+    for model in models:
+        if not isinstance(model, Model):
+            raise InputError(
+                f"this needs a model, not a {type(model).__name__}. Pass a trainer's model_, or from_torch(module)."
+            )
+    if data.y is None:
+        raise InputError("scoring needs labels. Pass y, or a DataLoader of (inputs, labels) batches.")
+    if not classes or data.y.ndim > 1:
+        return np.arange(len(data))
+    rows = np.flatnonzero(has_label(data.y))
+    if not len(rows):
+        raise InputError(f"no row of {data.name} has a label.")
+    for model in models:
+        # Rows that do not fit the model at all are the likelier mistake, so they are named first.
+        model.encode(take(data.X, slice(1)))
+        if model.classes:
+            _check_labels(model, pd.unique(data.y[rows]))
+    return rows
+
+
+def _unknown(model: Model, y: np.ndarray) -> np.ndarray:
+    """A mask of the labels that are scored, and are none of the model's classes."""
+    unscored = [label for label, folded in model.fold.items() if folded is None]
+    return (model.truth(y, len(model.labels)) >= len(model.labels)) & ~pd.Index(y).isin(unscored)
+
+
+def _check_labels(model: Model, labels: np.ndarray) -> None:
+    """Refuse distinct `labels` among which one that the model lacks may be another name for one of its classes."""
+    unknown = labels[_unknown(model, labels)].tolist()
+    unknown = [label for label in unknown if not any(record.held_out_label(label) for record in model.seen)]
+    present = {model.labels[place] for place in model.truth(labels, len(model.labels)) if place < len(model.labels)}
+    absent = [
+        name for name in dict.fromkeys(model.labels) if name not in present and model.fold.get(name, name) is not None
+    ]
+    remedy = "Spell the labels as the model does, or leave out those rows."
+    if unknown and absent:
+        raise InputError(
+            f"the labels {listing(unknown, 8)} are not among the model's classes, and its classes {listing(absent, 8)} "
+            f"are not among the labels, so they may be the same under other names. {remedy}"
+        )
+    for label, name in ((label, name) for label in unknown for name in present if is_misspelling(label, name)):
+        raise InputError(f'the label "{label}" is not among the model\'s classes. Is it "{name}"? {remedy}')
+
+
+def _own_held_out(model: Model, data: Dataset) -> np.ndarray | None:
+    """The rows that were held out, if this is exactly the data that the model was made from."""
     if model.origin is None:
         return None
     as_trained = data
     if model.columns and set(model.columns.names) <= set(getattr(data.X, "columns", ())):
         as_trained = replace(data, X=data.X[list(model.columns.names)])
-    if model.origin.fingerprint != as_trained.fingerprint:
+    if data.y.dtype.kind == "U" and model.classes and not isinstance(model.classes[0], str):
+        as_trained = replace(as_trained, y=pd.to_numeric(data.y, errors="coerce"))
+    if model.origin.fingerprint not in (as_trained.fingerprint, data.fingerprint):
         return None
     rows = model.origin.held_out
     if rows.dtype.kind != "i" or rows.ndim != 1 or not np.isin(rows, np.arange(len(data))).all():
@@ -34,26 +172,15 @@ def _held_out(model: Model, data: Dataset) -> np.ndarray | None:
     return rows
 
 
-def rows_to_score(model: Model, data: Dataset) -> tuple[Dataset, str]:
-    """The held-out rows of the model's own data, or all rows of other data; and words that say which."""
-    held_out = _held_out(model, data)
-    if held_out is None:
-        return data, f"all {len(data):,} rows"
-    words = f"the {len(held_out):,} held-out rows of {len(data):,}"
-    log.warning(f"The model was made from this data, so only {words} are scored.")
-    return data.take(held_out), words
-
-
-def rows_to_choose_on(model: Model, data: Dataset, split_seed: int) -> tuple[Model, Dataset, Dataset]:
-    """The model, remembering the split; its training rows; and its held-out rows. Unknown data is split first."""
-    held_out = _held_out(model, data)
-    if held_out is None:
-        model, held_out = remembering(model, data, split_seed), data.split(split_seed)[1]
-    training = np.setdiff1d(np.arange(len(data)), held_out)
-    log.info(f"Choosing on {len(training):,} training rows, and scoring on {len(held_out):,} held-out rows.")
-    return model, data.take(training), data.take(held_out)
-
-
-def at_most(data: Dataset, rows: int) -> Dataset:
-    """Evenly spaced rows, where there are more than `rows`."""
-    return data if len(data) <= rows else data.take(np.linspace(0, len(data) - 1, rows).astype(np.int64))
+def _unseen(model: Model, data: Dataset) -> np.ndarray:
+    """The numbers of the rows that the model has neither learned from nor been tuned on."""
+    rows, records = _own_held_out(model, data), model.seen
+    if rows is None:
+        rows = np.arange(len(data))
+    elif model.origin:
+        records = tuple(record for record in records if record.data != model.origin.fingerprint)
+    for record in records:
+        if len(rows):
+            left = data if len(rows) == len(data) else data.take(rows)
+            rows = rows[~record.find(model.numbers(left.X), left.y)]
+    return rows

@@ -1,6 +1,5 @@
 """The effect of every single fault."""
 
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,22 +12,25 @@ import pandas as pd
 
 from unscathed.analysis.sample_sizes import faults_for_margin
 from unscathed.campaigns.executors import Execution, Spread
-from unscathed.campaigns.folder import claimed, new_run
-from unscathed.campaigns.rows import rows_to_score
+from unscathed.campaigns.folder import claimed, new_run, other_work, write_run
+from unscathed.campaigns.identity import sketch
+from unscathed.campaigns.rows import ScoredRows, rows_to_score
 from unscathed.campaigns.scan_parts import Part, Parts, kept
 from unscathed.campaigns.scan_result import CRITICAL, GroupScan, Scan, most_critical, read_scan
 from unscathed.campaigns.sweep import Benches
 from unscathed.campaigns.trials import selection
-from unscathed.data.dataset import as_dataset
+from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.faults.base import Fault, FaultLike, as_fault
 from unscathed.faults.bit_faults import BitFault
-from unscathed.faults.damage import Edit
+from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged, forced_outputs
 from unscathed.faults.sites import Group
 from unscathed.formats.model_file import fingerprint
 from unscathed.networks.bench import Bench
 from unscathed.networks.event.network import EventNetwork
 from unscathed.networks.model import Model
+from unscathed.networks.single_faults import Effects
+from unscathed.networks.spot_check import is_confirmed, scan_edits, warn_of_whole_runs
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_count, check_number
 from unscathed.support.identity import stream
@@ -40,11 +42,12 @@ _LONG_SECONDS = 30
 
 
 class Block(NamedTuple):
-    """Some sites of a group, under one variant of the fault or, for None, under all."""
+    """Some sites of a group, under one variant of the fault or, for None, under all. `plain` runs each whole."""
 
     group: str
     sites: np.ndarray
     variant: int | None = None
+    plain: bool = False
 
 
 def scan(
@@ -72,12 +75,27 @@ def scan(
     The other parameters are those of `sweep`.
     """
     fault, execution, data = one_fault(fault), Execution(jobs, device, scheduler, shard), as_dataset(X, y)
+    rows = rows_to_score([model], data).announce()
+    return scan_rows(model, data, rows, fault, only, margin, seed, execution, Path(out) if out else None)
+
+
+def scan_rows(
+    model: Model,
+    data: Dataset,
+    rows: ScoredRows,
+    fault: Fault,
+    only: str | Sequence[str] | None,
+    margin: float | None,
+    seed: int,
+    execution: Execution,
+    out: Path | None = None,
+) -> Scan:
+    """`scan`, on those `rows` of the data that were chosen already."""
     check_count("seed", seed, 0)
     if margin is not None:
         check_number("margin", margin, 1e-5, 0.5)
-    scored, words = rows_to_score(model, data)
-    benches = Benches({"": model}, scored, device)
-    with threads.limited(jobs, model.network.work * len(scored)):
+    benches = Benches({"": model}, rows.data, execution.device)
+    with threads.limited(execution.jobs, model.network.work * len(rows.data)):
         bench = benches[""]
         groups = fault.groups(bench.logical_sites(fault).select(only))
         shapes = {group.name: (*group.shape, len(fault.single(group, np.arange(1)))) for group in groups}
@@ -91,22 +109,58 @@ def scan(
             "seed": seed,
             "shard": execution.share,
         }
-        notes = {"rows": words, "samples": len(bench), "accuracy": bench.clean_score, "device": device}
-        with claimed(out, new_run(settings, notes | {"off_chip": model.off_chip})) as run:
-            if out and Path(out, "scan.npz").exists():
-                return read_scan([Path(out)], run)
-            with kept(Path(out, "checkpoints") if out else None) as parts:
-                blocks = [
-                    block
-                    for place, (name, shape) in enumerate(shapes.items())
-                    for block in _to_do(name, shape, margin, stream(seed, "scan", place), execution, parts)
-                ]
-                _work_through(blocks, shapes, (fault, benches), execution, parts)
-            found = _assemble(bench, fault, groups, shapes, parts, run)
+        notes = rows.notes | {"samples": len(bench), "accuracy": bench.clean_score, "device": execution.device}
+        sketches = {model.method: sketch(bench, Damage(tuple(fault.single(groups[0], np.arange(1)))))}
+        with claimed(out, new_run(settings, notes | {"off_chip": model.off_chip}, sketches)) as run:
+            stored = read_scan([out], run) if out and (out / "scan.npz").exists() else None
             if out:
-                found.write(Path(out))
-                shutil.rmtree(Path(out, "checkpoints"), ignore_errors=True)
-            return found
+                _check_stored(out, run, stored, bench, fault, groups)
+                write_run(out, run)
+            if stored and (not stored.missing or execution.share[1] > 1):
+                return stored
+            with kept(out) as parts:
+                # A folder that was merged from some of the shards goes on from what they found.
+                for name, each in stored.groups.items() if stored else ():
+                    parts.append((name, each.positions(), each.changed, each.gained))
+
+                def work_on(names: list[str], plain: bool = False) -> dict[str, GroupScan]:
+                    blocks = [
+                        block._replace(plain=plain)
+                        for place, (name, shape) in enumerate(shapes.items())
+                        if name in names
+                        for block in _to_do(name, shape, margin, stream(seed, "scan", place), execution, parts)
+                    ]
+                    _work_through(blocks, shapes, (fault, benches), execution, parts)
+                    return {g.name: _gathered(fault, g, shapes[g.name], parts) for g in groups if g.name in names}
+
+                found = work_on(list(shapes))
+                for group in groups:
+                    if not _is_confirmed(bench, fault, group, found[group.name]):
+                        warn_of_whole_runs(group)
+                        parts.discard(group.name)
+                        found |= work_on([group.name], plain=True)
+            result = _assemble(bench, fault, groups, found, run)
+            if out:
+                result.write(out)
+                parts.remove_checkpoints()
+            return result
+
+
+def _is_confirmed(bench: Bench, fault: Fault, group: Group, found: GroupScan) -> bool:
+    return is_confirmed(bench, fault, group, found.faults, Effects(found.changed, found.gained))
+
+
+def _check_stored(
+    out: Path, run: dict[str, Any], stored: Scan | None, bench: Bench, fault: Fault, groups: list[Group]
+) -> None:
+    """Refuse a folder whose results are not those that the model gives now."""
+    samples, accuracy = run["notes"]["samples"], run["notes"]["accuracy"]
+    if samples != len(bench) or abs(accuracy - bench.clean_score) > 5e-4:
+        now = f"{bench.clean_score:.4g} on {len(bench):,}"
+        raise other_work(out, f"the undamaged model (it scored {accuracy:.4g} on {samples:,} rows, and now {now})")
+    for group in groups if stored else ():
+        if stored and not _is_confirmed(bench, fault, group, stored.groups[group.name]):
+            raise other_work(out, f'the effects of faults in "{group.name}", which come out otherwise now')
 
 
 def one_fault(fault: FaultLike) -> Fault:
@@ -179,7 +233,7 @@ def _run_block(shared: tuple[Fault, Benches], block: Block) -> Part:
     group = bench.logical_sites(fault)[block.group]
     variants = fault.single(group, block.sites)
     chosen = np.arange(len(variants)) if block.variant is None else np.array([block.variant])
-    effects = bench.model.network.scan(bench.inputs, group, [variants[each] for each in chosen], bench.judge)
+    effects = scan_edits(bench, group, [variants[each] for each in chosen], plain=block.plain)
     protection = bench.model.protection
     if protection and group.name in protection.sites and (protection.scheme == "triple" or isinstance(fault, BitFault)):
         # One fault is outvoted, and one wrong bit is corrected.
@@ -215,19 +269,15 @@ def _critical(fault: Fault, group: Group, found: GroupScan) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(CRITICAL)).astype(CRITICAL | {"group": "str"})
 
 
+def _gathered(fault: Fault, group: Group, shape: tuple[int, ...], parts: Parts) -> GroupScan:
+    bits = tuple(fault.positions(group).tolist()) if isinstance(fault, BitFault) else None
+    mine = sorted((part[1:] for part in parts if part[0] == group.name), key=lambda part: part[0][:1].sum())
+    return GroupScan.of(shape, list(mine), bits)
+
+
 def _assemble(
-    bench: Bench,
-    fault: Fault,
-    groups: list[Group],
-    shapes: dict[str, tuple[int, ...]],
-    parts: Parts,
-    run: dict[str, Any],
+    bench: Bench, fault: Fault, groups: list[Group], found: dict[str, GroupScan], run: dict[str, Any]
 ) -> Scan:
-    found = {}
-    for group in groups:
-        bits = tuple(fault.positions(group).tolist()) if isinstance(fault, BitFault) else None
-        mine = sorted((part[1:] for part in parts if part[0] == group.name), key=lambda part: part[0][0])
-        found[group.name] = GroupScan.of(shapes[group.name], list(mine), bits)
     network = bench.model.network
     names = ("sources", "targets", "inputs", "outputs") if isinstance(network, EventNetwork) else ()
     critical = most_critical([_critical(fault, group, found[group.name]) for group in groups])

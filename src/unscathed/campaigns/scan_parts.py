@@ -1,5 +1,6 @@
 """The finished parts of a scan, which are also its checkpoints."""
 
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -9,18 +10,24 @@ from pathlib import Path
 import numpy as np
 
 from unscathed.support import files
+from unscathed.support.errors import reading
 
 # A group's name, the flat positions of some of its faults, and their `changed` and `gained`.
 Part = tuple[str, np.ndarray, np.ndarray, np.ndarray]
 
 
-class Parts(list[Part]):
-    """Finished blocks, which are also written to `folder` every few seconds."""
+def saved_in(out: Path) -> list[Path]:
+    """The checkpoints of a scan in the result folder `out`. Other files beside them are someone else's."""
+    return sorted(path for path in out.glob("checkpoints/*.npz") if re.fullmatch("[0-9a-f]{32}", path.stem))
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder, self.saved_at = folder, time.monotonic()
-        for path in sorted(folder.glob("*.npz")) if folder else ():
-            with np.load(path, allow_pickle=False) as arrays:
+
+class Parts(list[Part]):
+    """Finished blocks, which are also written to the result folder `out` every few seconds."""
+
+    def __init__(self, out: Path | None) -> None:
+        self.out, self.saved_at = out, time.monotonic()
+        for path in saved_in(out) if out else ():
+            with reading(path, "checkpoint"), np.load(path, allow_pickle=False) as arrays:
                 columns = iter(arrays.values())
                 self += [(name.item(), *rest) for name, *rest in zip(*[columns] * 4, strict=True)]
         self.saved = len(self)
@@ -31,15 +38,27 @@ class Parts(list[Part]):
             self.save()
 
     def save(self) -> None:
-        if self.folder and self.saved < len(self):
-            with files.atomic(self.folder / f"{uuid.uuid4().hex}.npz") as scratch, scratch.open("wb") as file:
+        if self.out and self.saved < len(self):
+            path = self.out / "checkpoints" / f"{uuid.uuid4().hex}.npz"
+            with files.atomic(path) as scratch, scratch.open("wb") as file:
                 np.savez(file, *(column for part in self[self.saved :] for column in part))
         self.saved, self.saved_at = len(self), time.monotonic()
 
+    def discard(self, group: str) -> None:
+        """Forget the blocks of one group."""
+        self[:] = [part for part in self if part[0] != group]
+        self.remove_checkpoints()
+        self.save()
+
+    def remove_checkpoints(self) -> None:
+        if self.out:
+            files.remove(saved_in(self.out), within=self.out)
+        self.saved = 0
+
 
 @contextmanager
-def kept(folder: Path | None) -> Iterator[Parts]:
-    parts = Parts(folder)
+def kept(out: Path | None) -> Iterator[Parts]:
+    parts = Parts(out)
     try:
         yield parts
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """The results of a scan."""
 
+import io
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,14 +12,17 @@ import numpy as np
 import pandas as pd
 
 from unscathed.analysis.intervals import Estimate, share_interval
-from unscathed.campaigns import tables
-from unscathed.campaigns.folder import write_if_changed
+from unscathed.analysis.sample_sizes import faults_for_margin
+from unscathed.campaigns import tables, written
+from unscathed.campaigns.folder import unfinished
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError
 
 NOT_SCANNED = -1
 CRITICAL = {"group": "category", "site": "int64", "position": "str", "variant": "int64"}
 CRITICAL |= {"value": "float64", "becomes": "float64", "changed": "int64", "gained": "int64"}
+WORST_CASE = {"faults": "int64", "group": "category", "site": "int64", "variant": "int64"}
+WORST_CASE |= dict.fromkeys(("accuracy", "random", "low", "high"), "float64")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +101,22 @@ class Scan:
     def samples(self) -> int:
         return int(self.run["notes"]["samples"])
 
+    @property
+    def _planned(self) -> int:
+        margin, sizes = self.run["settings"]["margin"], (prod(group.shape) for group in self.groups.values())
+        return sum(faults_for_margin(size, margin) if margin else size for size in sizes)
+
+    @property
+    def missing(self) -> int:
+        """How many of the faults to be scanned these results lack, because they fall to other shards."""
+        return self._planned - sum(len(group.changed) for group in self.groups.values())
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader of these results must know first, such as that they are unfinished."""
+        found = [unfinished(self.run, self.missing, self._planned, "faults")] if self.missing else []
+        return found + self.run["notes"].get("warnings", [])
+
     @cached_property
     def changed(self) -> dict[str, np.ndarray]:
         """Predictions changed: each group's shape and an axis of fault values. −1 marks a fault not sampled."""
@@ -117,6 +137,9 @@ class Scan:
         rows = []
         for name, group in self.groups.items():
             share, count = group.critical_share(), max(1, len(group.changed))
+            if self.missing and group.faults is not None:
+                # A shard's faults are neighbours, not a random sample, so they give no interval.
+                share = Estimate(share)
             rows.append(
                 {
                     "group": name,
@@ -145,10 +168,10 @@ class Scan:
 
     def write(self, folder: Path) -> None:
         """scan.npz comes last: its presence marks the scan as finished."""
-        write_if_changed(folder / "summary.csv", tables.to_csv(self.table()))
-        write_if_changed(folder / "critical.csv", tables.to_csv(self.critical))
+        written.write(folder, "summary.csv", tables.to_csv(self.table()))
+        written.write(folder, "critical.csv", tables.to_csv(self.critical))
         if self.worst_case is not None:
-            write_if_changed(folder / "worst_case.csv", tables.to_csv(self.worst_case))
+            written.write(folder, "worst_case.csv", tables.to_csv(self.worst_case))
         arrays: dict[str, Any] = {f"graph/{name}": values for name, values in self.graph.items()}
         arrays["groups"] = json.dumps({name: [group.shape, group.bits] for name, group in self.groups.items()})
         for name, group in self.groups.items():
@@ -158,11 +181,11 @@ class Scan:
                 f"gained/{name}": group.gained.reshape(shape),
             }
             arrays |= {} if group.faults is None else {f"faults/{name}": group.faults}
-        with files.atomic(folder / "scan.npz") as scratch, scratch.open("wb") as file:
-            np.savez_compressed(file, **arrays)
+        np.savez_compressed(content := io.BytesIO(), **arrays)
+        written.write(folder, "scan.npz", content.getvalue())
 
     def __repr__(self) -> str:
-        return f"Scan on {self.samples:,} samples\n{self.table().to_string(index=False)}"
+        return "\n".join([f"Scan on {self.samples:,} samples", *self.warnings, self.table().to_string(index=False)])
 
 
 def most_critical(parts: list[pd.DataFrame]) -> pd.DataFrame:
@@ -190,8 +213,8 @@ def read_scan(folders: list[Path], run: dict[str, Any]) -> Scan:
                     (arrays.get(f"faults/{name}", np.arange(len(changed))), changed, gained)
                 )
         critical.append(tables.parse((folder / "critical.csv").read_bytes(), CRITICAL, folder).astype({"group": str}))
-        if (folder / "worst_case.csv").exists():
-            worst = pd.read_csv(folder / "worst_case.csv", converters={"group": files.from_cell})
+        if (path := folder / "worst_case.csv").exists():
+            worst = tables.parse(path.read_bytes(), WORST_CASE, path).astype({"group": str})
     groups = {
         name: GroupScan.of(tuple(shape), parts[name], bits and tuple(bits)) for name, (shape, bits) in layout.items()
     }

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from unscathed.analysis.sample_sizes import trials_for_precision
+from unscathed.campaigns import plan, tables
 from unscathed.campaigns.executors import Execution, Spread
-from unscathed.campaigns.folder import claimed, new_run, write_run
+from unscathed.campaigns.folder import claimed, new_run, other_work
+from unscathed.campaigns.identity import sweep_sketch, trial_that_differs
 from unscathed.campaigns.results import Results, finish, ledgers
 from unscathed.campaigns.rows import rows_to_score
 from unscathed.campaigns.trials import (
@@ -36,6 +39,8 @@ _PILOT_TRIALS = 100
 # Below this much work a trial, an event sweep spends its time in Python, which threads cannot share.
 _KERNEL_BOUND = 4e6
 _WORTH_PROCESSES = 100_000
+# Locating a tolerated rate needs every shard's trials. Up to this many pieces a rate, shard 0 runs them itself.
+_FEW_PIECES = 16
 
 
 @dataclass
@@ -83,11 +88,12 @@ def sweep(
     model
         One model, or several by name, which then meet the same damages where their shapes agree.
     X, y
-        Rows and labels; or a Dataset or DataLoader as `X`. Of a model's own data, only held-out rows are scored.
+        Rows and labels; or a Dataset or DataLoader as `X`. Rows that a model has learned from are left out.
     fault
         `name[,key=value...]`, a Fault, or several to combine.
     rates
-        By default 0, 0.1, ..., 0.9; a log scale for bit faults.
+        By default 0, 0.1, ..., 0.9; a log scale for bit faults. More are then added until the tolerated rate is
+        located to within 25%.
     only
         Glob patterns that select groups of sites.
     per_layer
@@ -100,22 +106,25 @@ def sweep(
         A result folder. The same call again finishes what is missing there.
     """
     protocol, execution = Protocol.of(fault, rates, seed, only), Execution(jobs, device, scheduler, shard)
-    models = dict(model) if isinstance(model, Mapping) else {getattr(model, "method", ""): model}
+    named = model if isinstance(model, Mapping) else {getattr(model, "method", ""): model}
+    models = {tables.one_line(name): each for name, each in named.items()}
+    if len(models) < max(1, len(named)):
+        raise InputError("give at least one model, and each a name of its own.")
     protocol.check_trials(trials, len(models))
     if precision is not None:
         check_number("precision", precision, 1e-4, 0.5)
     data = as_dataset(X, y)
-    scored, words = _common_rows(list(models.values()), data)
-    benches = Benches(models, scored, device, measure)
-    work = max(trial_work(each.network, len(scored)) for each in models.values())
+    rows = rows_to_score(models.values(), data, classes=not measure).announce()
+    benches = Benches(models, rows.data, device, measure)
+    work = max(trial_work(each.network, len(rows.data)) for each in models.values())
     with threads.limited(jobs, work):
         for name in models:
             groups = protocol.fault.groups(benches[name].sites(protocol.fault, patterns(protocol.selections[0])))
     if per_layer:
         protocol = replace(protocol, selections=tuple(glob.escape(g.name) for g in groups if "#" not in g.name))
     first = next(iter(models.values()))
-    split = first.origin.split_seed if first.origin and scored is not data else 0
-    subjects = [Subject(data.name, split, name, 0) for name in models]
+    split = first.origin.split_seed if first.origin and rows.left_out else 0
+    subjects = [Subject(tables.one_line(data.name), split, name, 0) for name in models]
     prints = {name: fingerprint(each) for name, each in models.items()}
     settings = {
         "command": "sweep",
@@ -125,63 +134,86 @@ def sweep(
         "measure": getattr(measure, "__name__", type(measure).__name__) if measure else None,
         "shard": execution.share,
     }
-    notes = {
-        "rows": words,
-        "batch": piece_size(work),
-        "threads": threads.for_torch(jobs, work),
-        "device": device,
-    }
+    notes = rows.notes | {"batch": piece_size(work), "threads": threads.for_torch(jobs, work), "device": device}
+    folder = Path(out) if out else None
+    with threads.limited(jobs, work):
+        sketches = {s.method: sweep_sketch(benches[s.method], protocol, s) for s in subjects if folder}
 
-    with claimed(out, new_run(settings, notes)) as run:
+    with claimed(folder, new_run(settings, notes, sketches)) as run:
         notes = run["notes"]
+        trial_table, network_table = ledgers(folder, run)
+        # Float sums can depend on the number of threads, so a folder keeps the number it began with.
+        with threads.limited(notes["threads"], work):
+            for subject in subjects if folder else ():
+                stored = trial_table.table()
+                if words := trial_that_differs(benches[subject.method], protocol, subject, stored, notes["batch"]):
+                    raise other_work(folder, words)
         if precision is not None:
             sized = notes.setdefault("trials for precision", {})
             if str(precision) not in sized:
                 sized[str(precision)] = _pilot(protocol, benches, subjects, notes["batch"], precision)
             protocol.check_trials(trials := sized[str(precision)], len(models))
-        notes["trials"] = max(trials, notes.get("trials", 0))
-        if out:
-            write_run(Path(out), run)
-        trial_table, network_table = ledgers(out)
+        plan.ask_for(run, folder, trial_table.table(), locate=protocol.default_rates, trials=trials)
         known = set(network_table.table()["method"])
         network_table.append("".join(network_row(benches[s.method], s) for s in subjects if s.method not in known))
-        done = finished(trial_table.table())
-        tasks = [
-            (subject, piece, prints[subject.method] + data.fingerprint)
-            for subject in subjects
-            for number, piece in protocol.pieces(subject, trials, notes["batch"], done)
-            if execution.owns(number)
-        ]
-        total, count = sum(task[1].new for task in tasks), 0
-        spread: Spread = "inline"
-        if all(each.network.engine == "event" for each in models.values()):
-            spread = "processes" if work < _KERNEL_BOUND and total > _WORTH_PROCESSES else "threads"
-        else:
-            # Float sums can depend on the number of threads, so a folder keeps the number it began with.
-            execution = replace(execution, jobs=notes["threads"])
-        if tasks:
-            with execution.executor((protocol, benches), spread) as executor:
-                for rows in executor.map(_run_piece, tasks):
-                    trial_table.append(rows)
-                    advance("Trials", count := count + rows.count("\n"), total)
+        marks = {subject: prints[subject.method] + data.fingerprint for subject in subjects}
+        _run_trials(protocol, benches, marks, execution, run, trial_table, work)
         return finish(trial_table, network_table, run)
+
+
+def _run_trials(
+    protocol: Protocol,
+    benches: Benches,
+    marks: dict[Subject, str],
+    execution: Execution,
+    run: dict[str, Any],
+    table: tables.Ledger,
+    work: float,
+) -> None:
+    """Run this shard's missing trials. `marks` gives each network the fingerprint that its tasks are named by."""
+    notes, (shard, shards) = run["notes"], execution.share
+    locate = protocol.default_rates and (
+        shards == 1 or (shard == 0 and notes["trials"] <= _FEW_PIECES * notes["batch"])
+    )
+    others = tables.Ledger(None, table.columns, table.listed)
+
+    def tasks(ledger: tables.Ledger) -> list[tuple[Subject, Piece, str]]:
+        done = finished(ledger.table())
+        return [
+            (subject, piece, mark)
+            for subject, mark in marks.items()
+            for number, piece in protocol.pieces(
+                subject, notes["trials"], notes["batch"], done, plan.added_rates(run, subject)
+            )
+            if execution.owns(number) == (ledger is table)
+        ]
+
+    spread: Spread = "inline"
+    if all(each.network.engine == "event" for each in benches.models.values()):
+        total = plan.missing_trials(run, table.table()) / shards
+        spread = "processes" if work < _KERNEL_BOUND and total > _WORTH_PROCESSES else "threads"
+    else:
+        execution = replace(execution, jobs=notes["threads"])
+    with execution.executor((protocol, benches), spread) as executor:
+
+        def complete() -> pd.DataFrame:
+            for ledger in (table, others) if locate and shards > 1 else (table,):
+                waiting = tasks(ledger)
+                total, count = sum(task[1].new for task in waiting), 0
+                for rows in executor.map(_run_piece, waiting):
+                    ledger.append(rows)
+                    advance("Trials", count := count + rows.count("\n"), total)
+            return pd.concat([table.table(), others.table()]) if locate and shards > 1 else table.table()
+
+        if locate:
+            plan.locate_tolerated_rates(run, table.path and table.path.parent, complete)
+        else:
+            complete()
 
 
 def _run_piece(shared: tuple[Protocol, Benches], task: tuple[Subject, Piece, str]) -> str:
     protocol, benches = shared
     return protocol.run(benches[task[0].method], *task)
-
-
-def _common_rows(models: list[Model], data: Dataset) -> tuple[Dataset, str]:
-    """The rows that none of the models was trained on."""
-    origins = {
-        model.origin.held_out.tobytes(): model
-        for model in models
-        if getattr(model, "origin", None) and model.origin and model.origin.fingerprint == data.fingerprint
-    }
-    if len(origins) > 1:
-        raise InputError("these models hold out different rows of this data. Train them with one --split-seed.")
-    return rows_to_score(next(iter(origins.values()), models[0]), data)
 
 
 def _pilot(protocol: Protocol, benches: Benches, subjects: list[Subject], size: int, precision: float) -> int:

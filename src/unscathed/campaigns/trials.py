@@ -55,12 +55,13 @@ def patterns(only: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Protocol:
-    """What each network is put through."""
+    """What each network is put through. With `default_rates`, more rates may be added to locate the tolerated one."""
 
     fault: Fault
     rates: tuple[float, ...]
     seed: int
     selections: tuple[str, ...] = ("",)
+    default_rates: bool = False
 
     @classmethod
     def of(
@@ -79,6 +80,7 @@ class Protocol:
             tuple(sorted({float(f"{rate + 0.0:.12g}") for rate in given})),
             int(seed),
             (selection(only),),
+            rates is None,
         )
 
     @property
@@ -96,16 +98,24 @@ class Protocol:
         rng.bit_generator.advance(piece.start)  # type: ignore[attr-defined]
         return self.fault.draw(bench.sites(self.fault, patterns(piece.only)), piece.rate, rng, piece.stop - piece.start)
 
-    def pieces(self, subject: Subject, trials: int, size: int, done: "Done") -> Iterator[tuple[int, Piece]]:
-        """The pieces that are not finished, each with a number that spreads them evenly over shards."""
-        points = ((only, rate) for only in self.selections for rate in self.rates)
-        for place, (only, rate) in enumerate(points):
+    def pieces(
+        self, subject: Subject, trials: int, size: int, done: "Done", added: Sequence[tuple[str, float]] = ()
+    ) -> Iterator[tuple[int, Piece]]:
+        """The pieces that are not finished, each with a number that spreads them evenly over shards.
+
+        Those at the `added` selections and rates all have the number 0.
+        """
+        points = [(only, rate) for only in self.selections for rate in self.rates]
+        for place, (only, rate) in enumerate([*points, *added]):
             have = done.get((*subject, only, rate), np.empty(0, np.int64))
             for start in range(0, trials, size):
                 stop = min(trials, start + size)
                 found = have[have.searchsorted(start) : have.searchsorted(stop)]
                 if len(found) < stop - start:
-                    yield place + start // size, Piece(only, rate, start, stop, tuple(found.tolist()))
+                    yield (
+                        (place + start // size) * (place < len(points)),
+                        Piece(only, rate, start, stop, tuple(found.tolist())),
+                    )
 
     def run(self, bench: Bench, subject: Subject, piece: Piece, fingerprint: str) -> str:
         """A piece's rows of trials.csv."""

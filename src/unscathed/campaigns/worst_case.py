@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from unscathed.analysis.intervals import bounded_interval
-from unscathed.campaigns.rows import at_most, rows_to_choose_on
-from unscathed.campaigns.scan import one_fault, scan, single_edit
-from unscathed.campaigns.scan_result import Scan
-from unscathed.data.dataset import as_dataset
-from unscathed.faults.base import FaultLike
+from unscathed.campaigns.executors import Execution
+from unscathed.campaigns.folder import locked, other_work, write_run
+from unscathed.campaigns.rows import ScoredRows, at_most, rows_to_choose_on
+from unscathed.campaigns.scan import one_fault, scan_rows, single_edit
+from unscathed.campaigns.scan_result import WORST_CASE, Scan
+from unscathed.campaigns.trials import patterns
+from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.faults.base import Fault, FaultLike
 from unscathed.faults.damage import Damage
 from unscathed.networks.bench import Bench
 from unscathed.networks.model import Model
@@ -50,13 +54,47 @@ def worst_case(
     A row for each number of faults from 0: the `group`, `site` and `variant` added, the `accuracy` on
     held-out rows with all so far, and the accuracy under as many `random` faults, from `low` to `high`.
     """
+    _, training, scored = rows_to_choose_on(model, as_dataset(X, y), split_seed)
+    return _search(model, training, scored, faults, one_fault(fault), only, margin, seed, Execution(jobs, device))
+
+
+def add_worst_case(
+    found: Scan, out: Path, model: Model, data: Dataset, faults: int, split_seed: int, execution: Execution
+) -> Scan:
+    """The scan in the folder `out`, with the worst case of its fault. The search is skipped where it is stored."""
+    _, training, scored = rows_to_choose_on(model, data, split_seed)
+    settings, notes = found.run["settings"], found.run["notes"]
+    searched = {"rows": scored.words, "fingerprint": scored.data.fingerprint}
+    if notes.get("worst case", searched) != searched:
+        raise other_work(out, "the rows that its worst case was searched and scored on, as another --split-seed gives")
+    if "worst case" in notes and found.worst_case is not None and len(found.worst_case) == faults + 1:
+        return found
+    what = one_fault(settings["fault"]), patterns(settings["only"][0]), settings["margin"], settings["seed"]
+    found = replace(found, worst_case=_search(model, training, scored, faults, *what, execution))
+    with locked(out):
+        found.write(out)
+        notes["worst case"] = searched
+        write_run(out, found.run)
+    return found
+
+
+def _search(
+    model: Model,
+    training: Dataset,
+    scored: ScoredRows,
+    faults: int,
+    kind: Fault,
+    only: str | Sequence[str] | None,
+    margin: float | None,
+    seed: int,
+    execution: Execution,
+) -> pd.DataFrame:
     check_count("the number of faults", faults, 1, 10_000)
-    kind = one_fault(fault)
-    model, training, held_out = rows_to_choose_on(model, as_dataset(X, y), split_seed)
-    model, training = replace(model, origin=None), at_most(training, _SEARCH_ROWS)
-    found = scan(model, training, fault=kind, only=only, margin=margin, seed=seed, jobs=jobs, device=device)
-    with threads.limited(jobs, model.network.work * len(training)):
-        search, test = Bench(model, training, device=device), Bench(model, held_out, device=device)
+    scored.announce()
+    training = at_most(training, _SEARCH_ROWS)
+    found = scan_rows(model, training, ScoredRows(training, "training rows"), kind, only, margin, seed, execution)
+    with threads.limited(execution.jobs, model.network.work * len(training)):
+        search, test = (Bench(model, rows, device=execution.device) for rows in (training, scored.data))
         sites = search.logical_sites(kind)
 
         def damage_of(singles: Sequence[Single]) -> Damage:
@@ -78,7 +116,7 @@ def worst_case(
             chance = bounded_interval(test.score([Damage(edits[:count]) for edits in draws]).score)
             worst = test.score([damage_of(chosen[:count])]).score[0]
             rows.append((count, *single, worst, float(chance), chance.low, chance.high))
-    return pd.DataFrame(rows, columns=["faults", "group", "site", "variant", "accuracy", "random", "low", "high"])
+    return pd.DataFrame(rows, columns=list(WORST_CASE))
 
 
 def _candidates(found: Scan, bench: Bench, count: int) -> list[Single]:

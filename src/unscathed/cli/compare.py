@@ -4,7 +4,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from unscathed.cli import options as o
-from unscathed.cli.steps import present_folder, read_data
+from unscathed.cli.steps import present_folder, read_data, writing
 from unscathed.support.options import parse_settings
 
 
@@ -34,6 +34,7 @@ def compare(
     ] = None,
     seed: o.Seed = 0,
     split_seed: Annotated[list[int] | None, o.Several, Parameter(help="One or more splits; by default 0.")] = None,
+    force: o.Force = False,
     json: o.Json = False,
     table: o.Table = o.NO_TABLE,
     running: o.Running = o.HERE,
@@ -41,19 +42,20 @@ def compare(
     """Train networks with several methods, injure them, and report how they fare."""
     from unscathed.campaigns import compare as campaign
 
-    results = campaign.compare(
-        read_data(data, table),
-        methods=methods or campaign.DEFAULT_METHODS,
-        networks=networks,
-        settings=parse_settings(settings or (), None, "setting"),
-        aware_rate=aware_rate,
-        fault=fault or "synapse-dead",
-        rates=rates,
-        trials=trials,
-        seed=seed,
-        split_seed=split_seed or 0,
-        only=only,
-        out=out,
-        **asdict(running),
-    )
-    present_folder(results, out, json)
+    with writing(force, data):
+        results = campaign.compare(
+            read_data(data, table),
+            methods=methods or campaign.DEFAULT_METHODS,
+            networks=networks,
+            settings=parse_settings(settings or (), None, "setting"),
+            aware_rate=aware_rate,
+            fault=fault or "synapse-dead",
+            rates=rates,
+            trials=trials,
+            seed=seed,
+            split_seed=split_seed or 0,
+            only=only,
+            out=out,
+            **asdict(running),
+        )
+        present_folder(results, out, json)

@@ -19,7 +19,9 @@ Faults = Annotated[
     Parameter(help="name[,key=value...], by default synapse-dead. Repeat it to combine faults.", show_default=False),
 ]
 Rates = Annotated[
-    list[float] | None, Several, Parameter(help="By default 0, 0.1, ..., 0.9; a log scale for bit faults.")
+    list[float] | None,
+    Several,
+    Parameter(help="By default 0, 0.1, ..., 0.9, or a log scale for bit faults, and more near the tolerated rate."),
 ]
 Trials = Annotated[int, Parameter(help="Damages drawn for each network and rate.")]
 Only = Annotated[
@@ -30,6 +32,10 @@ SplitSeed = Annotated[int, Parameter(help="Fixes which third of the rows is held
 Jobs = Annotated[int | None, Parameter(help="Cores to use; by default all that this process may.")]
 Device = Annotated[str, Parameter(help="cpu or cuda. Event networks always run on the CPU.")]
 Json = Annotated[bool, Parameter(help="Print the result alone, as JSON.", show_default=False)]
+Force = Annotated[
+    bool,
+    Parameter(help="Write over files that unscathed did not write. An input is never replaced.", show_default=False),
+]
 Settings = Annotated[list[str] | None, Several, Parameter(name="--set", help="NAME=VALUE settings of the method.")]
 
 
@@ -41,7 +47,7 @@ class Table:
     keep: Annotated[
         list[str],
         Several,
-        Parameter(help="Columns to use although they look like row ids, or mix numbers and text."),
+        Parameter(help="Columns to use although they hold ids, dates or free text, or mix numbers and text."),
     ] = field(default_factory=list)
 
 

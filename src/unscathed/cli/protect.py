@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from unscathed.cli import options as o
-from unscathed.cli.steps import check_output, page_for, present, read_both
+from unscathed.cli.steps import model_output, page_for, present, read_both, writing
 from unscathed.cli.terminal import say
 
 
@@ -24,31 +24,39 @@ def protect(
         bool, Parameter(help="Clip a float module's signals to their training range.", negative="--no-clip")
     ] = True,
     only: o.Only = None,
-    rates: o.Rates = None,
+    rates: Annotated[o.Rates, Parameter(help="The rates to judge the protection at, and to sweep.")] = None,
     trials: o.Trials = 50,
     report: Annotated[Path | None, Parameter(help="A folder for the sweep of before and after, with its page.")] = None,
     seed: o.Seed = 0,
     split_seed: o.SplitSeed = 0,
     jobs: o.Jobs = None,
     device: o.Device = "cpu",
+    force: o.Force = False,
     json: o.Json = False,
     table: o.Table = o.NO_TABLE,
     foreign: o.Foreign = o.NOT_FOREIGN,
 ) -> None:
     """Protect the synapses that matter most, within a budget, and show before and after."""
+    from unscathed.campaigns import written
     from unscathed.campaigns.sweep import sweep
     from unscathed.campaigns.trials import Protocol
     from unscathed.formats.model_file import save
     from unscathed.hardening import protect as hardening
 
-    check_output(out, model, data, foreign.weights)
     protocol = Protocol.of(fault or "synapse-dead", rates, seed, only)
     protocol.check_trials(trials, 2)
-    before, rows = read_both(model, data, foreign, table)
-    shared: dict[str, Any] = {"fault": protocol.fault, "only": only, "jobs": jobs, "device": device}
-    after = hardening.protect(before, rows, budget=budget, scheme=scheme, clip=clip, split_seed=split_seed, **shared)
-    save(after, out)
-    say(f"Model: {out}")
-    models = {before.method: replace(before, origin=after.origin), after.method: after}
-    results = sweep(models, rows, rates=rates, trials=trials, seed=seed, out=report, **shared)
-    present(results, report and page_for(results, report), json)
+    shared: dict[str, Any] = {"fault": protocol.fault, "only": only, "rates": rates, "jobs": jobs, "device": device}
+    with writing(force, model, data, foreign.weights):
+        out = model_output(out)
+        if report:
+            written.check(report, "report.html", "summary.csv")
+        before, rows = read_both(model, data, foreign, table)
+        after = hardening.protect(
+            before, rows, budget=budget, scheme=scheme, clip=clip, split_seed=split_seed, **shared
+        )
+        save(after, out)
+        say(f"Model: {out}")
+        # Both are scored on the rows that steered no choice. Where nothing helped, the two are one.
+        models = {before.method: replace(before, origin=after.origin, seen=after.seen), after.method: after}
+        results = sweep(models, rows, trials=trials, seed=seed, out=report, **shared)
+        present(results, report and page_for(results, report), json)

@@ -4,7 +4,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from unscathed.cli import options as o
-from unscathed.cli.steps import check_output, read_both
+from unscathed.cli.steps import model_output, read_both, writing
 from unscathed.cli.terminal import say, show, show_json
 
 
@@ -20,11 +20,15 @@ def repair(
     split_seed: o.SplitSeed = 0,
     jobs: o.Jobs = None,
     device: o.Device = "cpu",
+    force: o.Force = False,
     json: o.Json = False,
     table: o.Table = o.NO_TABLE,
     foreign: o.Foreign = o.NOT_FOREIGN,
 ) -> None:
     """Fit a model to one chip's defects: move important neurons away from them, then retrain."""
+    from unscathed.campaigns import written
+    from unscathed.campaigns.folder import holds_a_run
+    from unscathed.campaigns.rows import rows_to_score
     from unscathed.formats.defects import load_defects
     from unscathed.formats.model_file import save
     from unscathed.hardening import repair as hardening
@@ -32,22 +36,29 @@ def repair(
     from unscathed.report.sections import Section
     from unscathed.support.errors import InputError
 
-    check_output(out, model, data, defects, foreign.weights)
-    if report and (report / "run.json").exists():
-        raise InputError(f"{report} holds a campaign's results. Choose another --report.")
-    damage = load_defects(defects)
-    before, rows = read_both(model, data, foreign, table)
-    after = hardening.repair(before, rows, defects=damage, seed=seed, split_seed=split_seed, jobs=jobs, device=device)
-    save(after, out)
-    outcome = hardening.before_and_after(before, after, rows, damage, device)
-    if json:
-        show_json(table=outcome, model=out)
-    else:
-        show(repair_answer(outcome))
-    say(f"Model: {out}")
-    if report:
-        from unscathed.report.page import write_page
+    with writing(force, model, data, defects, foreign.weights):
+        out = model_output(out)
+        if report:
+            if holds_a_run(report):
+                raise InputError(f"{report} holds a campaign's results. Choose another --report.")
+            written.check(report, "report.html")
+        damage = load_defects(defects)
+        before, rows = read_both(model, data, foreign, table)
+        after = hardening.repair(
+            before, rows, defects=damage, seed=seed, split_seed=split_seed, jobs=jobs, device=device
+        )
+        save(after, out)
+        scored = rows_to_score([after], rows).announce()
+        outcome = hardening.before_and_after(before, after, scored.data, damage, device)
+        if json:
+            show_json(table=outcome, warnings=scored.warnings, model=out)
+        else:
+            show(repair_answer(outcome))
+        say(f"Model: {out}")
+        if report:
+            from unscathed.report.page import write_page
 
-        words = f"Scored on held-out rows, with the {damage.faulted:,} defects of {defects.name}."
-        section = Section("Before and after", words, repair_answer(outcome))
-        say(f"Report: {write_page(report, f'Repair of {before.method} on {rows.name}', [section])}")
+            words = f"Scored on {scored.words}, with the {damage.faulted:,} defects of {defects.name}."
+            section = Section("Before and after", words, repair_answer(outcome))
+            page = write_page(report, f"Repair of {before.method} on {rows.name}", [section], scored.warnings)
+            say(f"Report: {page}")

@@ -1,10 +1,10 @@
-from dataclasses import asdict, replace
-from typing import Annotated, Any
+from dataclasses import asdict
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from unscathed.cli import options as o
-from unscathed.cli.steps import page_for, present, read_both
+from unscathed.cli.steps import page_for, present, read_both, writing
 from unscathed.support.errors import check_count
 
 
@@ -22,6 +22,7 @@ def scan(
     worst: Annotated[int | None, Parameter(help="Also search for this many faults that together hurt most.")] = None,
     seed: o.Seed = 0,
     split_seed: o.SplitSeed = 0,
+    force: o.Force = False,
     json: o.Json = False,
     table: o.Table = o.NO_TABLE,
     foreign: o.Foreign = o.NOT_FOREIGN,
@@ -29,25 +30,16 @@ def scan(
 ) -> None:
     """Find the exact effect of every single fault."""
     from unscathed.campaigns import scan as campaign
-    from unscathed.campaigns.folder import locked
-    from unscathed.campaigns.worst_case import worst_case
+    from unscathed.campaigns.executors import Execution
+    from unscathed.campaigns.worst_case import add_worst_case
 
     if worst is not None:
         check_count("--worst", worst)
     loaded, rows = read_both(model, data, foreign, table)
-    what: dict[str, Any] = {"fault": fault or "synapse-dead", "only": only, "margin": margin, "seed": seed}
-    found = campaign.scan(loaded, rows, **what, out=out, **asdict(running))
-    if worst and (found.worst_case is None or len(found.worst_case) != worst + 1):
-        searched = worst_case(
-            loaded,
-            rows,
-            faults=worst,
-            **what,
-            split_seed=split_seed,
-            jobs=running.jobs,
-            device=running.device,
+    with writing(force, model, data, foreign.weights):
+        found = campaign.scan(
+            loaded, rows, fault=fault or "synapse-dead", only=only, margin=margin, seed=seed, out=out, **asdict(running)
         )
-        found = replace(found, worst_case=searched)
-        with locked(out):
-            found.write(out)
-    present(found, page_for(found, out), json)
+        if worst:
+            found = add_worst_case(found, out, loaded, rows, worst, split_seed, Execution(running.jobs, running.device))
+        present(found, page_for(found, out), json)

@@ -1,6 +1,8 @@
 """The steps that several commands take: reading their inputs, and presenting their results."""
 
 import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +11,8 @@ from unscathed.cli.options import Foreign, Table
 from unscathed.cli.terminal import say, show, show_json
 from unscathed.support.errors import InputError
 from unscathed.support.options import parse_settings
+from unscathed.support.overwriting import check_replaceable, overwriting
+from unscathed.support.progress import log
 
 if TYPE_CHECKING:
     from unscathed.campaigns.results import Results
@@ -32,28 +36,41 @@ def read_model(source: str, foreign: Foreign, data: "Dataset | None" = None) -> 
 
 
 def read_both(
-    source: str, rows: str, foreign: Foreign, table: Table, labelled: bool = True
+    source: str, rows: str, foreign: Foreign, table: Table, labelled: bool = True, others: Sequence["Model"] = ()
 ) -> tuple["Model", "Dataset"]:
-    """A model and its data. A model says how to read a table, but a bare TENNLab network needs the data first."""
+    """A model and its data. A model says how to read a table, but a bare TENNLab network needs the data first.
+
+    The columns that the `others` take are read too.
+    """
     bare = read_model(source, Foreign()) if Path(source).suffix.lower() in (".json", ".txt") else None
     if bare and not bare.encoder:
         data = read_data(rows, table, labelled=labelled or table.target is not None)
         return read_model(source, foreign, data), data
     model = bare if bare and foreign == Foreign() else read_model(source, foreign)
-    return model, read_data(rows, table, expected=model.expected, labelled=labelled)
+    return model, read_data(
+        rows, table, expected=model.expected.joined([m.expected for m in others]), labelled=labelled
+    )
 
 
-def check_output(out: Path, *inputs: str | Path | None) -> None:
-    """Refuse, before any work, a file that cannot be written or that the command also reads."""
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Name a file to write.")
-    for source in filter(None, inputs):
-        path = Path(str(source).rpartition(":")[0] if ".py:" in str(source) else source)
-        if out.exists() and path.exists() and out.samefile(path):
-            raise InputError(f"{out} is an input of this command, and would be overwritten. Choose another --out.")
+def writing(force: bool, *inputs: str | Path | None) -> AbstractContextManager[None]:
+    """The block in which a command writes. `inputs` are its MODEL and DATA arguments, and other files that it reads."""
+    names = (str(source) for source in inputs if source)
+    return overwriting(
+        force=force, inputs=(Path(name.rpartition(":")[0] if ".py:" in name else name) for name in names)
+    )
+
+
+def model_output(out: Path) -> Path:
+    """Where to write a model. Before any work, this refuses a place that cannot or may not be written to."""
+    from unscathed.formats.loading import is_ours
+
+    # A folder that is not there yet may still lead back to a file that is: new/../table.csv.
+    out = out.resolve() if ".." in out.parts else out
+    check_replaceable(out, ours=out.is_file() and (not out.stat().st_size or is_ours(out)))
     parent = next(folder for folder in out.absolute().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"{out} cannot be written: {parent} is not a folder that you may write to.")
+    return out
 
 
 def page_for(results: Any, folder: Path) -> Path:
@@ -78,10 +95,12 @@ def present(results: Any, page: Path | None, as_json: bool) -> None:
         content = {"table": results.table(), "summary": results.summary}
         tables = [] if results.trials.empty else [answers.answer(results)]
     if as_json:
-        show_json(**content, report=page)
+        show_json(**content, warnings=results.warnings, report=page)
     for table in tables if not as_json else ():
         if len(table):
             show(table)
+    for warning in results.warnings:
+        log.warning(warning)
     if page:
         say(f"Report: {page}")
 

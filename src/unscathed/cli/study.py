@@ -4,6 +4,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from unscathed.cli import options as o
+from unscathed.cli.steps import writing
 from unscathed.cli.terminal import say, show_json
 
 
@@ -15,6 +16,7 @@ def study(
     data: Annotated[str | None, Parameter(help="The speech study's corpus, or other data for the spiking one.")] = None,
     quick: Annotated[bool, Parameter(help="Run a small version.", show_default=False)] = False,
     seed: Annotated[int | None, Parameter(help="Replaces the study's seed.")] = None,
+    force: o.Force = False,
     json: o.Json = False,
     running: o.Running = o.HERE,
 ) -> None:
@@ -22,7 +24,8 @@ def study(
     from unscathed.campaigns.executors import Execution
     from unscathed.studies.loading import run_study
 
-    page = run_study(name, out, Execution(**asdict(running)), quick=quick, data=data, seed=seed)
+    with writing(force, name, data):
+        page = run_study(name, out, Execution(**asdict(running)), quick=quick, data=data, seed=seed)
     if json:
         show_json(report=page)
     say(f"Report: {page}")

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from unscathed.cli import options as o
-from unscathed.cli.steps import present_folder, read_both, read_model
+from unscathed.cli.steps import present_folder, read_both, read_model, writing
 
 
 def sweep(
@@ -22,6 +22,7 @@ def sweep(
     precision: Annotated[float | None, Parameter(help="Run as many trials as intervals of ± this much need.")] = None,
     against: Annotated[list[str] | None, o.Several, Parameter(help="Other models to compare, trial by trial.")] = None,
     seed: o.Seed = 0,
+    force: o.Force = False,
     json: o.Json = False,
     table: o.Table = o.NO_TABLE,
     foreign: o.Foreign = o.NOT_FOREIGN,
@@ -30,24 +31,26 @@ def sweep(
     """Measure a model's accuracy against the fault rate."""
     from unscathed.campaigns import sweep as campaign
 
-    first, rows = read_both(model, data, foreign, table)
+    saved = {source: read_model(source, o.NOT_FOREIGN) for source in against or () if source.endswith(".safetensors")}
+    first, rows = read_both(model, data, foreign, table, others=list(saved.values()))
     models = {first.method: first}
     for source in against or ():
-        other = read_model(source, o.NOT_FOREIGN if source.endswith(".safetensors") else foreign, rows)
+        other = saved.get(source) or read_model(source, foreign, rows)
         models[
             next(name for name in (other.method, Path(source).stem, source, f"{source} again") if name not in models)
         ] = other
-    results = campaign.sweep(
-        models,
-        rows,
-        fault=fault or "synapse-dead",
-        rates=rates,
-        trials=trials,
-        seed=seed,
-        only=only,
-        per_layer=per_layer,
-        precision=precision,
-        out=out,
-        **asdict(running),
-    )
-    present_folder(results, out, json)
+    with writing(force, model, data, foreign.weights, *(against or ())):
+        results = campaign.sweep(
+            models,
+            rows,
+            fault=fault or "synapse-dead",
+            rates=rates,
+            trials=trials,
+            seed=seed,
+            only=only,
+            per_layer=per_layer,
+            precision=precision,
+            out=out,
+            **asdict(running),
+        )
+        present_folder(results, out, json)

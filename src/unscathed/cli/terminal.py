@@ -48,8 +48,16 @@ def show_json(**content: Any) -> None:
 
 
 class _Notes(logging.Handler):
+    """Says each note once, however many networks or steps give it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: list[str] = []
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        if (message := record.getMessage()) not in self.said:
+            self.said.append(message)
+            say(message)
 
 
 class _Progress:

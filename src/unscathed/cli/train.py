@@ -1,10 +1,9 @@
-import shutil
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from unscathed.cli import options as o
-from unscathed.cli.steps import check_output, read_data
+from unscathed.cli.steps import model_output, read_data, writing
 from unscathed.cli.terminal import printable, say, show_json
 from unscathed.support.options import parse_settings
 
@@ -21,30 +20,34 @@ def train(
     split_seed: o.SplitSeed = 0,
     jobs: o.Jobs = None,
     device: o.Device = "cpu",
+    force: o.Force = False,
     json: o.Json = False,
     table: o.Table = o.NO_TABLE,
 ) -> None:
     """Train one model on the training rows, and save it."""
+    from unscathed.data.labels import never_seen
     from unscathed.formats.model_file import save
     from unscathed.networks.bench import Bench
-    from unscathed.support import threads
+    from unscathed.support import files, threads
     from unscathed.support.devices import check_device
-    from unscathed.support.identity import digest
+    from unscathed.support.progress import log
     from unscathed.training import methods
+    from unscathed.training.journal import checkpoint_files
 
-    check_output(out, data)
+    with writing(force, data):
+        out = model_output(out)
     check_device(device)
     chosen = {"aware": aware, "random_state": seed} | parse_settings(settings or (), None, "setting")
     trainer = methods.trainer_for(method, chosen, device)
     rows = read_data(data, table)
-    # Named by all that fixes the training, so that no other training picks these up.
-    mark = digest(method, trainer.get_params(), rows.fingerprint, split_seed)
-    checkpoints = out.with_name(f".{out.name}.{mark}.checkpoints")
+    checkpoints = out.with_name(f".{out.name}.checkpoints")
     with threads.limited(jobs):
         model = methods.train(trainer, rows, split_seed, checkpoints)
         save(model, out)
-        shutil.rmtree(checkpoints, ignore_errors=True)
+        files.remove(checkpoint_files(checkpoints), within=out.parent)
         bench = Bench(model, rows.take(rows.split(split_seed)[1]), device=device)
+    for warning in never_seen(bench.data.y, bench.truth >= len(model.labels)):
+        log.warning(warning)
     costs = bench.costs()
     if json:
         show_json(method=model.method, accuracy=bench.clean_score, held_out=len(bench), **costs, model=out)

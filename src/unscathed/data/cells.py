@@ -100,14 +100,14 @@ def _check_sheet_sizes(path: Path) -> None:
 
 
 def _workbook_rows(path: Path) -> list[Row]:
-    from python_calamine import CalamineWorkbook
+    from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
     if path.suffix.lower() != ".xls":
         files.check_unpacked_size(path, limits.TEXT_BYTES)
         _check_sheet_sizes(path)
     book = CalamineWorkbook.from_path(path)
     sheets = {}
-    for name in book.sheet_names:
+    for name in (each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible):
         sheet = book.get_sheet_by_name(name, load_merged_cells=False)
         if sheet.height > 1 and sheet.width > 1:
             sheets[name] = sheet

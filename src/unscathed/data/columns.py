@@ -9,7 +9,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from unscathed.data.categories import ID_NAME, are_dates
 from unscathed.data.cells import is_missing, is_number
+from unscathed.data.labels import as_numbers
 from unscathed.support import limits
 from unscathed.support.errors import InputError
 from unscathed.support.files import from_cell
@@ -19,7 +21,6 @@ _WRITTEN = {
     ".": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}(,\d{3})+|(?=\.\d))(\.\d*)?([eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+|(?=,\d))(,\d*)?([eE][+-]?\d+)?"),
 }
-_ID_NAME = re.compile(r"(?i:(.*[\s_.-])?id|index|row|no\.?|#|unnamed: 0)|.*[a-z]I[dD]")
 _FEW_CLASSES = 20
 
 
@@ -31,6 +32,19 @@ def decimal_marks(cells: Sequence[str]) -> set[str]:
     """The decimal marks that these cells prove. 1,234 and 1.234 prove neither."""
     readings = ([mark for mark, form in _WRITTEN.items() if form.fullmatch(_tidy(cell))] for cell in cells)
     return {marks[0] for marks in readings if len(marks) == 1}
+
+
+def _with_decimal_point(cell: str, value: float) -> str:
+    """A cell that was read as `value`, with its own digits, a decimal point, and no thousands separator."""
+    text = _tidy(cell)
+    if re.fullmatch(r"[+-]?\d\.\d{6,}[eE][+-]\d\d", text):
+        # NumPy's savetxt writes every number so, and the spelling means nothing.
+        return np.format_float_positional(value, trim="-")
+    plain = text.replace(",", "")
+    with suppress(ValueError):
+        if float(plain) == value:
+            return plain
+    return text.replace(".", "").replace(",", ".")
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,8 @@ class Column:
         if self._plain_numbers is not None:
             return True
         codes, distinct = self._distinct
+        if are_dates([cell for cell in distinct[:100] if not is_missing(cell)]):
+            return False
         votes = np.array([0 if is_missing(c) else 1 if is_number(_tidy(c)) else -1 for c in distinct])
         return bool(votes[codes].sum() >= 0)
 
@@ -101,7 +117,9 @@ class Column:
 
     @cached_property
     def _all_numbers(self) -> bool:
-        return self._plain_numbers is not None or all(is_missing(c) or is_number(c) for c in self._distinct[1])
+        if self._plain_numbers is not None:
+            return True
+        return self.is_numeric and all(is_missing(c) or is_number(c) for c in self._distinct[1])
 
     @cached_property
     def _levels(self) -> np.ndarray:
@@ -124,7 +142,11 @@ class Column:
     def varies(self) -> bool:
         return len(self._levels) > 1
 
-    def labels(self, trusted: bool) -> np.ndarray:
+    def labels(self, trusted: bool, classes: Sequence[object] = ()) -> np.ndarray:
+        """The column as labels: numbers where that loses nothing, and otherwise text.
+
+        Labels that will be matched to a model's `classes` of text stay as they are written.
+        """
         if not trusted and not self.is_categorical:
             nature = "is continuous" if self._all_numbers else "looks like a row id"
             raise InputError(
@@ -132,8 +154,15 @@ class Column:
                 f"{len(self.cells):,} rows. Name a column of classes with --target, "
                 "or this one in --keep too if it does hold classes."
             )
+        codes, distinct = self._distinct
+        names = [from_cell(" ".join(cell.split())) for cell in distinct]
         if self._all_numbers:
-            return self.numbers if np.any(self._levels % 1) else self.numbers.astype(np.int64)
+            values = self.numbers[np.unique(codes, return_index=True)[1]]
+            names = [_with_decimal_point(name, value) for name, value in zip(names, values, strict=True)]
+        if any(isinstance(each, str) for each in classes):
+            return np.array(names)[codes]
+        if self._all_numbers:
+            return (np.array(names) if (numbers := as_numbers(names)) is None else numbers)[codes]
         spellings: dict[str, str] = {}
         for label in self._levels:
             if len(label) > 1 and spellings.setdefault(label.casefold(), label) != label:
@@ -141,7 +170,7 @@ class Column:
                     f'the labels "{spellings[label.casefold()]}" and "{label}" in "{self.name}" differ only in '
                     "letter case. Spell each class one way."
                 )
-        return self.texts.astype(str)
+        return np.array(names)[codes]
 
     def looks_like_id(self, first: bool) -> bool:
         count = len(self.cells)
@@ -153,4 +182,4 @@ class Column:
             return False
         steps = np.diff(self.numbers)
         counting = np.ptp(self._levels) < count
-        return bool(_ID_NAME.fullmatch(self.name) or counting or (first and np.mean(steps >= 0) > 0.7))
+        return bool(ID_NAME.fullmatch(self.name) or counting or (first and np.mean(steps >= 0) > 0.7))

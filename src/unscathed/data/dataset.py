@@ -1,6 +1,7 @@
 """Rows with labels, and how they are split."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import ceil, prod
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from unscathed.data.frames import Frames
+from unscathed.data.labels import has_label, label_names
 from unscathed.support.errors import InputError, check_count, listing
 from unscathed.support.identity import digest
 
@@ -57,7 +59,7 @@ class Dataset:
         elif isinstance(self.X, pd.DataFrame):
             numbers = self.X.select_dtypes(["number", "bool"])
             parts = [numbers.to_numpy(np.float64, na_value=np.nan)]
-            parts += [self.X[name].fillna("").tolist() for name in self.X if name not in numbers]
+            parts += [self.X[name].astype(object).fillna("").tolist() for name in self.X if name not in numbers]
         else:
             parts = [self.X.astype(np.float64, copy=False) if self.X.ndim == 2 else self.X]
         return digest(*parts, self.y if self.y is None or self.y.ndim > 1 else label_names(self.y).tolist())
@@ -78,6 +80,21 @@ class Dataset:
         labels = None if self.y is None else self.y[rows]
         return Dataset(take(self.X, rows), labels, self.name, fold=self.fold)
 
+    def labelled(self) -> "Dataset":
+        """The data without its rows that have no label. A note says how many those were."""
+        if self.y is None or self.y.ndim != 1 or (present := has_label(self.y)).all():
+            return self
+        if not present.any():
+            raise InputError(f"no row of {self.name} has a label.")
+        rows = np.flatnonzero(present)
+        return replace(
+            self,
+            X=take(self.X, rows),
+            y=np.array(self.y[rows].tolist()),
+            test_rows=None if self.test_rows is None else np.flatnonzero(np.isin(rows, self.test_rows)),
+            notes=(*self.notes, f"left out {len(self) - len(rows):,} rows without a label"),
+        )
+
     def describe(self) -> str:
         """One line that says what was read."""
         parts = [f"{len(self):,} rows", f"{prod(self.X.shape[1:]):,} features"]
@@ -90,6 +107,14 @@ class Dataset:
 
 def take(X: Any, rows: np.ndarray | slice) -> Any:
     return X.iloc[rows] if isinstance(X, pd.DataFrame) else X[rows]
+
+
+def blocks(X: Any) -> Iterator[np.ndarray]:
+    """Rows as flat float arrays, a few at a time, so that lazy data never stands whole in memory."""
+    size = max(1, 2**21 // int(np.prod(X.shape[1:])))
+    for start in range(0, len(X), size):
+        block = np.asarray(X[start : start + size], np.float64)
+        yield block.reshape(len(block), -1)
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -113,8 +138,11 @@ def as_rows(X: Any) -> Any:
 
 
 def as_dataset(X: Any, y: Any = None) -> Dataset:
-    """A Dataset from arrays, tensors, a DataFrame, or a DataLoader of (inputs, labels) batches."""
-    if isinstance(X, Dataset):
+    """A Dataset from arrays, tensors, a DataFrame, or a DataLoader of (inputs, labels) batches.
+
+    Given with a Dataset, `y` replaces its labels.
+    """
+    if isinstance(X, Dataset) and y is None:
         return X
     if y is None and hasattr(X, "batch_sampler"):
         batches = [(as_array(batch[0]), as_array(batch[1])) for batch in X]
@@ -122,11 +150,4 @@ def as_dataset(X: Any, y: Any = None) -> Dataset:
     labels = None if y is None else as_array(y)
     if labels is not None and labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    return Dataset(as_rows(X), labels)
-
-
-def label_names(labels: Any) -> np.ndarray:
-    """Labels as text, so that 1, 1.0 and "1" are one class."""
-    codes, distinct = pd.factorize(np.asarray(labels), use_na_sentinel=False)
-    names = [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in distinct.tolist()]
-    return np.array(names, dtype=object)[codes]
+    return replace(X, y=labels) if isinstance(X, Dataset) else Dataset(as_rows(X), labels)

@@ -65,4 +65,4 @@ def _arrays(path: Path, labelled: bool) -> Dataset:
         raise InputError(f"X is infinite in row {np.argwhere(np.isinf(data.X))[0, 0] + 1}. Mark a gap with NaN.")
     if labelled and data.y.ndim != 1:
         raise InputError(f"y must hold one label a row, but its shape is {data.y.shape}.")
-    return data
+    return data.labelled()

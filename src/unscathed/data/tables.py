@@ -1,12 +1,15 @@
 """A table as a Dataset: which column is the label, and which are features."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from unscathed.data.categories import why_no_categories
 from unscathed.data.cells import LABEL_NAMES, Cells, filled, is_missing, plain, read_cells
 from unscathed.data.columns import Column, decimal_marks
 from unscathed.data.dataset import Dataset
@@ -22,6 +25,17 @@ class Expected:
     text: tuple[str, ...] = ()
     target: str | None = None
     header: tuple[str, ...] = ()
+    classes: tuple[Any, ...] = ()
+
+    def joined(self, others: Sequence["Expected"]) -> "Expected":
+        """This, with the further columns that other models want. Columns by position stay as they are."""
+        if not self.features:
+            return self
+        named = [self, *(each for each in others if not all(map(str.isdecimal, each.features)))]
+        features, text = (
+            dict.fromkeys(n for each in named for n in getattr(each, part)) for part in ("features", "text")
+        )
+        return replace(self, features=tuple(features), text=tuple(text))
 
 
 def _find(name: str, names: list[str]) -> str:
@@ -107,21 +121,26 @@ def read_table(
     labels = None
     if labelled and target is not None:
         place = names.index(target)
-        rows = [n for n, row in enumerate(cells.rows) if not is_missing(row[place]) and _has_features(row, place)]
+        # A model may know a class that is spelled as a gap is, such as NA for North America.
+        gaps = {
+            cell for cell in set(columns[target].cells) if is_missing(cell) and cell.strip() not in expected.classes
+        }
+        rows = [n for n, row in enumerate(cells.rows) if row[place] not in gaps and _has_features(row, place)]
         if not rows:
             raise InputError(f'no row has both features and a label in "{target}".')
         if len(rows) < len(cells.rows):
-            notes.append(f"left out {len(cells.rows) - len(rows):,} rows without a label or without features")
+            marks = "".join(f' ("{cell}" is no label)' for cell in sorted({gap.strip() for gap in gaps} - {""}))
+            notes.append(f"left out {len(cells.rows) - len(rows):,} rows without a label or without features{marks}")
             columns = _columns(cells, names, rows)
-        labels = columns[target].labels(target in kept or target == expected.target)
+        labels = columns[target].labels(target in kept or target == expected.target, expected.classes)
 
     if expected.features:
         features = _expected_features(columns, expected)
     else:
         features = _features([columns[name] for name in usable if name != target], names[0], kept, notes)
     X = pd.DataFrame(features)
-    if gaps := int(X.isna().sum().sum()):
-        notes.append(f"{gaps:,} missing values, filled from training rows")
+    if missing := int(X.isna().sum().sum()):
+        notes.append(f"{missing:,} missing values, filled from training rows")
     return Dataset(X, labels, path.stem, target=target if labelled else None, header=tuple(names), notes=tuple(notes))
 
 
@@ -137,20 +156,32 @@ def _expected_features(columns: dict[str, Column], expected: Expected) -> dict[s
     return {name: column.texts if name in expected.text else column.numbers for name, column in found.items()}
 
 
-def _features(columns: list[Column], first: str, kept: set[str], notes: list[str]) -> dict[str, np.ndarray]:
+def _features(columns: list[Column], first: str, kept: set[str], notes: list[str]) -> dict[str, Any]:
     features = {}
     for column in columns:
-        if column.name not in kept and column.looks_like_id(column.name == first):
-            notes.append(f'left out "{column.name}", which looks like a row id (--keep uses it)')
-            continue
-        try:
+        if column.name in kept:
+            features[column.name] = _kept(column)
+        elif reason := _why_left_out(column, column.name == first):
+            notes.append(f'left out "{column.name}", which {reason} (--keep uses it)')
+        else:
             features[column.name] = column.numbers if column.is_numeric else column.texts
-        except InputError:
-            if column.name not in kept:
-                raise
-            features[column.name] = column.texts
     if not features:
-        raise InputError("it has no feature columns. Separate columns by commas, semicolons, tabs or spaces.")
-    if words := [name for name, values in features.items() if values.dtype == object]:
+        remedy = "; ".join(notes) or "Separate columns by commas, semicolons, tabs or spaces"
+        raise InputError(f"it has no feature columns. {remedy[0].upper()}{remedy[1:]}.")
+    if words := [name for name, values in features.items() if values.dtype != np.float64]:
         notes.append(f"one-hot encoded {listing(words, 6)}")
     return features
+
+
+def _why_left_out(column: Column, first: bool) -> str | None:
+    if column.looks_like_id(first):
+        return "looks like a row id"
+    return None if column.is_numeric else why_no_categories(column.name, column.texts)
+
+
+def _kept(column: Column) -> np.ndarray | pd.Categorical:
+    """Numbers, if the column holds nothing else. Text is marked as categorical, which no trainer leaves out."""
+    with suppress(InputError):
+        if column.is_numeric:
+            return column.numbers
+    return pd.Categorical(column.texts)

@@ -188,6 +188,12 @@ def fitting(sites: Sites) -> list[str]:
     return [name for name, kind in CATALOGUE.items() if kind.eligible(kind.__new__(kind), sites)]
 
 
+def has_log_rates(fault: str) -> bool:
+    """Whether a fault, written as text, has a part that is swept on a log scale by default, as bit faults are."""
+    kinds = (CATALOGUE.get(part.partition(",")[0].strip(), Fault) for part in fault.split("&"))
+    return any(0 < rate < 0.01 for kind in kinds for rate in kind.default_rates)
+
+
 def as_fault(fault: FaultLike) -> Fault:
     """A fault from `name[,key=value...]`, from several of those, or as it is."""
     if isinstance(fault, Fault):

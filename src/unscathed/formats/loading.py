@@ -1,5 +1,6 @@
 """MODEL, whichever of its forms it has; and models written for other tools."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from unscathed.data.dataset import Dataset, take
-from unscathed.formats.model_file import read_model
+from unscathed.data.outliers import without_outliers
+from unscathed.formats.model_file import KEY, read_header, read_model
 from unscathed.formats.tennlab import read_tennlab, write_tennlab
 from unscathed.networks.encoders import Columns, SpikeEncoder
 from unscathed.networks.event.network import EventNetwork
@@ -19,6 +21,7 @@ from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, check_number, reading
 from unscathed.support.progress import log
 
+EXPORTS = ("risp", "nir")
 _ENCODER = ("spikes", "gap", "ranges", "complement", "low", "high")
 
 
@@ -99,6 +102,7 @@ def _dressed(model: Model, network: EventNetwork, data: Dataset | None, options:
         if hasattr(rows, "columns"):
             model = replace(model, columns=Columns.fit(rows))
             rows = model.numbers(rows)
+        rows = without_outliers(np.asarray(rows).reshape(len(rows), -1))[0]
         log.info(f"The encoder's ranges come from {len(rows):,} training rows (split seed 0).")
     else:
         raise InputError(
@@ -110,9 +114,27 @@ def _dressed(model: Model, network: EventNetwork, data: Dataset | None, options:
         raise InputError(f"{error} The options ranges and complement set how many inputs a feature has.") from error
 
 
+def is_ours(path: Path) -> bool:
+    """Whether a file is a model or an export that unscathed wrote."""
+    try:
+        if files.is_safetensors(path):
+            return bool(read_header(path))
+        with path.open("rb") as file:
+            is_graph = file.read(4) == b"\x89HDF"
+        if is_graph:
+            import h5py
+
+            with h5py.File(path) as graph:
+                return f"node/metadata/{KEY}" in graph
+        return KEY in json.loads(files.existing(path, limits.TEXT_BYTES).read_bytes())["Associated_Data"]
+    except Exception:
+        # Whatever keeps it from being read, it is not as we would have written it.
+        return False
+
+
 def export(model: Model, path: str | Path, *, to: str) -> None:
     """Write a model for TENNLab's processor (`to="risp"`) or as a NIR graph (`to="nir"`)."""
-    check_choice("format", to, ("risp", "nir"))
+    check_choice("format", to, EXPORTS)
     if to == "risp":
         write_tennlab(model, Path(path))
     else:

@@ -1,6 +1,7 @@
 """The model file: arrays in safetensors, and what they mean as JSON in its header."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,12 @@ import numpy as np
 import safetensors.numpy
 from safetensors import safe_open
 
-from unscathed.formats.records import check_version, from_record, surroundings, to_record
+from unscathed.formats.records import VERSION, check_version, from_record, surroundings, to_record
 from unscathed.networks.model import Model
 from unscathed.support import files
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
 
-VERSION = 1
 KEY = "unscathed"
 
 
@@ -75,7 +75,9 @@ def _checksum(record: Any, arrays: dict[str, np.ndarray]) -> str:
 def fingerprint(model: Model) -> str:
     """The same for models that compute the same from the same numbers."""
     arrays: dict[str, np.ndarray] = {}
-    if is_foreign(model):
-        network: Any = model.network
-        return digest(_checksum(surroundings(model, arrays), arrays), network.fingerprint())
-    return _checksum(to_record(model, arrays), arrays)
+    # What a model has seen changes none of its answers, and result folders hold fingerprints without it.
+    model, foreign = replace(model, seen=()), is_foreign(model)
+    record = surroundings(model, arrays) if foreign else to_record(model, arrays)
+    del (record if foreign else record["fields"])["seen"]
+    network: Any = model.network
+    return digest(_checksum(record, arrays), network.fingerprint()) if foreign else _checksum(record, arrays)

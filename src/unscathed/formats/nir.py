@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from unscathed.formats.nir_export import as_nir
-from unscathed.formats.records import check_version, from_surroundings, surroundings
+from unscathed.formats.records import VERSION, check_version, from_surroundings, surroundings
 from unscathed.networks.model import Model
 from unscathed.networks.torch.nir_graph import NirNetwork
 from unscathed.networks.torch.nir_nodes import ARRAYS, OPTIONS, NirNode, NirRules
@@ -19,7 +19,6 @@ from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice
 from unscathed.support.progress import log
 
-VERSION = 1
 KEY = "unscathed"
 FRAMEWORKS = {
     "snntorch": NirRules(1e-4),

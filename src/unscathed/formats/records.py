@@ -1,5 +1,6 @@
 """A model's parts as JSON and named arrays, and back. Only the classes listed here can be rebuilt."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from importlib import import_module
@@ -9,10 +10,13 @@ import numpy as np
 
 from unscathed.support.errors import InputError, check_choice, check_count
 
+# The version of a stored model, in every format that holds one. Version 2 added the field `seen`.
+VERSION = 2
 # A stored name must keep its meaning and its fields for as long as the format's version stands.
 _CLASSES = {
     "Model": "networks.model",
     "Origin": "networks.model",
+    "SeenRows": "data.seen",
     "Columns": "networks.encoders",
     "Standardiser": "networks.encoders",
     "SpikeEncoder": "networks.encoders",
@@ -38,6 +42,9 @@ def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "mod
         parts = {f.name: to_record(getattr(value, f.name), arrays, f"{path}.{f.name}") for f in fields(value)}
         return {"class": type(value).__name__, "fields": parts}
     if isinstance(value, np.ndarray):
+        if arrays is None and value.dtype == np.uint64 and value.ndim == 1:
+            # Other tools' JSON readers would round such large numbers.
+            return {"hashes": b64encode(value.astype("<u8").tobytes()).decode()}
         if arrays is None:
             return {"values": value.tolist(), "dtype": value.dtype.name}
         arrays[path] = np.array(value, order="C")
@@ -64,6 +71,8 @@ def from_record(record: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             "bool",
         ):
             return np.array(values, dtype)
+        case {"hashes": str(text)}:
+            return np.frombuffer(b64decode(text, validate=True), "<u8").astype(np.uint64)
         case {"pairs": list(pairs)}:
             return {key: from_record(each, arrays) for key, each in pairs}
         case list():

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from unscathed.faults.storage import Integer
-from unscathed.formats.model_file import KEY, VERSION
-from unscathed.formats.records import check_version, from_surroundings, surroundings
+from unscathed.formats.model_file import KEY
+from unscathed.formats.records import VERSION, check_version, from_surroundings, surroundings
 from unscathed.networks.event.network import EventNetwork
 from unscathed.networks.event.processor import Processor
 from unscathed.networks.model import Model

@@ -17,6 +17,7 @@ from unscathed.faults.synapse_faults import SynapseDead
 from unscathed.networks.bench import Bench
 from unscathed.networks.event.network import EventNetwork
 from unscathed.networks.network import Network
+from unscathed.networks.spot_check import checked_scan
 
 # The assignment's time grows with the cube of a layer's width.
 _WIDEST = 4096
@@ -86,8 +87,8 @@ def _best_order(
 def _harmless_first(bench: Bench, group: Group, edits: Sequence[Edit]) -> np.ndarray:
     """The order of a group's sites that puts the least critical ones in the places that the edits spoil."""
     spoiled = struck(group.size, edits)
-    dead = (NeuronDead() if group.kind == "neuron" else SynapseDead()).single(group, np.arange(group.size))
-    harm = bench.model.network.scan(bench.inputs, group, dead, bench.judge).changed[:, 0]
+    dead = NeuronDead() if group.kind == "neuron" else SynapseDead()
+    harm = checked_scan(bench, dead, group, np.arange(group.size)).changed[:, 0]
     order = np.empty(group.size, np.int64)
     order[np.argsort(~spoiled, kind="stable")] = np.lexsort((np.abs(group.flat), harm))
     return order

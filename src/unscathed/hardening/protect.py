@@ -8,6 +8,7 @@ import numpy as np
 
 from unscathed.campaigns.rows import at_most, rows_to_choose_on
 from unscathed.campaigns.scan import one_fault
+from unscathed.campaigns.trials import Protocol
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.faults.base import Fault, FaultLike
 from unscathed.faults.bit_faults import BitFault
@@ -17,12 +18,14 @@ from unscathed.faults.protection import SCHEMES, Protection, extra_bits
 from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Float
 from unscathed.faults.synapse_faults import SynapseDead, WeightStuck
+from unscathed.hardening.benefit import helps
 from unscathed.networks.bench import Bench
 from unscathed.networks.model import Model
+from unscathed.networks.spot_check import checked_scan
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_choice, check_number
 from unscathed.support.identity import stream
-from unscathed.support.progress import advance
+from unscathed.support.progress import advance, log
 
 _SCAN_ROWS = 1000
 _BLOCK = 2**19
@@ -43,6 +46,7 @@ def protect(
     scheme: str = "triple",
     clip: bool = True,
     only: str | Sequence[str] | None = None,
+    rates: Sequence[float] | None = None,
     split_seed: int = 0,
     jobs: int | None = None,
     device: str = "cpu",
@@ -57,8 +61,14 @@ def protect(
         "triple" for three copies and a vote, or "ecc" for check bits that mend one wrong bit in a word.
     clip
         Also hold a float module's signals to the range that they have on the training rows.
+    rates
+        The fault rates that matter, by default those of a sweep. The clipping and the redundancy are each kept only
+        if they help on the rows chosen on, at the lowest of these rates at which they make a difference.
 
-    The result remembers the rows that were held out, so a sweep on the same data scores only those.
+    Returns
+    -------
+    The protected model or, where nothing helps, the model as it was, with a warning. Either remembers the rows that
+    were chosen on, so a sweep leaves them out.
     """
     check_number("budget", budget, 0, 2)
     check_choice("scheme", scheme, SCHEMES)
@@ -69,16 +79,32 @@ def protect(
         )
     if scheme == "ecc" and not isinstance(kind, BitFault):
         raise InputError(f'error correction mends single bits, so it does not help against "{kind.name}". Use triple.')
-    model, training, _ = rows_to_choose_on(model, as_dataset(X, y), split_seed)
-    model = replace(model, protection=None)
+    rates = [rate for rate in Protocol.of(kind, rates, 0, only).rates if rate > 0]
+    if not rates:
+        raise InputError("protection can help only at a rate above 0. Give one.")
+    given, training, _ = rows_to_choose_on(model, as_dataset(X, y), split_seed)
+    rows, model = at_most(training, _SCAN_ROWS), replace(given, protection=None)
     groups = kind.groups(model.network.sites.select(only))
+
+    def if_it_helps(hardened: Model, what: str) -> Model:
+        if helps(Bench(model, rows, device=device), Bench(hardened, rows, device=device), kind, only, rates):
+            return hardened
+        log.warning(f"{what} does not help against {kind} on the {len(rows):,} rows chosen on, so it is left out.")
+        return model
+
+    unprotected = model
     with threads.limited(jobs, model.network.work * _SCAN_ROWS):
         if clip and hasattr(model.network, "clipped") and _has_unbounded_signals(model):
-            model = replace(model, network=model.network.clipped(model.prepare(training.X, device)))
-        worth = criticality(model, at_most(training, _SCAN_ROWS), kind, groups, device) if budget else {}
-    chosen = most_worth(groups, worth, scheme, budget * model.bits) if budget else {}
+            clipped = model.network.clipped(model.prepare(training.X, device))
+            model = if_it_helps(replace(model, network=clipped), "Clipping")
+        if budget:
+            chosen = most_worth(groups, criticality(model, rows, kind, groups, device), scheme, budget * model.bits)
+            model = if_it_helps(replace(model, protection=Protection(scheme, chosen)), f'The protection "{scheme}"')
+    if model is unprotected:
+        log.warning("Nothing was protected: the model is as it was.")
+        return given
     name = model.method.removesuffix("+protected") + "+protected"
-    return replace(model, method=name, protection=Protection(scheme, chosen))
+    return replace(model, method=name, protection=model.protection or Protection(scheme))
 
 
 def _has_unbounded_signals(model: Model) -> bool:
@@ -92,7 +118,7 @@ def criticality(model: Model, data: Dataset, fault: Fault, groups: list[Group], 
     A sound network shrugs off most single faults, so damaged copies of it are scanned too: what one more
     fault costs there is what protecting that site saves.
     """
-    model, rng = replace(model, origin=None), stream(0, "protect")
+    rng = stream(0, "protect")
     bench, sites = Bench(model, data, device=device), Sites(groups, chosen=True)
     for rate in fault.default_rates[1:]:
         if bench.score(fault.draw(sites, rate, rng, 10)).changed.mean() >= _SHAKEN * len(bench):
@@ -107,8 +133,7 @@ def criticality(model: Model, data: Dataset, fault: Fault, groups: list[Group], 
         for name in singles:
             group = shaken.model.network.sites[name]
             for block in np.array_split(np.arange(group.size), -(-group.size * len(singles[name]) // _BLOCK)):
-                variants = _scannable(fault, sites[name]).single(group, block)
-                effects = shaken.model.network.scan(shaken.inputs, group, variants, shaken.judge)
+                effects = checked_scan(shaken, _scannable(fault, sites[name]), group, block)
                 changed[name][block] += effects.changed.mean(axis=1)
                 lost[name][block] -= effects.gained.mean(axis=1)
         advance("Scanning", number + 1, len(copies) + 1)

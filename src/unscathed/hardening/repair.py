@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unscathed.campaigns.rows import at_most, rows_to_choose_on, rows_to_score
+from unscathed.campaigns.rows import at_most, rows_to_choose_on
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.faults.damage import Damage
 from unscathed.hardening.placement import placed
@@ -96,9 +96,9 @@ def _retrained(model: Model, data: Dataset, classes: int, defects: Damage, journ
     return replace(model, network=network)
 
 
-def before_and_after(before: Model, after: Model, data: Dataset, defects: Damage, device: str = "cpu") -> pd.DataFrame:
-    """On held-out rows: the original on a sound chip and on the defective one, and the repaired model on that."""
-    rows, table = rows_to_score(after, data)[0], []
+def before_and_after(before: Model, after: Model, rows: Dataset, defects: Damage, device: str = "cpu") -> pd.DataFrame:
+    """The scores of the original on a sound chip and on the defective one, and of the repaired model on that."""
+    table = []
     for name, model, damage in (
         ("sound chip", before, Damage()),
         ("defective chip", before, defects),

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unscathed.data.dataset import Dataset, label_names
+from unscathed.data.dataset import Dataset
+from unscathed.data.labels import label_names
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
@@ -36,8 +37,8 @@ class Bench:
             raise InputError("scoring needs labels. Pass y, or a DataLoader of (inputs, labels) batches.")
         if unscored := [label for label, folded in model.fold.items() if folded is None]:
             data = data.take(np.flatnonzero(~np.isin(data.y, unscored)))
-        self.model, self.data, self.measure = model, data, measure
-        self.inputs = model.prepare(data.X, device)
+        self.model, self.data, self.measure = model, data if measure else data.labelled(), measure
+        self.inputs = model.prepare(self.data.X, device)
         self.clean_outputs = model.network.respond(self.inputs)
         self.clean = model.decode(self.clean_outputs)
         self.truth = self._truth()

@@ -1,24 +1,23 @@
 """From raw rows to what a network takes. Everything here is fitted on training rows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from unscathed.data.categories import why_no_categories
 from unscathed.data.cells import plain
-from unscathed.data.dataset import label_names
+from unscathed.data.dataset import blocks
+from unscathed.data.labels import label_names
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_count, listing
+from unscathed.support.progress import log
 
 
-def blocks(X: Any) -> Iterator[np.ndarray]:
-    """Rows as flat float arrays, a few at a time, so that lazy data never stands whole in memory."""
-    size = max(1, 2**21 // int(np.prod(X.shape[1:])))
-    for start in range(0, len(X), size):
-        block = np.asarray(X[start : start + size], np.float64)
-        yield block.reshape(len(block), -1)
+def power_of_two_near(rows: np.ndarray) -> np.ndarray:
+    """A unit for each feature. Dividing by it is exact, and keeps the squares of huge or tiny values finite."""
+    return np.ldexp(1.0, np.frexp(np.abs(rows).max(axis=0))[1])
 
 
 def check_vectors(what: str, *arrays: np.ndarray) -> None:
@@ -36,7 +35,8 @@ def _category_names(values: pd.Series) -> pd.Series:
 class Columns:
     """A table's columns as numbers: gaps take the training median or mode, and text is one-hot encoded.
 
-    `categories` is None for a numeric column. A category that training never saw sets no input.
+    `categories` is None for a numeric column, and empty for one that is left out. A category that training never
+    saw sets no input.
     """
 
     names: tuple[str, ...]
@@ -51,6 +51,10 @@ class Columns:
             if pd.api.types.is_numeric_dtype(values) or values.isna().all():
                 categories.append(None)
                 fill.append(float(values.astype(float).median()) if values.notna().any() else 0.0)
+            elif values.dtype != "category" and (reason := why_no_categories(str(name), values)):
+                log.warning(f'Left out "{name}", which {reason}. --keep, or the dtype "category", uses it.')
+                categories.append(())
+                fill.append("")
             else:
                 counts = _category_names(values).value_counts().sort_index()
                 if len(counts) > limits.CATEGORIES:
@@ -65,6 +69,11 @@ class Columns:
     def __post_init__(self) -> None:
         if not len(self.names) == len(self.categories) == len(self.fill):
             raise InputError("the columns' names, categories and fill values differ in number.")
+
+    def name_of(self, feature: int) -> str:
+        """The column that a feature comes from."""
+        ends = np.cumsum([1 if each is None else len(each) for each in self.categories])
+        return self.names[ends.searchsorted(feature, "right")]
 
     def _arranged(self, X: Any) -> pd.DataFrame:
         if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
@@ -84,7 +93,7 @@ class Columns:
             self.names, self.categories, self.fill, self._arranged(X).items(), strict=True
         ):
             if categories is not None:
-                codes = pd.Index(categories).get_indexer(_category_names(values).fillna(fill))
+                codes = pd.Index(categories, dtype=str).get_indexer(_category_names(values).fillna(fill))
                 parts.append(codes == np.arange(len(categories))[:, None])
                 continue
             try:
@@ -108,7 +117,8 @@ class Standardiser:
     @classmethod
     def fit(cls, X: Any) -> "Standardiser":
         mean = sum(block.sum(axis=0) for block in blocks(X)) / len(X)
-        scale = np.sqrt(sum(((block - mean) ** 2).sum(axis=0) for block in blocks(X)) / len(X))
+        unit = power_of_two_near(next(blocks(X)))
+        scale = unit * np.sqrt(sum((((block - mean) / unit) ** 2).sum(axis=0) for block in blocks(X)) / len(X))
         return cls(np.asarray(mean), np.where(scale > 1e-12 * np.abs(mean), scale, 1.0))
 
     @property

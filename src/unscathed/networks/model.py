@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unscathed.data.dataset import as_dataset, label_names
+from unscathed.data.dataset import as_dataset, blocks
+from unscathed.data.labels import UNKNOWN, match_labels
+from unscathed.data.seen import SeenRows
 from unscathed.data.tables import Expected
 from unscathed.faults.damage import Damage
 from unscathed.faults.protection import Protection
 from unscathed.faults.sites import Sites
 from unscathed.networks.decoders import Decoder, Readout, Votes
-from unscathed.networks.encoders import Columns, Encoder, blocks
+from unscathed.networks.encoders import Columns, Encoder
 from unscathed.networks.network import Network
 from unscathed.support.errors import InputError
 
@@ -43,6 +45,7 @@ _PARTS: dict[str, Any] = {
     "fold": dict,
     "origin": Origin | None,
     "protection": Protection | None,
+    "seen": tuple,
 }
 
 
@@ -56,6 +59,8 @@ class Model:
         The label of each class; None where the labels are the outputs' numbers.
     fold
         Classes that are scored as another class, or not at all where that is None.
+    seen
+        The rows that it learned from or was tuned on, a record for each data set.
     """
 
     network: Network
@@ -67,6 +72,7 @@ class Model:
     fold: dict[str, str | None] = field(default_factory=dict)
     origin: Origin | None = None
     protection: Protection | None = None
+    seen: tuple[SeenRows, ...] = ()
 
     def __post_init__(self) -> None:
         for name, kind in _PARTS.items():
@@ -74,6 +80,8 @@ class Model:
                 raise InputError(f"a model's {name} cannot be of type {type(part).__name__}.")
         if not all(np.isscalar(label) for label in self.classes or ()):
             raise InputError("a model's classes must be numbers or text.")
+        if not all(isinstance(record, SeenRows) for record in self.seen):
+            raise InputError("a model's seen must hold records of rows.")
         inputs, outputs = self.network.input_width, self.network.output_width
         if self.encoder and inputs not in (None, self.encoder.width):
             raise InputError(f"the encoder gives {self.encoder.width} inputs, but the network takes {inputs}.")
@@ -146,10 +154,10 @@ class Model:
 
     def truth(self, y: np.ndarray, classes: int) -> np.ndarray:
         """Labels as `decode` numbers them. One that the model lacks gets a number that it never gives."""
-        known = label_names(self.labels if self.classes is not None else np.arange(classes))
-        first = {name: place for place, name in reversed(list(enumerate(known)))}
-        codes, names = pd.factorize(label_names(y))
-        return np.array([first.get(self.fold.get(n) or n, classes + k) for k, n in enumerate(names)])[codes]
+        codes, labels = pd.factorize(y, use_na_sentinel=False)
+        known = self.labels if self.classes is not None else range(classes)
+        places = match_labels([self.fold.get(label) or label for label in labels.tolist()], known)
+        return np.where(places == UNKNOWN, classes + np.arange(len(places)), places)[codes]
 
     def physical(self, sites: Sites) -> Sites:
         return self.protection.expand(sites) if self.protection else sites
@@ -175,11 +183,12 @@ class Model:
     def expected(self) -> Expected:
         """What this model wants of a table."""
         target, header = (self.origin.target, self.origin.header) if self.origin else (None, ())
+        classes = self.classes or ()
         if not self.columns or (all(name.isdecimal() for name in self.columns.names) and not header):
-            return Expected(self.encoder.features if self.encoder else self.network.input_width)
+            return Expected(self.encoder.features if self.encoder else self.network.input_width, classes=classes)
         names = self.columns.names
-        text = tuple(name for name, kinds in zip(names, self.columns.categories, strict=True) if kinds)
-        return Expected(len(names), names, text, target, header)
+        text = tuple(name for name, kinds in zip(names, self.columns.categories, strict=True) if kinds is not None)
+        return Expected(len(names), names, text, target, header, classes)
 
 
 def check_finite(rows: Any) -> None:

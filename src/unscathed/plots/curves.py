@@ -19,11 +19,11 @@ def curve_names(table: pd.DataFrame) -> pd.Series:
 
 
 def rate_axis(axes: Axes, rates: Sequence[float] | pd.Series) -> None:
-    """A log scale where the rates span decades, with room for 0 at the left."""
+    """A log scale where the rates span decades, with room for 0 at the left. Every step of 0.1 keeps it linear."""
     values = np.unique(rates)
     positive = values[values > 0]
     axes.set_xlabel("fault rate")
-    if len(positive) > 1 and positive[-1] >= 100 * positive[0]:
+    if len(positive) > 1 and positive[-1] >= 100 * positive[0] and not np.isin(np.arange(1, 10) / 10, values).all():
         if values[0] == 0:
             axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(positive[0]) + 1e-9), linscale=0.9)
             axes.set_xlim(-0.2 * positive[0], 1.5 * positive[-1])

@@ -1,15 +1,13 @@
 """One look for all figures: sized for a paper, and told apart by marker and dash as well as colour."""
 
+import io
 from collections.abc import Callable, Sequence
 from functools import wraps
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-
-from unscathed.support import files
 
 # Okabe and Ito's palette, less its yellow, which is too pale for a line.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -78,10 +76,8 @@ def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[object]) -> 
 
 
 @styled
-def save(figure: Figure, stem: Path) -> str:
-    """Write a figure as SVG and PDF, and return the SVG element."""
-    for kind, undated in (("svg", "Date"), ("pdf", "CreationDate")):
-        with files.atomic(f"{stem}.{kind}") as scratch:
-            figure.savefig(scratch, format=kind, metadata={undated: None, "Creator": None})
-    svg = Path(f"{stem}.svg").read_text("utf-8")
-    return svg[svg.index("<svg") :]
+def render(figure: Figure, kind: str) -> bytes:
+    """A figure as the content of an "svg" or a "pdf" file, which is the same each time."""
+    undated = {"svg": "Date", "pdf": "CreationDate"}[kind]
+    figure.savefig(content := io.BytesIO(), format=kind, metadata={undated: None, "Creator": None})
+    return content.getvalue()

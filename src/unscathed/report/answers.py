@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from unscathed.campaigns.results import Results
+from unscathed.analysis.tolerance import ToleratedRate
+from unscathed.campaigns.results import TOLERATED, Results
 from unscathed.campaigns.scan_result import Scan
 from unscathed.report.sections import interval, number
 
@@ -14,17 +15,24 @@ def _who(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def answer(results: Results) -> pd.DataFrame:
-    table, highest = results.table(), results.trials["rate"].max()
+    table = results.table()
     accuracy = table["baseline"].notna().all()
+    columns = {
+        "clean accuracy" if accuracy else "clean score": [
+            number(v, ".1%" if accuracy else ".4g") for v in table["accuracy"]
+        ]
+    }
+    if np.isfinite(results.area_rate):
+        columns[f"g_{results.area_rate:g} [95%]"] = list(map(interval, table["area"], table["low"], table["high"]))
+    tolerated = [
+        ToleratedRate(rate, low, high, (before, after))
+        for rate, low, high, before, after in table[TOLERATED].to_numpy()
+    ]
+    columns["tolerated rate" + (" [95%]" if any(each.located for each in tolerated) else "")] = list(
+        map(repr, tolerated)
+    )
     return _who(table).assign(
-        **{
-            "clean accuracy" if accuracy else "clean score": [
-                number(v, ".1%" if accuracy else ".4g") for v in table["accuracy"]
-            ],
-            f"g_{results.area_rate:g} [95%]": list(map(interval, table["area"], table["low"], table["high"])),
-            "tolerated rate": [f"> {highest:g}" if np.isinf(v) else number(v, ".2g") for v in table["tolerated_rate"]],
-        },
-        **{name: [number(v, ",.0f") for v in table[name]] for name in ("neurons", "synapses")},
+        **columns, **{name: [number(v, ",.0f") for v in table[name]] for name in ("neurons", "synapses")}
     )
 
 

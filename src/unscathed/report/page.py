@@ -1,35 +1,40 @@
 """One self-contained HTML page."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
 
 from unscathed import __version__
+from unscathed.campaigns import written
 from unscathed.campaigns.results import Results
 from unscathed.campaigns.scan_result import Scan
-from unscathed.plots.style import save
+from unscathed.plots.style import render
 from unscathed.report import scans, sweeps
 from unscathed.report.sections import Section, settings_section
 from unscathed.support import files
 from unscathed.support.errors import InputError, listing
 
 
-def write_page(folder: Path, title: str, sections: Iterable[Section]) -> Path:
-    """Write report.html, and each figure as SVG and PDF under figures/."""
-    drawn = [
-        (
-            section,
-            [save(figure, folder / "figures" / files.slug(name)) for name, figure in section.figures.items()],
-        )
-        for section in sections
-    ]
+def write_page(folder: Path, title: str, sections: Iterable[Section], warnings: Sequence[str] = ()) -> Path:
+    """Write report.html, with any `warnings` at its top, and each figure as SVG and PDF under figures/."""
+    written.check(folder, "report.html")
+    drawn = [(each, [_saved(folder, *figure) for figure in each.figures.items()]) for each in sections]
     pages = Environment(loader=PackageLoader("unscathed.report", "."), autoescape=True, undefined=StrictUndefined)
-    files.write(
-        folder / "report.html",
-        pages.get_template("page.html").render(title=title, sections=drawn, version=__version__),
-    )
+    page = pages.get_template("page.html").render(title=title, warnings=warnings, sections=drawn, version=__version__)
+    written.write(folder, "report.html", page)
+    # Its time says that it is newer than the tables, also where its content has stayed the same.
+    (folder / "report.html").touch()
     return folder / "report.html"
+
+
+def _saved(folder: Path, name: str, figure: Figure) -> str:
+    """Write a figure's files, and return its SVG element."""
+    contents = {kind: render(figure, kind) for kind in ("svg", "pdf")}
+    for kind, content in contents.items():
+        written.write(folder, f"figures/{files.slug(name)}.{kind}", content)
+    return contents["svg"][contents["svg"].index(b"<svg") :].decode()
 
 
 def write_report(results: Results | Scan, folder: str | Path) -> Path:
@@ -45,5 +50,8 @@ def write_report(results: Results | Scan, folder: str | Path) -> Path:
     else:
         title, sections = f"Resilience to {settings['fault']}", sweeps.sections(results)
     return write_page(
-        Path(folder), f"{title} on {listing(settings['data'])}", [*sections, settings_section(results.run)]
+        Path(folder),
+        f"{title} on {listing(settings['data'])}",
+        [*sections, settings_section(results.run)],
+        results.warnings,
     )

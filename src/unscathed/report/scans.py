@@ -19,7 +19,7 @@ def sections(scan: Scan) -> Iterator[Section]:
         f"Each fault was tried alone, on {notes['rows']}, where the undamaged model scores {notes['accuracy']:.1%}. "
         "A fault is critical if it changes any prediction. "
     )
-    if len(whole) < len(scan.groups):
+    if len(whole) < len(scan.groups) and not scan.missing:
         words += "Where faults were sampled, the brackets hold a Clopper–Pearson 95% interval. "
     if notes["off_chip"]:
         words += f"Outside the fault domain: {listing(notes['off_chip'])}."
@@ -55,8 +55,9 @@ def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
 
 def _worst_case(scan: Scan) -> Iterator[Section]:
     if scan.worst_case is not None:
+        rows = scan.run["notes"].get("worst case", {}).get("rows", "held-out rows")
         words = (
-            "The faults that together hurt most, found greedily on training rows and scored on held-out rows, "
+            f"The faults that together hurt most, found greedily on training rows and scored on {rows}, "
             "beside as many random ones. The band is Gaffke's 95% interval. worst_case.csv lists them."
         )
         yield Section("The worst case", words, figures={"worst-case": worst_against_random(scan.worst_case)})

@@ -42,7 +42,7 @@ def settings_section(run: dict[str, Any]) -> Section:
     rows = [
         *settings.pop("methods").items(),
         *settings.items(),
-        *run["notes"].items(),
+        *((name, note) for name, note in run["notes"].items() if name not in ("warnings", "added rates")),
         ("versions", run.get("versions")),
     ]
     table = pd.DataFrame([(name, words(value)) for name, value in rows if value is not None and words(value)])

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
 from unscathed.analysis import curves
-from unscathed.campaigns.results import TOLERATED_DROP, Results
+from unscathed.analysis.tolerance import DROP, tolerated_rate
+from unscathed.campaigns.results import Results
 from unscathed.faults.base import CATALOGUE
 from unscathed.plots import curves as plots
 from unscathed.report import answers
@@ -29,16 +31,17 @@ def coverage(results: Results) -> str:
 
 
 def opening(results: Results) -> Section:
-    rate, missing = f"{results.area_rate:g}", results.run["notes"].get("missing shards")
+    rate = f"{results.area_rate:g}"
+    area = f"g_{rate} is the mean accuracy over fault rates from 0 to {rate}, on steps of 0.1. "
     words = (
-        f"g_{rate} is the mean accuracy over fault rates from 0 to {rate}. The tolerated rate is where accuracy first "
-        f"falls {100 * TOLERATED_DROP:g} points below that of the undamaged network. {coverage(results)}"
+        f"The tolerated rate is where accuracy first falls {100 * DROP:g} points below that of the undamaged network. "
+        "It is one number where the two swept rates around it are within 25%, and otherwise those two. "
     )
-    return Section(
-        "The answer",
-        words + (f" Shard {listing(missing)} is missing." if missing else ""),
-        answers.answer(results),
-    )
+    return Section("The answer", area * _has_area(results) + words + coverage(results), answers.answer(results))
+
+
+def _has_area(results: Results) -> bool:
+    return bool(np.isfinite(results.area_rate))
 
 
 def sections(results: Results) -> Iterator[Section]:
@@ -59,7 +62,7 @@ def _spread(results: Results, label: str) -> Iterator[Section]:
         scores = curves.by_unit(rows)
         weights = curves.area_weights(scores.columns, results.area_rate)
         if weights is not None:
-            parts.append((scores[weights.index[weights > 0]] @ weights[weights > 0]).to_frame("area").assign(**key))
+            parts.append((scores[weights.index] @ weights).to_frame("area").assign(**key))
     if parts:
         unit = "a trained network" if _several_networks(results) else "one trial at each rate"
         figure = plots.spread(pd.concat(parts, ignore_index=True), label)
@@ -81,16 +84,14 @@ def _before_and_after(results: Results, label: str) -> Iterator[Section]:
         return
     table = table.set_index("method")
     for first, second in pairs:
-        gaps = curves.differences(*(results.curve(name) for name in (first, second)))
-        gain, before, after = (
-            curves.area(gaps, results.area_rate, lowest=-1),
-            table.loc[first],
-            table.loc[second],
-        )
+        both, before, after = [results.curve(name) for name in (first, second)], table.loc[first], table.loc[second]
+        gain = curves.area(curves.differences(*both), results.area_rate, lowest=-1)
+        tolerated = " → ".join(repr(tolerated_rate(curves.by_unit(each), DROP)) for each in both)
+        headline = {f"{label} gained": interval(gain, gain.low, gain.high, "+.3f")}
         rows.append(
             {
                 "before → after": f"{first} → {second}",
-                f"{label} gained": interval(gain, gain.low, gain.high, "+.3f"),
+                **(headline if _has_area(results) else {"tolerated rate": tolerated}),
                 "clean accuracy": number(after["accuracy"] - before["accuracy"], "+.1%"),
                 **{
                     name.replace("_", " "): number(after[name] - before[name], "+,.0f")
@@ -118,7 +119,7 @@ def _chips(results: Results) -> Iterator[Section]:
     changed = plots.against_rate(results.summary.drop(columns=["low", "high"]), "changed", "predictions changed")
     yield Section("Changed predictions", words, figures={"changed": changed})
     if results.networks["baseline"].notna().all():
-        words = f"The share of chips, one a trial, within {100 * TOLERATED_DROP:g} points of the undamaged accuracy."
+        words = f"The share of chips, one a trial, within {100 * DROP:g} points of the undamaged accuracy."
         if any(_draws_exact_counts(part) for part in results.run["settings"]["fault"].split(" & ")):
             words += (
                 " Every chip here has the same number of faults. On real chips that number varies: "

@@ -1,8 +1,7 @@
 """Training the speech study's networks: each stage once, saved as it finishes."""
 
 import json
-import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -10,9 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unscathed.campaigns import written
 from unscathed.campaigns.executors import Execution
 from unscathed.data.dataset import Dataset
-from unscathed.formats.model_file import read_model, save
+from unscathed.data.seen import SeenRows
+from unscathed.formats.model_file import read_model, to_bytes
 from unscathed.networks.bench import Bench
 from unscathed.networks.encoders import Standardiser
 from unscathed.networks.model import Model
@@ -25,7 +26,7 @@ from unscathed.training.base import Lesson
 from unscathed.training.fixed_point.recipe import Recipe
 from unscathed.training.fixed_point.stages import Stages
 from unscathed.training.fixed_point.trainer import FixedPoint
-from unscathed.training.journal import Journal
+from unscathed.training.journal import Journal, checkpoint_files
 from unscathed.training.methods import remembering
 
 _STAGES = {
@@ -51,6 +52,11 @@ class Entry(NamedTuple):
         method = "" if self.stage == "pretrained" else f"-{self.method}"
         grid = f"-m{self.levels}-b{self.bits}" if self.stage in ("direct", "retrained") else ""
         return f"{self.width}{method}-{self.stage}{grid}"
+
+    @property
+    def file(self) -> str:
+        """Where the result folder keeps its model."""
+        return f"models/{self}.safetensors"
 
     @property
     def needs(self) -> list["Entry"]:
@@ -83,7 +89,7 @@ class Workshop:
     device: str = "cpu"
 
     def path(self, entry: Entry) -> Path:
-        return self.out / "models" / f"{entry}.safetensors"
+        return self.out / entry.file
 
     def load(self, entry: Entry) -> Model:
         with reading(self.path(entry), "model file"):
@@ -95,7 +101,7 @@ class Workshop:
 
     def train_all(self, execution: Execution) -> None:
         """Train what the folder lacks. Networks of one stage train side by side, each on one thread."""
-        missing = [entry for entry in entries(self.study) if not self.path(entry).exists()]
+        missing = [entry for entry in entries(self.study) if not written.is_ours(self.out, entry.file)]
         if not missing:
             return
         with execution.executor(self, "processes" if self.device == "cpu" else "inline") as executor:
@@ -105,14 +111,15 @@ class Workshop:
                 tasks = [(entry, [needed[need] for need in entry.needs]) for entry in wave]
                 advance(title, 0, len(tasks))
                 for done, (entry, model) in enumerate(executor.map(_train, tasks), 1):
-                    save(model, self.path(entry))
+                    written.write(self.out, entry.file, to_bytes(model))
                     advance(title, done, len(tasks))
-        shutil.rmtree(self.out / "checkpoints", ignore_errors=True)
+        for entry in entries(self.study):
+            files.remove(checkpoint_files(self.out / "checkpoints" / str(entry)), within=self.out)
 
     def errors(self, entry: Entry) -> np.ndarray:
         """The wrong frames and the scored frames of each test recording, shape (2, recordings)."""
-        path = self.path(entry).with_suffix(".errors.json")
-        if not path.exists():
+        path = self.out / (name := f"models/{entry}.errors.json")
+        if not written.is_ours(self.out, name):
             model, wrong, starts = self.load(entry), [], []
             for rows in np.array_split(np.arange(len(self.test)), -(-len(self.test) // _SCORED_AT_ONCE)):
                 bench = Bench(model, self.test.take(rows), device=self.device)
@@ -120,7 +127,7 @@ class Workshop:
                 starts.append(bench.data.X.bounds[bench.data.X.rows, 0])
             _, recording, frames = np.unique(np.concatenate(starts), return_inverse=True, return_counts=True)
             counts = np.bincount(recording, np.concatenate(wrong)).astype(int)
-            files.write(path, json.dumps({"wrong": counts.tolist(), "frames": frames.tolist()}))
+            written.write(self.out, name, json.dumps({"wrong": counts.tolist(), "frames": frames.tolist()}))
         with reading(path, "list of errors"):
             saved = json.loads(path.read_bytes())
             return np.array([saved["wrong"], saved["frames"]])
@@ -146,4 +153,7 @@ def _train(workshop: Workshop, task: tuple[Entry, list[Model]]) -> tuple[Entry, 
     network = make(*(parent.network for parent in parents))
     encoder = stages.integer_encoder if network.engine == "fixed" else encoder
     name = trainer.method + ("+aware" if trainer.aware else "")
-    return entry, remembering(Model(network, name, tuple(classes.tolist()), encoder=encoder), data, 0)
+    if parents:
+        return entry, replace(parents[0], network=network, method=name, encoder=encoder)
+    model = Model(network, name, tuple(classes.tolist()), encoder=encoder, seen=(SeenRows.of(lesson.X, data.y[rows]),))
+    return entry, remembering(model, data, 0)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from unscathed.campaigns.folder import write_if_changed
+from unscathed.campaigns import written
 from unscathed.campaigns.tables import to_csv
 from unscathed.data.dataset import Dataset
 from unscathed.networks.fixed.network import FixedNetwork
@@ -111,6 +111,6 @@ def write_report(findings: Findings, shares: np.ndarray, out: Path, run: dict[st
     if not (hardening := findings.hardening()).empty:
         tables["hardening"] = hardening
     for name, table in tables.items():
-        write_if_changed(out / f"{name}.csv", to_csv(table))
+        written.write(out, f"{name}.csv", to_csv(table))
     title = f"Fault tolerance of fixed-point speech networks on {next(iter(run['settings']['data']))}"
     return write_page(out, title, [*_sections(findings, tables, shares), settings_section(run)])

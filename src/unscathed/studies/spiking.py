@@ -52,6 +52,8 @@ class SpikingStudy(BaseModel):
 
 def run(study: SpikingStudy, out: Path, execution: Execution) -> Path:
     protocol = Protocol.of(study.fault, study.rates, study.seed, None)
+    if 0.1 not in protocol.rates:
+        raise InputError("the study ranks networks by their area g, which needs the rate 0.1. Add 0.1, 0.2 and 0.3.")
     data: dict[str, Dataset] = {}
     for source in study.data:
         rows = load_data(source, target=study.target)

@@ -39,7 +39,7 @@ def best_networks(results: Results) -> pd.DataFrame:
     """The paper's rule: of each method's networks, the one with the highest g on the test rows."""
     scores = _as_in_paper(results)
     weights = curves.area_weights(scores.columns, results.area_rate)
-    weights = pd.Series({0.0: 1.0}) if weights is None else weights[weights > 0]
+    weights = pd.Series({0.0: 1.0}) if weights is None else weights
     table = scores[weights.index].assign(g=scores[weights.index] @ weights).dropna()
     best = table.loc[table.groupby(["data", "method"], observed=True, sort=False)["g"].idxmax()].reset_index()
     return best.merge(results.networks[["data", "method", "network", "neurons", "synapses"]])
@@ -136,4 +136,4 @@ def _sections(results: Results) -> Iterator[Section]:
 
 def write(results: Results, folder: Path) -> Path:
     sections = [Section("No trials yet")] if results.trials.empty else _sections(results)
-    return write_page(folder, "Resilience of spiking networks, after Schuman et al. 2020", sections)
+    return write_page(folder, "Resilience of spiking networks, after Schuman et al. 2020", sections, results.warnings)

@@ -4,14 +4,15 @@ import os
 import re
 import uuid
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from unscathed.support import limits
 from unscathed.support.errors import InputError
 
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_SCRAP = re.compile(r"\..+\.[0-9a-f]{8}\.part")
 _SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 
 
@@ -51,6 +52,25 @@ def atomic(path: str | Path) -> Iterator[Path]:
 def write(path: str | Path, content: str | bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    if not path.exists() or path.read_bytes() != text.encode():
+        write(path, text)
+
+
+def scraps(folder: Path) -> list[Path]:
+    """The scratch files that `atomic` left in a folder when its process was killed."""
+    return [path for path in folder.glob(".*.part") if _SCRAP.fullmatch(path.name)]
+
+
+def remove(paths: Iterable[Path], *, within: Path) -> None:
+    """Delete files, and the folders below `within` that this leaves empty."""
+    for path in paths:
+        path.unlink(missing_ok=True)
+        with suppress(OSError):
+            for folder in path.parents[: len(path.relative_to(within).parts) - 1]:
+                folder.rmdir()
 
 
 def slug(name: object) -> str:

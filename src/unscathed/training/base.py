@@ -1,6 +1,7 @@
 """What every trainer shares: scikit-learn's contract, and the way from raw rows to a model."""
 
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,13 +12,17 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from unscathed.data.dataset import as_dataset
+from unscathed.data.outliers import without_outliers
+from unscathed.data.seen import SeenRows
 from unscathed.networks.decoders import Decoder, Votes
 from unscathed.networks.encoders import Columns, Encoder
 from unscathed.networks.model import Model, check_finite
 from unscathed.networks.network import Network
 from unscathed.support import limits, threads
 from unscathed.support.devices import check_device
-from unscathed.support.errors import InputError, check_count
+from unscathed.support.errors import InputError, check_count, listing
+from unscathed.support.identity import digest
+from unscathed.support.progress import log
 from unscathed.training.aware import Aware
 from unscathed.training.journal import Journal
 
@@ -75,8 +80,9 @@ class Trainer(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, *, checkpoints: str | Path | None = None) -> Self:
         """Train on rows `X`, shape (samples, features), and labels `y`.
 
-        Text columns are one-hot encoded and gaps filled. Long training saves its state in the folder
-        `checkpoints`, if given, and goes on from what it finds there.
+        Text columns are one-hot encoded, gaps filled, and wild values moved to the edge of their feature's
+        range. Long training saves its state in the folder `checkpoints`, if given, and goes on from there
+        when it is given the same rows and settings again.
         """
         self.check()
         data = as_dataset(X, y)
@@ -87,20 +93,24 @@ class Trainer(ClassifierMixin, BaseEstimator):
         if isinstance(rows, pd.DataFrame):
             columns = Columns.fit(rows)
             rows = columns(rows)
-        self.n_features_in_ = int(np.prod(data.X.shape[1:]))
-        check_count("the number of features", self.n_features_in_)
+        self.n_features_in_ = prod(data.X.shape[1:])
+        check_count("the number of features", prod(rows.shape[1:]))
         check_finite(rows)
-        rows = rows.reshape(len(rows), -1) if isinstance(rows, np.ndarray) else rows
+        seen = SeenRows.of(rows, data.y)
+        rows = _tamed(rows.reshape(len(rows), -1), columns) if isinstance(rows, np.ndarray) else rows
 
         seed = self.random_state
         if seed is None or isinstance(seed, np.random.RandomState):
             seed = check_random_state(seed).randint(2**31)
-        journal = Journal(int(seed), Path(checkpoints) if checkpoints else None)
+        # Named by all that fixes the training, so that no other training goes on from these checkpoints.
+        settings = self.get_params() | {"random_state": None if self.random_state is None else int(seed)}
+        folder = Path(checkpoints, digest(self.method, settings, data.fingerprint)) if checkpoints else None
+        journal = Journal(int(seed), folder)
         aware = None if self.aware is None else Aware.parse(self.aware)
         with threads.limited(None, self.step_work(*rows.shape)):
             encoder, network, decoder = self.learn(Lesson(rows, codes, len(self.classes_), aware, journal))
         name = self.method + ("+aware" if aware else "")
-        self.model_ = Model(network, name, tuple(self.classes_.tolist()), columns, encoder, decoder)
+        self.model_ = Model(network, name, tuple(self.classes_.tolist()), columns, encoder, decoder, seen=(seen,))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -111,6 +121,17 @@ class Trainer(ClassifierMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+
+def _tamed(rows: np.ndarray, columns: Columns | None) -> np.ndarray:
+    rows, counts = without_outliers(rows)
+    if counts:
+        names = [f'"{columns.name_of(each)}"' if columns else f"feature {each + 1}" for each in counts]
+        log.warning(
+            f"{sum(counts.values()):,} training values lie far from all others, in {listing(names, 6)}. "
+            "They are trained on as if they lay just outside the others' range."
+        )
+    return rows
 
 
 def _classes(y: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from unscathed.networks.encoders import power_of_two_near
+
 BLUR = 1.2
 
 
@@ -15,5 +17,6 @@ def blurred(
     within = X.copy()
     for label in np.unique(y):
         within[y == label] -= X[y == label].mean(axis=0)
-    rows, bandwidth = np.arange(count) % len(y), blur * len(y) ** -0.2 * within.std(axis=0)
+    unit = power_of_two_near(within)
+    rows, bandwidth = np.arange(count) % len(y), blur * len(y) ** -0.2 * unit * (within / unit).std(axis=0)
     return X[rows] + bandwidth * rng.normal(size=(count, X.shape[1])), y[rows]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from safetensors import SafetensorError, safe_open
 
 from unscathed.support import files
 from unscathed.support.identity import stream
@@ -48,6 +49,20 @@ class Journal:
                 arrays = {name: _as_array(values) for name, values in state.items()}
                 files.write(path, safetensors.numpy.save({**arrays, _DONE: np.array([number + 1])}))
                 saved_at = time.monotonic()
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """What journals have written anywhere under `folder`. Other files there are someone else's."""
+    saved = [path for path in folder.rglob("*.safetensors") if _is_checkpoint(path)]
+    return saved + [scrap for each in (folder, *folder.glob("*/")) for scrap in files.scraps(each)]
+
+
+def _is_checkpoint(path: Path) -> bool:
+    try:
+        with safe_open(path, "numpy") as file:
+            return _DONE in file.keys()  # noqa: SIM118
+    except (SafetensorError, OSError):
+        return False
 
 
 def _as_array(values: Any) -> np.ndarray:

@@ -6,7 +6,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from unscathed.data.dataset import Dataset, take
+from unscathed.data.seen import SeenRows
 from unscathed.networks.model import Model, Origin
 from unscathed.support.errors import check_choice
 
@@ -37,9 +40,17 @@ def trainer_for(method: str, settings: Mapping[str, Any] | None = None, device: 
 
 
 def remembering(model: Model, data: Dataset, split_seed: int) -> Model:
-    """The model, knowing which rows of the data it has not seen."""
-    origin = Origin(data.name, data.fingerprint, data.split(split_seed)[1], split_seed, data.target, data.header)
-    return replace(model, origin=origin, fold=data.fold or model.fold)
+    """A model that has just learned from the training rows of a split, knowing which rows were held out."""
+    held_out = data.split(split_seed)[1]
+    origin = Origin(data.name, data.fingerprint, held_out, split_seed, data.target, data.header)
+    seen = tuple(holding_out(record, model, data, held_out) for record in model.seen)
+    return replace(model, origin=origin, seen=seen, fold=data.fold or model.fold)
+
+
+def holding_out(record: SeenRows, model: Model, data: Dataset, rows: np.ndarray) -> SeenRows:
+    """A record of some rows of `data`, which also knows that these other `rows` of it were not used."""
+    keys = record.keys_of(model.numbers(take(data.X, rows)), data.y[rows])
+    return replace(record, held_out=np.sort(keys), data=data.fingerprint)
 
 
 def train(trainer: "Trainer", data: Dataset, split_seed: int = 0, checkpoints: Path | None = None) -> Model:

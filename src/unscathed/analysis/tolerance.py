@@ -1,0 +1,91 @@
+"""The tolerated rate: where a curve's mean score first falls by a given drop."""
+
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from unscathed.analysis.curves import at_rate
+from unscathed.analysis.intervals import Estimate, t_interval
+
+DROP = 0.05
+# The fall is located once the two swept rates around it are within this ratio.
+_LOCATED = 1.25
+_LOWEST_RATE = 1e-12
+
+
+class ToleratedRate(Estimate):
+    """A tolerated rate. It is infinite where the score never falls that far.
+
+    Attributes
+    ----------
+    bracket
+        The last swept rate before the mean score falls, and the first at which it has.
+    located
+        Whether those are within 25% of each other. Then the value is interpolated between them. Otherwise it is
+        the lower one, since nothing is known of the rates between.
+    low, high
+        The 95% interval: the last swept rate up to which the score is surely above the floor, and the first at
+        which it is surely below.
+    """
+
+    bracket: tuple[float, float]
+
+    def __new__(
+        cls, rate: float, low: float = np.nan, high: float = np.nan, bracket: tuple[float, float] = (np.nan, np.nan)
+    ) -> Self:
+        found = super().__new__(cls, rate, low, high)
+        found.bracket = bracket
+        return found
+
+    @property
+    def located(self) -> bool:
+        return _is_narrow(*self.bracket)
+
+    def __repr__(self) -> str:
+        before, after = self.bracket
+        if self.located:
+            return f"{self:.2g} [{self.low:.3g}, {self.high:.3g}]"
+        if np.isfinite(after):
+            return f"between {before:.3g} and {after:.3g}"
+        return f"> {before:.3g}" if before > 0 else "–"
+
+
+def tolerated_rate(table: pd.DataFrame, drop: float) -> ToleratedRate:
+    """From scores as `by_unit` gives them, which include those of rate 0."""
+    means = table.mean()
+    floor = means.iloc[0] - drop + 1e-12
+    before, after = _bracket(means > floor)
+    if table.index.name == "trial":
+        scores = [at_rate(table, rate) for rate in table]
+    else:
+        # Each network is held against its own undamaged score, so their unlike starts do not widen the interval.
+        falls = table.sub(table[0.0], axis=0) + means.iloc[0]
+        scores = [t_interval(falls[rate].dropna().to_numpy()) for rate in table]
+    low = _bracket(pd.Series([score.low > floor for score in scores], means.index))[0]
+    high = _bracket(pd.Series([not score.high <= floor for score in scores], means.index))[1]
+    rate = before if np.isfinite(after) else np.inf
+    if _is_narrow(before, after):
+        rate = float(np.interp(floor, [means[after], means[before]], [after, before]))
+    return ToleratedRate(rate, low, high, (before, after))
+
+
+def next_rate(means: pd.Series, drop: float) -> float | None:
+    """The rate to sweep next in search of the tolerated rate, given mean scores by rate; None once it is found."""
+    before, after = _bracket(means > means.iloc[0] - drop + 1e-12)
+    if _is_narrow(before, after) or before == 1 or after <= _LOWEST_RATE or not np.isfinite(means.iloc[0]):
+        return None
+    if np.isinf(after):
+        return min(1.0, 2 * before) or None
+    return float(f"{np.sqrt(before * after) if before else after / 10:.2g}")
+
+
+def _bracket(holds: pd.Series) -> tuple[float, float]:
+    """The last rate up to which something holds, and the first at which it does not, or infinity. Rate 0 holds."""
+    first = 1 + int(np.argmin(np.append(holds.to_numpy(np.bool_)[1:], False)))
+    rates = [*holds.index, np.inf]
+    return float(rates[first - 1]), float(rates[first])
+
+
+def _is_narrow(before: float, after: float) -> bool:
+    return after <= _LOCATED * before * (1 + 1e-9)
