@@ -5,13 +5,15 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from unscathed.analysis.curves import at_rate
+from unscathed.analysis.curves import NETWORK, at_rate, by_unit
 from unscathed.analysis.intervals import Estimate, t_interval
 
 DROP = 0.05
 # The fall is located once the two swept rates around it are within this ratio.
 _LOCATED = 1.25
 _LOWEST_RATE = 1e-12
+# Where trials are noisy, the rates within this ratio of the fall are filled in, up to so many, a few in each round.
+_NEAR, _MOST_NEAR, _A_ROUND = 1.6, 12, 4
 
 
 class ToleratedRate(Estimate):
@@ -51,9 +53,12 @@ class ToleratedRate(Estimate):
         return f"> {before:.3g}" if before > 0 else "–"
 
 
-def tolerated_rate(table: pd.DataFrame, drop: float) -> ToleratedRate:
-    """From scores as `by_unit` gives them, which include those of rate 0."""
-    means = table.mean()
+def tolerated_rate(table: pd.DataFrame, drop: float, *, pooled: bool = False) -> ToleratedRate:
+    """From scores as `by_unit` gives them, which include those of rate 0.
+
+    With `pooled`, the rates were chosen by `next_rates`, and lie so close that their means are smoothed first.
+    """
+    means = _pooled(table.mean(), drop) if pooled else table.mean()
     floor = means.iloc[0] - drop + 1e-12
     before, after = _bracket(means > floor)
     if table.index.name == "trial":
@@ -67,17 +72,43 @@ def tolerated_rate(table: pd.DataFrame, drop: float) -> ToleratedRate:
     rate = before if np.isfinite(after) else np.inf
     if _is_narrow(before, after):
         rate = float(np.interp(floor, [means[after], means[before]], [after, before]))
-    return ToleratedRate(rate, low, high, (before, after))
+    return ToleratedRate(rate, min(low, before), max(high, after), (before, after))
 
 
-def next_rate(means: pd.Series, drop: float) -> float | None:
-    """The rate to sweep next in search of the tolerated rate, given mean scores by rate; None once it is found."""
+def next_rates(trials: pd.DataFrame, drop: float) -> list[float]:
+    """The rates to add to one curve's trials in search of its tolerated rate; none once that is located."""
+    means = _pooled(by_unit(trials).mean(), drop)
     before, after = _bracket(means > means.iloc[0] - drop + 1e-12)
-    if _is_narrow(before, after) or before == 1 or after <= _LOWEST_RATE or not np.isfinite(means.iloc[0]):
-        return None
+    if before == 1 or after <= _LOWEST_RATE or not np.isfinite(means.iloc[0]):
+        return []
     if np.isinf(after):
-        return min(1.0, 2 * before) or None
-    return float(f"{np.sqrt(before * after) if before else after / 10:.2g}")
+        return [min(1.0, 2 * before)]
+    if not _is_narrow(before, after):
+        return [float(f"{np.sqrt(before * after) if before else after / 10:.2g}")]
+    # One unlucky rate can pin the search. A score falls at least in proportion to the rate, so an error of an
+    # eighth of the drop, twice over, is within 25% of the rate.
+    ends = after / _NEAR, min(1.0, before * _NEAR)
+    near = trials[trials["rate"].between(*ends)]
+    variance = near.groupby([*NETWORK, "rate"])["score"].var().mean()
+    if not np.sqrt(variance / len(near)) > drop / 8:
+        return []
+    rates, added = sorted({*ends, *near["rate"]}), []
+    for _ in range(min(_A_ROUND, _MOST_NEAR - near["rate"].nunique())):
+        widest = int(np.argmax(np.diff(np.log(rates))))
+        added.append(float(f"{np.sqrt(rates[widest] * rates[widest + 1]):.3g}"))
+        rates.insert(widest + 1, added[-1])
+    return added
+
+
+def _pooled(means: pd.Series, drop: float) -> pd.Series:
+    """Mean scores that never rise with the rate, by isotonic regression, as far as the first that has fallen far."""
+    from scipy.optimize import isotonic_regression
+
+    values = means.to_numpy(np.float64, copy=True)
+    stop = 1 + int(np.argmin(np.append(values[1:] > values[0] - 4 * drop, False)))
+    if stop > 1:
+        values[1:stop] = isotonic_regression(values[1:stop], increasing=False).x
+    return pd.Series(values, means.index)
 
 
 def _bracket(holds: pd.Series) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from unscathed.analysis import curves
-from unscathed.analysis.tolerance import DROP, next_rate
+from unscathed.analysis.tolerance import DROP, next_rates
 from unscathed.campaigns.folder import write_run
 from unscathed.campaigns.trials import Subject
 
@@ -46,13 +46,16 @@ def ask_for(run: dict[str, Any], out: Path | None, done: pd.DataFrame, *, locate
 
 
 def rates_to_add(trials: pd.DataFrame) -> list[list[Any]]:
-    """For each curve whose tolerated rate is not located yet, the next rate to sweep, as the note lists it."""
-    found = ((key, next_rate(curves.by_unit(rows).mean(), DROP)) for key, rows in curves.curves(trials))
-    return [[key["data"], key["method"], key["only"], rate] for key, rate in found if rate is not None]
+    """For each curve whose tolerated rate is not located yet, the next rates to sweep, as the note lists them."""
+    return [
+        [key["data"], key["method"], key["only"], rate]
+        for key, rows in curves.curves(trials)
+        for rate in next_rates(rows, DROP)
+    ]
 
 
 def locate_tolerated_rates(run: dict[str, Any], out: Path | None, complete: Callable[[], pd.DataFrame]) -> None:
-    """Add a rate to each curve, round after round, until its tolerated rate is located.
+    """Add rates to each curve, round after round, until its tolerated rate is located.
 
     `complete` runs the trials that are planned and missing, and returns all trials.
     """

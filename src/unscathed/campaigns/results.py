@@ -139,7 +139,10 @@ class Results:
         Unless it is `.located`, with a bracket within 25%, its value is the lower end of the bracket.
         """
         check_number("drop", drop, 0, 1)
-        return tolerated_rate(curves.by_unit(self.curve(method)), drop)
+        return self._tolerated(curves.by_unit(self.curve(method)), drop)
+
+    def _tolerated(self, scores: pd.DataFrame, drop: float) -> ToleratedRate:
+        return tolerated_rate(scores, drop, pooled=plan.ADDED in self.run["notes"])
 
     def chip_yield(self, target: float | None = None) -> pd.DataFrame:
         """By rate, the share of chips at or above a `target` accuracy; by default within five points of undamaged.
@@ -167,7 +170,7 @@ class Results:
                 ["accuracy", "neurons", "synapses", "input_neurons", "input_spikes", "bits", "baseline"]
             ].mean()
             answer = {"area": float(area), "low": area.low, "high": area.high}
-            tolerated = tolerated_rate(scores, DROP)
+            tolerated = self._tolerated(scores, DROP)
             answer |= zip(TOLERATED, (float(tolerated), tolerated.low, tolerated.high, *tolerated.bracket), strict=True)
             found.append({**key, "networks": len(mine), "accuracy": costs["accuracy"], **answer, **costs})
         return pd.DataFrame(found)

@@ -10,29 +10,41 @@ from unscathed.networks.bench import Bench
 from unscathed.support.identity import stream
 from unscathed.support.progress import advance
 
-_FEWEST_TRIALS, _MOST_TRIALS, _WORK = 20, 400, 3e11
+_FEWEST_TRIALS, _MOST_TRIALS, _WORK = 20, 1000, 1e11
 # In standard errors. A loss needs less proof than a gain, since going without is the safe choice.
-_SURE_GAIN, _SURE_LOSS = 3.0, 2.0
+_SURE_GAIN, _SURE_LOSS, _BEYOND_DOUBT = 3.0, 1.0, 5.0
+# A few faults can raise a model's accuracy by luck. Losing this much of that is no harm.
+_NO_LOSS = 0.002
 
 
 def helps(
     plain: Bench, hardened: Bench, fault: Fault, only: str | Sequence[str] | None, rates: Sequence[float]
 ) -> bool:
     """Whether the hardened model gets more answers right, at the lowest of the `rates` at which the two differ."""
-    sites, known = hardened.sites(fault, only), plain.sites(fault)
-    trials = int(np.clip(_WORK / (plain.model.network.work * len(plain)), _FEWEST_TRIALS, _MOST_TRIALS))
-    for number, rate in enumerate(rates):
-        advance("Checking the protection", number, len(rates))
-        rng, gains = stream(0, "benefit", rate), []
+    try:
+        for number, rate in enumerate(rates):
+            advance("Checking the protection", number, len(rates))
+            gain, error = _gain(plain, hardened, fault, only, rate)
+            if not -max(_SURE_LOSS * error, _NO_LOSS) <= gain <= _SURE_GAIN * error:
+                return gain > 0
+        return False
+    finally:
+        advance("Checking the protection", len(rates), len(rates))
+
+
+def _gain(
+    plain: Bench, hardened: Bench, fault: Fault, only: str | Sequence[str] | None, rate: float
+) -> tuple[float, float]:
+    """The mean gain in accuracy at one rate, and its standard error."""
+    sites, known, rng = hardened.sites(fault, only), plain.sites(fault), stream(0, "benefit", rate)
+    trials = np.clip(_WORK / (plain.model.network.work * len(plain)), _FEWEST_TRIALS, _MOST_TRIALS)
+    gains: list[float] = []
+    while True:
         # A few damages at a time, since each can be as large as the network.
-        for _ in range(trials // 10):
-            damages = fault.draw(sites, rate, rng, 10)
-            # The plain model has no copies or check bits, and meets the faults of the sites that it has.
-            shared = [Damage(tuple(edit for edit in each.edits if edit.group in known)) for each in damages]
-            gains += (hardened.score(damages).correct - plain.score(shared).correct).tolist()
-        gain, error = np.mean(gains), np.std(gains, ddof=1) / np.sqrt(len(gains))
-        if not -_SURE_LOSS * error <= gain <= _SURE_GAIN * error:
-            advance("Checking the protection", len(rates), len(rates))
-            return bool(gain > 0)
-    advance("Checking the protection", len(rates), len(rates))
-    return False
+        damages = fault.draw(sites, rate, rng, _FEWEST_TRIALS if trials > 100 else 4)
+        # The plain model has no copies or check bits, and meets the faults of the sites that it has.
+        shared = [Damage(tuple(edit for edit in each.edits if edit.group in known)) for each in damages]
+        gains += (hardened.score(damages).score - plain.score(shared).score).tolist()
+        gain, error = float(np.mean(gains)), float(np.std(gains, ddof=1) / np.sqrt(len(gains)))
+        if len(gains) >= trials or (len(gains) >= _FEWEST_TRIALS and abs(gain) > _BEYOND_DOUBT * error):
+            return gain, error

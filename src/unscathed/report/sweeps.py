@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from unscathed.analysis import curves
-from unscathed.analysis.tolerance import DROP, tolerated_rate
+from unscathed.analysis.tolerance import DROP
 from unscathed.campaigns.results import Results
 from unscathed.faults.base import CATALOGUE
 from unscathed.plots import curves as plots
@@ -86,7 +86,7 @@ def _before_and_after(results: Results, label: str) -> Iterator[Section]:
     for first, second in pairs:
         both, before, after = [results.curve(name) for name in (first, second)], table.loc[first], table.loc[second]
         gain = curves.area(curves.differences(*both), results.area_rate, lowest=-1)
-        tolerated = " → ".join(repr(tolerated_rate(curves.by_unit(each), DROP)) for each in both)
+        tolerated = " → ".join(repr(results.tolerated_rate(method=name)) for name in (first, second))
         headline = {f"{label} gained": interval(gain, gain.low, gain.high, "+.3f")}
         rows.append(
             {
