@@ -6,6 +6,7 @@ from scipy import stats
 from unscathed.analysis import curves
 from unscathed.analysis.intervals import bounded_interval, share_interval, t_interval
 from unscathed.analysis.sample_sizes import faults_for_margin, trials_for_precision
+from unscathed.analysis.tolerance import next_rates, tolerated_rate
 from unscathed.plots.curves import pareto_front
 
 
@@ -18,14 +19,35 @@ def test_the_papers_areas(scores, area):
     assert round(curves.area(table(scores), 0.3), 2) == area
 
 
-def test_an_area_between_uneven_rates():
-    assert curves.area(table((1, 0.8, 0), rates=(0, 0.1, 0.5)), 0.3) == pytest.approx((0.1 * 0.9 + 0.2 * 0.6) / 0.3)
-    assert np.isnan(curves.area(table((1, 0.8), rates=(0, 0.1)), 0.3))
+def test_an_area_rests_on_steps_of_a_tenth_alone():
+    assert curves.area(table((1, 0, 0.8, 0.4, 0), rates=(0, 0.05, 0.1, 0.2, 0.5)), 0.2) == pytest.approx(0.75)
+    for rates, upto in (((0, 0.1, 0.5), 0.3), ((0, 0.1, 0.2), 0.3), ((0, 0.1, 0.2), 0.15)):
+        assert np.isnan(curves.area(table((1, 0.8, 0), rates=rates), upto))
 
 
 def test_the_tolerated_rate_is_the_first_fall():
-    assert curves.tolerated_rate(table((0.9, 0.88, 0.82, 0.9)).mean(), 0.05) == pytest.approx(0.15)
-    assert curves.tolerated_rate(table((0.9, 0.9, 0.9, 0.89)).mean(), 0.05) == np.inf
+    wide = tolerated_rate(table((0.9, 0.88, 0.82, 0.9)), 0.05)
+    assert (wide, wide.bracket, wide.located, repr(wide)) == (0.1, (0.1, 0.2), False, "between 0.1 and 0.2")
+    narrow = tolerated_rate(table((0.9, 0.88, 0.82), rates=(0, 0.1, 0.12)), 0.05)
+    assert narrow == pytest.approx(0.11) and narrow.located
+    assert tolerated_rate(table((0.9, 0.9, 0.9, 0.89)), 0.05) == np.inf
+
+
+@pytest.mark.parametrize(("scale", "networks"), [(0.003, 1), (0.9, 1), (1e-9, 1), (0.003, 5)])
+def test_the_search_finds_a_known_tolerated_rate_among_catastrophic_trials(scale, networks):
+    """A trial is ruined with odds 1 − exp(−rate / scale), and then loses half, so a tenth of the trials is 5 points."""
+    rng, truth, found = np.random.default_rng(0), -scale * np.log(0.9), []
+    for _ in range(20):
+        trials, rates = pd.DataFrame(), [0, 1e-4, 1e-3, 1e-2, 0.1]
+        while rates:
+            new = pd.MultiIndex.from_product([[0], range(networks), rates, range(100 // networks)])
+            new = new.to_frame(index=False, name=["split", "network", "rate", "trial"])
+            new["score"] = 1 - 0.5 * (rng.random(len(new)) > np.exp(-new["rate"] / scale))
+            rates = next_rates(trials := pd.concat([trials, new]), 0.05)
+        found.append(tolerated_rate(curves.by_unit(trials), 0.05, pooled=True))
+    assert all(each.located for each in found)
+    assert np.mean([0.75 < each / truth < 1.33 for each in found]) >= 0.8
+    assert np.mean([each.low <= truth <= each.high for each in found]) >= 0.9
 
 
 def test_intervals_agree_with_scipy():

@@ -6,6 +6,7 @@ from tests.models import MAKERS, example
 from unscathed.campaigns import scan as campaign
 from unscathed.faults.base import as_fault
 from unscathed.networks.bench import Bench
+from unscathed.networks.single_faults import Effects
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -28,6 +29,19 @@ def test_a_scan_is_each_fault_tried_alone(kind, name):
                 assert found.accuracy_change[group][at] == pytest.approx(
                     np.mean(predicted == labels) - np.mean(data.y == labels)
                 )
+
+
+@pytest.mark.parametrize("mistake", [np.zeros_like, lambda counts: counts[::-1], lambda counts: counts + (counts > 2)])
+def test_a_wrong_shortcut_gives_way_to_whole_runs(mistake, tmp_path, monkeypatch, caplog):
+    model, data = example("dense")
+    right, protected, shortcut = us.scan(model, data), us.protect(model, data, budget=0.5), type(model.network).scan
+    assert "differs from whole runs" not in caplog.text
+    monkeypatch.setattr(type(model.network), "scan", lambda *given: Effects(*map(mistake, shortcut(*given))))
+    np.testing.assert_equal(us.scan(model, data, out=tmp_path).changed, right.changed)
+    np.testing.assert_equal(us.read_results(tmp_path).gained, right.gained)
+    assert "differs from whole runs" in caplog.text
+    if mistake is np.zeros_like:
+        np.testing.assert_equal(us.protect(model, data, budget=0.5).protection.sites, protected.protection.sites)
 
 
 def test_a_sample_agrees_with_the_whole():

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,7 @@ import pytest
 import unscathed as us
 from tests.models import example
 from unscathed.campaigns.folder import locked
+from unscathed.report.answers import answer
 from unscathed.training.methods import remembering
 
 MODEL, DATA = example("event")
@@ -22,8 +24,8 @@ def test_scores_are_those_of_the_replayed_damage():
         predicted = MODEL.predict(DATA.X, damage=us.replay(results, row.task, MODEL, DATA))
         assert row.correct == np.sum(predicted == DATA.y) and row.score == row.correct / 60
     means = results.trials.groupby("rate")["score"].mean()
-    assert results.area(0.3) == pytest.approx(np.trapezoid(means, means.index) / 0.3)
-    assert results.area(0.3).low < results.area(0.3) < results.area(0.3).high
+    assert results.area(0.1) == pytest.approx((means[0] + means[0.1]) / 2)
+    assert results.area(0.1).low < results.area(0.1) < results.area(0.1).high
     assert results.trials["task"].is_unique
 
 
@@ -36,10 +38,36 @@ def test_a_trial_depends_on_its_identity_alone():
 
 
 def test_an_area_needs_no_swept_zero():
-    assert sweep(rates=[0.1, 0.3]).area(0.3) == pytest.approx(sweep().area(0.3))
+    assert sweep(rates=[0.1, 0.2, 0.3]).area(0.3) == pytest.approx(sweep(rates=[0, 0.1, 0.2, 0.3]).area(0.3))
 
 
-def test_only_held_out_rows_of_a_models_own_data_are_scored(caplog):
+@pytest.mark.parametrize("options", [{"rates": [0.9]}, {"rates": [0, 0.3]}, {"rates": None, "fault": "bit-flip"}])
+def test_no_area_is_read_off_rates_that_were_not_run(options):
+    results = sweep(**options)
+    assert results.table()["area"].isna().all() and results.networks["g_0.3"].isna().all()
+    assert not any(name.startswith("g_") for name in answer(results))
+    for rate in (0.1, 0.3):
+        with pytest.raises(us.InputError, match="do not support"):
+            results.area(rate)
+
+
+def test_default_rates_locate_the_tolerated_rate_and_leave_the_area_alone():
+    results = sweep(rates=None, trials=200)
+    found = results.tolerated_rate()
+    assert found.low <= found.bracket[0] <= found <= found.bracket[1] <= min(found.high, 1.25 * found.bracket[0])
+    assert set(found.bracket) <= set(results.trials["rate"])
+    lower, higher = sweep(rates=[found / 1.4, found * 1.4], trials=4000, seed=1).summary["accuracy"]
+    assert lower > 0.95 > higher
+    assert results.area(0.3) == sweep(rates=[0.1, 0.2, 0.3], trials=200).area(0.3)
+
+
+def test_given_rates_only_bracket_the_tolerated_rate():
+    results = sweep(rates=[0.001, 0.5])
+    assert results.tolerated_rate().bracket == (0.001, 0.5) and set(results.trials["rate"]) == {0.001, 0.5}
+    assert answer(results)["tolerated rate"].tolist() == ["between 0.001 and 0.5"]
+
+
+def test_a_model_of_version_1_knows_only_its_exact_data(caplog):
     model = remembering(MODEL, DATA, 0)
     assert set(us.sweep(model, DATA.X, DATA.y, trials=1).trials["samples"]) == {20}
     assert "20 held-out rows" in caplog.text
@@ -124,8 +152,27 @@ def test_per_layer_yield_and_pairs():
     assert results.chip_yield(0.8).set_index("rate")["yield"][0.1] == np.mean(at["score"] >= 0.8)
     twins = us.sweep({"a": MODEL, "b": MODEL}, DATA, rates=[0.3], trials=30)
     assert twins.paired("a", "b")["difference"].tolist() == [0, 0]
-    gap = us.paired(results, sweep(fault="synapse-dead,share=0")).set_index("rate").loc[0.1]
-    assert gap["difference"] == pytest.approx(1 - at["score"].mean())
+    other = sweep(seed=1)
+    gap = us.paired(results, other).set_index("rate").loc[0.1]
+    assert gap["difference"] == pytest.approx(other.summary["accuracy"][1] - at["score"].mean())
+
+
+def test_unlike_sweeps_are_not_paired():
+    with pytest.raises(us.InputError, match=r'one fault.*"synapse-dead" and "weight-random"'):
+        us.paired(sweep(), sweep(fault="weight-random"))
+    with pytest.raises(us.InputError, match="same rows"):
+        us.paired(
+            *(us.sweep(MODEL, DATA.take(np.arange(start, start + 30)), rates=[0.1], trials=2) for start in (0, 30))
+        )
+
+
+@pytest.mark.parametrize("name", ["2024", "007", "1e3", "True", "NA", "nan", " padded ", "two\nlines", 8])
+def test_a_name_stays_text(tmp_path, name):
+    model, data = example("module")
+    for trials in (1, 2):
+        us.sweep({name: model}, replace(data, name=str(name)), only="0", rates=[0.5], trials=trials, out=tmp_path)
+    stored, text = us.read_results(tmp_path), str(name).replace("\n", " ")
+    assert stored.trials[["data", "method", "only"]].to_numpy().tolist() == [[text, text, "0"]] * 2
 
 
 def test_a_measure_of_ones_own():
@@ -137,3 +184,25 @@ def test_a_measure_of_ones_own():
 
     results = us.sweep(model, data.X, targets, measure=error, rates=[0, 1], trials=2)
     assert results.summary["accuracy"].tolist() == pytest.approx([0, np.mean(targets**2)])
+
+
+def test_a_trial_whose_measure_is_nan_is_not_dropped():
+    model, data = example("module")
+    clean = model.network.respond(model.prepare(data.X))
+
+    def mostly_one(outputs, y):
+        return np.nan if np.abs(outputs - clean).mean() > 0.15 else 1.0
+
+    results = us.sweep(model, data, measure=mostly_one, rates=[0, 0.1], trials=40)
+    assert 0 < results.trials["score"].isna().sum() < 40
+    assert results.summary["accuracy"].isna().tolist() == [False, True] and np.isnan(results.area(0.1))
+    assert results.tolerated_rate().bracket == (0, 0.1)
+
+
+def test_a_loader_of_three_items_is_refused():
+    from torch import tensor
+    from torch.utils.data import DataLoader, TensorDataset
+
+    loader = DataLoader(TensorDataset(tensor(DATA.X), tensor(0 * DATA.y), tensor(DATA.y)), batch_size=16)
+    with pytest.raises(us.InputError, match="3 items"):
+        us.sweep(MODEL, loader)

@@ -90,7 +90,8 @@ def test_a_finished_command_changes_nothing(run, home):
         p.name for p in files
     }
     networks, trials = (pd.read_csv(home / "twice" / name) for name in ("networks.csv", "trials.csv"))
-    means = trials[(trials["method"] == "reservoir") & (trials["network"] == 0)].groupby("rate")["score"].mean()[:0.3]
+    means = trials[(trials["method"] == "reservoir") & (trials["network"] == 0)].groupby("rate")["score"].mean()
+    means = means[[0, 0.1, 0.2, 0.3]]
     assert networks["g_0.3"][0] == pytest.approx(np.trapezoid(means, means.index) / 0.3)
     assert "Before and after" in (home / "twice/report.html").read_text("utf-8")
 

@@ -95,9 +95,49 @@ def test_a_small_workbook_that_spans_a_huge_sheet(tmp_path):
         us.load_data(tmp_path / "table.xlsx")
 
 
-def test_a_column_of_free_text_is_not_one_hot_encoded():
+def test_a_hidden_sheet_is_not_a_second_table(tmp_path):
+    book = openpyxl.Workbook()
+    lists = book.create_sheet("Lists")
+    for row in [HEADER, *ROWS]:
+        book.active.append(row)
+        lists.append(row[::-1])
+    book.save(tmp_path / "table.xlsx")
+    with pytest.raises(us.InputError, match="several sheets"):
+        us.load_data(tmp_path / "table.xlsx")
+    lists.sheet_state = "hidden"
+    book.save(tmp_path / "table.xlsx")
+    check(us.load_data(tmp_path / "table.xlsx"))
+
+
+ROW = np.arange(300)
+REMARKS = ["The nest was never seen full.", "Not enough blood for the test.", "It left before it was weighed."]
+NO_CATEGORIES = {
+    "Individual ID": [f"N{n // 10}A" for n in ROW],
+    "bird": [f"N{n // 2}" for n in ROW],
+    "laid": [f"2008-11-{1 + n % 9:02}" for n in ROW],
+    "hatched": [f"{1 + n % 28}.12.2008" for n in ROW],
+    "weighed": [f"{1 + n % 12} Jan 2009 10:30" for n in ROW],
+    "remarks": [REMARKS[n % 3] if n < 5 else None for n in ROW],
+}
+CATEGORIES = {
+    "state": [f"state {n % 50}" for n in ROW],
+    "answer": [["I do not agree at all", "I agree for the most part", "I have no view on it"][n % 3] for n in ROW],
+}
+
+
+def test_ids_dates_and_comments_are_not_one_hot_encoded(tmp_path, caplog):
+    table = pd.DataFrame({"x": ROW / 7, **NO_CATEGORIES, **CATEGORIES, "label": ROW % 2})
+    data = read(tmp_path, table.to_csv(index=False))
+    assert list(data.X) == ["x", *CATEGORIES] and all(f'left out "{name}"' in data.describe() for name in NO_CATEGORIES)
+    rows = table.drop(columns="label")
+    assert Columns.fit(rows)(rows).shape == (300, 1 + 50 + 3) and '"bird"' in caplog.text
+    kept = read(tmp_path, table.to_csv(index=False), keep=["bird"]).X
+    assert Columns.fit(kept)(kept).shape == (300, 1 + 150 + 50 + 3)
+
+
+def test_even_a_kept_column_has_a_limit():
     with pytest.raises(us.InputError, match='"note" has 1,500 different texts'):
-        Columns.fit(pd.DataFrame({"note": [f"n{n // 2}" for n in range(3000)]}))
+        Columns.fit(pd.DataFrame({"note": [f"n{n // 2}" for n in range(3000)]}, dtype="category"))
 
 
 def changed(row, column, value):

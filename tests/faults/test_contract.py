@@ -109,3 +109,21 @@ def test_selection():
     ]
     with pytest.raises(us.InputError, match="selects nothing"):
         sites("conv*")
+
+
+@pytest.mark.parametrize("campaign", [us.sweep, us.scan])
+def test_an_operation_that_the_sites_lack_is_refused(campaign):
+    class Flip(us.Fault):
+        kind = "neuron"
+
+        def edit(self, group, index, rate, key):
+            return us.Edit(group.name, index, "xor", 0)
+
+    Flip.name = "flip"
+    with pytest.raises(us.InputError, match=r'unknown operation on .* "xor"'):
+        campaign(*example("module"), fault=Flip())
+
+
+def test_a_built_in_name_cannot_be_taken():
+    with pytest.raises(us.InputError, match="built-in fault"):
+        type("Mine", (us.Fault,), {"name": "synapse-dead"})

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import unscathed as us
 from tests.models import MAKERS, example
+from unscathed.faults.synapse_faults import SynapseDead
 from unscathed.formats import model_file
 
 SAMPLES = Path(__file__).parent / "version-1"
@@ -24,6 +25,15 @@ def test_a_stored_model_answers_as_it_did(kind):
     assert us.load(SAMPLES / f"{kind}.safetensors").predict(example(kind)[1].X).tolist() == answers
 
 
+@pytest.mark.parametrize("name", ["compact.safetensors", "compact.json", "compact.nir"])
+def test_a_stored_model_of_version_2_knows_its_training_rows(name):
+    """It was trained on split 0 of iris. This also holds the hashing of rows to what it was."""
+    model, data = us.load(SAMPLES.with_name("version-2") / name), us.load_data("iris")
+    held_out = data.take(data.split(0)[1])
+    found = us.sweep(model, data.X[::-1].astype(np.float32), data.y[::-1], rates=[0], trials=1).trials
+    assert (found["samples"][0], found["correct"][0]) == (50, np.sum(model.predict(held_out.X) == held_out.y))
+
+
 def test_a_stored_sweep_opens_and_goes_on(tmp_path):
     stored = us.read_results(SAMPLES / "sweep")
     assert len(stored.trials) == 6 and us.write_report(stored, tmp_path).exists()
@@ -31,6 +41,20 @@ def test_a_stored_sweep_opens_and_goes_on(tmp_path):
     model, data = us.load(SAMPLES / "event.safetensors"), example("event")[1]
     more, anew = (us.sweep(model, data, rates=[0, 0.3], trials=5, out=out).trials for out in (folder, None))
     assert more.equals(anew) and set(stored.trials["task"]) < set(more["task"])
+
+
+def test_a_stored_folder_of_other_work_is_refused(tmp_path):
+    """Version 0.1.0 kept no sketch of a model's outputs, so only running its results again can tell."""
+    sweep, scan = (shutil.copytree(SAMPLES / name, tmp_path / name) for name in ("sweep", "scan"))
+    model, data = us.load(SAMPLES / "event.safetensors"), example("event")[1]
+    assert us.scan(model, data, out=scan).missing == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SynapseDead, "edit", lambda self, group, index, *_: us.Edit(group.name, index, "scale", -1.0))
+        with pytest.raises(us.InputError, match=r"trial \d of \"event\" at rate 0.3"):
+            us.sweep(model, data, rates=[0, 0.3], trials=5, out=sweep)
+        shutil.copy(SAMPLES / "scan/run.json", scan)
+        with pytest.raises(us.InputError, match="come out otherwise now"):
+            us.scan(model, data, out=scan)
 
 
 def test_a_stored_scan_opens():
@@ -49,9 +73,9 @@ def rewritten(source, target, change):
 
 def test_a_newer_model_file_is_refused(tmp_path):
     newer = rewritten(
-        SAMPLES / "event.safetensors", tmp_path / "m.safetensors", lambda header, _: header.update(version=2)
+        SAMPLES / "event.safetensors", tmp_path / "m.safetensors", lambda header, _: header.update(version=3)
     )
-    with pytest.raises(us.InputError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(us.InputError, match=r"format version 3.*Upgrade"):
         us.load(newer)
 
 

@@ -83,6 +83,16 @@ def test_clipping_alone_keeps_outputs_finite():
     assert spoiled["plain"] > 0 == spoiled["clipped"]
 
 
+def test_protection_that_does_not_help_is_left_out(caplog):
+    """A bitwise vote on three noisy floats is further off than one of them. At 0.7, two of three die more often."""
+    model, data = example("module")
+    for options in ({"fault": "weight-noise"}, {"rates": [0.7]}):
+        caplog.clear()
+        same = us.protect(model, data, budget=2, clip=False, **options)
+        assert same.protection is None and same.bits == model.bits and "does not help" in caplog.text
+    assert us.protect(model, data, budget=2, clip=False, rates=[0.3]).bits == 3 * model.bits
+
+
 def chip(model, data, fault, rate):
     return as_fault(fault).draw(Bench(model, data).sites(), rate, np.random.default_rng(1))[0]
 

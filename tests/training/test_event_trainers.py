@@ -127,6 +127,13 @@ def test_interrupted_training_goes_on_and_ends_the_same(method, tmp_path, monkey
     assert rounds[0] == 21
 
 
+def test_checkpoints_of_other_training_are_not_taken_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "Journal", lambda seed, folder: Journal(seed, folder, seconds=0))
+    trainer, other = clone(QUICK["eons"]), (y + 1) % 3
+    trainer.fit(X, y, checkpoints=tmp_path)
+    assert to_tennlab(trainer.fit(X, other, checkpoints=tmp_path).model_) == to_tennlab(trainer.fit(X, other).model_)
+
+
 def test_the_default_reservoir_is_the_papers():
     network = us.Reservoir(random_state=0).fit(X, y).model_.network
     assert (*network.size(), len(network.outputs), network.steps) == (124, 500, 4, 20, 1000)

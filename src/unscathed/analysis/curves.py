@@ -23,7 +23,11 @@ def curves(trials: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]
 
 
 def by_unit(rows: pd.DataFrame) -> pd.DataFrame:
-    """One curve's scores with a column a rate, and a row a network or, for one network, a trial."""
+    """One curve's scores with a column a rate, and a row a network or, for one network, a trial.
+
+    NaN stands for a trial that was not run. One that scored NaN is −inf here, so that no mean passes it over.
+    """
+    rows = rows.assign(score=rows["score"].fillna(-np.inf))
     table = rows.groupby([*NETWORK, "rate"])["score"].mean().unstack("rate")
     return table if len(table) > 1 else rows.pivot(index="trial", columns="rate", values="score")
 
@@ -31,7 +35,7 @@ def by_unit(rows: pd.DataFrame) -> pd.DataFrame:
 def _weighted(table: pd.DataFrame, weights: pd.Series, lowest: float = 0.0) -> Estimate:
     """The mean of a weighted sum of scores at several rates. Scores are expected from `lowest` to 1."""
     scores = table[weights.index].dropna()
-    if scores.empty:
+    if scores.empty or not np.isfinite(scores.to_numpy()).all():
         return Estimate(np.nan)
     values = scores.to_numpy() @ weights.to_numpy()
     if scores.min().min() < lowest or scores.max().max() > 1:
@@ -68,7 +72,7 @@ def area(table: pd.DataFrame, upto: float, lowest: float = 0.0) -> Estimate:
 
 def network_areas(trials: pd.DataFrame, upto: float) -> pd.Series:
     """g for each network of each curve."""
-    means = trials.groupby([*CURVE, *NETWORK, "rate"], observed=True)["score"].mean().unstack("rate")
+    means = trials.groupby([*CURVE, *NETWORK, "rate"], observed=True)["score"].mean(skipna=False).unstack("rate")
     weights = area_weights(means.columns, upto)
     if weights is None:
         return pd.Series(np.nan, means.index)

@@ -49,7 +49,7 @@ def bounded_interval(values: np.ndarray, low: float = 0.0, high: float = 1.0) ->
 def t_interval(values: np.ndarray, low: float = -np.inf, high: float = np.inf) -> Estimate:
     """Student's interval, cut to the possible range."""
     mean, count = values.mean(), len(values)
-    if count < 2:
+    if count < 2 or not np.isfinite(mean):
         return Estimate(mean)
     half = special.stdtrit(count - 1, 1 - TAIL) * values.std(ddof=1) / np.sqrt(count)
     return Estimate(mean, max(low, mean - half), min(high, mean + half))

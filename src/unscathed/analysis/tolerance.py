@@ -70,7 +70,7 @@ def tolerated_rate(table: pd.DataFrame, drop: float, *, pooled: bool = False) ->
     low = _bracket(pd.Series([score.low > floor for score in scores], means.index))[0]
     high = _bracket(pd.Series([not score.high <= floor for score in scores], means.index))[1]
     rate = before if np.isfinite(after) else np.inf
-    if _is_narrow(before, after):
+    if _is_narrow(before, after) and np.isfinite(means[after]):
         rate = float(np.interp(floor, [means[after], means[before]], [after, before]))
     return ToleratedRate(rate, min(low, before), max(high, after), (before, after))
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-_LEVEL = 1e-3
+LEVEL = 1e-3
 _SLOPES = np.geomspace(1e-3, 50, 40)[:, None]
 
 
@@ -20,7 +20,7 @@ def share_more_than_chance(first: np.ndarray, second: np.ndarray) -> bool:
     if np.array_equal(one, two):
         return True
     # Counting each shared key once still sees rows that one side holds many copies of.
-    return any(_log_odds(one, two, most) < np.log(_LEVEL) for most in (1, len(first)))
+    return any(_log_odds(one, two, most) < np.log(LEVEL) for most in (1, len(first)))
 
 
 def _log_odds(one: np.ndarray, two: np.ndarray, most: int) -> float:

@@ -137,6 +137,13 @@ def as_rows(X: Any) -> Any:
     return pd.DataFrame(rows).infer_objects() if rows.dtype.kind in "OUS" and rows.ndim == 2 else rows
 
 
+def _inputs_and_labels(batch: Any) -> tuple[np.ndarray, np.ndarray]:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        found = f"{len(batch)} items" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
+        raise InputError(f"a DataLoader must give (inputs, labels), but a batch of this one is {found}.")
+    return as_array(batch[0]), as_array(batch[1])
+
+
 def as_dataset(X: Any, y: Any = None) -> Dataset:
     """A Dataset from arrays, tensors, a DataFrame, or a DataLoader of (inputs, labels) batches.
 
@@ -145,7 +152,7 @@ def as_dataset(X: Any, y: Any = None) -> Dataset:
     if isinstance(X, Dataset) and y is None:
         return X
     if y is None and hasattr(X, "batch_sampler"):
-        batches = [(as_array(batch[0]), as_array(batch[1])) for batch in X]
+        batches = [_inputs_and_labels(batch) for batch in X]
         X, y = (np.concatenate(side) for side in zip(*batches, strict=True))
     labels = None if y is None else as_array(y)
     if labels is not None and labels.ndim == 2 and labels.shape[1] == 1:

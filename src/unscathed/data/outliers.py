@@ -3,8 +3,8 @@
 import numpy as np
 
 _SAMPLE = 4000
-# Wild is what lies beyond a gap of twice the other values' range, or ten of their ranges away without one.
-_GAP, _REACH = 2, 10
+# Wild is what lies beyond a gap of so many times the other values' range, or so many ranges away without one.
+_GAP, _REACH = 2.5, 10
 # A feature with few levels, such as a rare count, has a small range by nature.
 _STEPS = 20
 # Wild values end up this share of the range outside it, so a class that they mark can still be told apart.

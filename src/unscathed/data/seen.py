@@ -8,13 +8,13 @@ that comes back with other last digits falls into the same cell, or into one tha
 import zlib
 from dataclasses import dataclass
 from itertools import product
-from math import log, prod
+from math import lgamma, log, prod
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from unscathed.data.chance import share_more_than_chance
+from unscathed.data.chance import LEVEL, share_more_than_chance
 from unscathed.data.dataset import blocks
 from unscathed.data.labels import meaning
 from unscathed.support.errors import InputError
@@ -23,11 +23,12 @@ _DIRECTIONS = 4
 # A cell's width as a share of the median distance from a row to its nearest neighbour.
 _CELL_WIDTH = 0.03
 _NOISE = 1e-5
-_SAMPLE_ROWS, _SAMPLE_VALUES = 5000, 2**21
+_SAMPLE_ROWS, _SAMPLE_VALUES = 5000, 2**19
 # A key is a cell's hash with the label's hash in these bits.
 _LABEL_BITS = np.uint64(2**16 - 1)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
-_UNLIKELY = log(1e-6)
+# Features are seldom independent, so rows are equal far more often than the features' own odds suggest.
+_DEPENDENCE = 1e3
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +41,8 @@ class SeenRows:
         What standardises each feature, shape (features,).
     width
         The width of a cell.
-    log_collision
-        About the logarithm of the odds that two unrelated rows are equal.
+    chance
+        A high estimate of the odds that an unrelated row falls into a used row's cell.
     keys, held_out
         A hash of each row that was used, and of each row of the same data that was not.
     data
@@ -51,7 +52,7 @@ class SeenRows:
     centre: np.ndarray
     scale: np.ndarray
     width: float
-    log_collision: float
+    chance: float
     keys: np.ndarray
     held_out: np.ndarray
     data: str = ""
@@ -65,6 +66,7 @@ class SeenRows:
             and self.centre.shape == self.scale.shape
             and np.all(np.isfinite(self.centre) & (self.scale > 0))
             and self.width > 0
+            and self.chance > 0
         ):
             raise InputError("its record of the rows that it learned from is damaged.")
 
@@ -77,9 +79,14 @@ class SeenRows:
         sample = np.sort(np.nan_to_num(sample), axis=0)
         centre, scale = _centre_and_scale(sample)
         points = _project(rows, centre, scale)
-        width = _CELL_WIDTH * _neighbour_distance(points, min(features, _DIRECTIONS))
+        dimensions = min(features, _DIRECTIONS)
+        distances = _neighbour_distances(points, dimensions)
+        width = _CELL_WIDTH * min(1.0, float(np.median(distances)))
+        # A cell's volume against that of the ball which a row has to itself.
+        crowded = float(np.mean((width / distances) ** dimensions)) / dimensions
+        chance = max(crowded, _DEPENDENCE * len(rows) * _odds_of_equal_rows(sample, scale))
         keys = _hash(np.floor(points / width)) | _label_hashes(labels)
-        return cls(centre, scale, width, _log_collision(sample, scale), np.sort(keys), keys[:0])
+        return cls(centre, scale, width, chance, np.sort(keys), keys[:0])
 
     def keys_of(self, rows: Any, labels: np.ndarray) -> np.ndarray:
         return _hash(np.floor(_project(rows, self.centre, self.scale) / self.width)) | _label_hashes(labels)
@@ -100,16 +107,21 @@ class SeenRows:
         if not matched.any():
             return matched
         never_repeats = len(np.unique(whole)) == len(whole)
-        if never_repeats and self.log_collision + log(len(used) * len(rows)) < _UNLIKELY:
-            return matched
+
+        def beyond_chance(keys: np.ndarray) -> bool:
+            # Where no two rows are equal, each match counts as a rare event, and one can be enough.
+            count = np.count_nonzero(_among(keys, used))
+            rare = never_repeats and count > 0 and count * log(len(keys) * self.chance) - lgamma(count + 1) < log(LEVEL)
+            return bool(rare) or share_more_than_chance(used, keys)
+
         # Each used row accounts for one row here. Where several could be it, the closest likeness decides.
         found = _one_each(cells | _label_hashes(labels), self.keys, cells == own)
         found |= _one_each(cells, used, cells == own, taken=found)
         is_whole = len(self.held_out) and found.sum() >= 0.9 * len(used) and share_more_than_chance(whole, own)
-        if not (is_whole or share_more_than_chance(used, own)):
+        if not (is_whole or beyond_chance(own)):
             return np.zeros(len(rows), np.bool_)
         # If what is left is still too much like the used rows, it holds copies of them.
-        return matched if share_more_than_chance(used, own[~found]) else found
+        return matched if beyond_chance(own[~found]) else found
 
 
 def _centre_and_scale(ascending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -138,8 +150,8 @@ def _finite(block: np.ndarray) -> np.ndarray:
     return block if np.isfinite(block).all() else np.nan_to_num(block, posinf=0, neginf=0)
 
 
-def _neighbour_distance(points: np.ndarray, dimensions: int) -> float:
-    """The median distance from a point to the nearest one that differs from it, estimated from a sample."""
+def _neighbour_distances(points: np.ndarray, dimensions: int) -> np.ndarray:
+    """Distances from a point to the nearest one that differs from it, estimated from a sample."""
     from scipy.spatial import KDTree
 
     sample = points[:: -(-len(points) // _SAMPLE_ROWS)]
@@ -147,15 +159,15 @@ def _neighbour_distance(points: np.ndarray, dimensions: int) -> float:
     distances = KDTree(distinct).query(distinct, k=2)[0][:, 1]
     distances = distances[(distances > _NOISE) & np.isfinite(distances)]
     crowding = (len(sample) / len(points)) ** (1 / dimensions)
-    return min(1.0, float(np.median(distances)) * crowding) if len(distances) else 0.01
+    return distances * crowding if len(distances) else np.array([0.01])
 
 
-def _log_collision(ascending: np.ndarray, scale: np.ndarray) -> float:
-    """The sum over features of the log odds that two rows have the same value there."""
+def _odds_of_equal_rows(ascending: np.ndarray, scale: np.ndarray) -> float:
+    """The product over features of the odds that two rows have the same value there."""
     place = np.arange(len(ascending))[:, None]
     starts = np.diff(ascending, axis=0, prepend=-np.inf) > _NOISE * scale
     equal_pairs = (place - np.maximum.accumulate(place * starts, axis=0)).sum(axis=0)
-    return float(np.log((equal_pairs + 1) / (place.sum() + 1)).sum())
+    return float(np.prod((equal_pairs + 1) / (place.sum() + 1)))
 
 
 def _hash(cells: np.ndarray) -> np.ndarray:

@@ -44,6 +44,8 @@ class Fault:
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
+            if cls.name in CATALOGUE and CATALOGUE[cls.name].__module__.startswith("unscathed."):
+                raise InputError(f'"{cls.name}" is the name of a built-in fault. Give {cls.__name__} another.')
             CATALOGUE[cls.name] = cls
 
     def __post_init__(self) -> None:
@@ -119,6 +121,7 @@ class Fault:
                 index = part_of(hit, bounds[place], bounds[place + 1])
                 if count := count_of(index):
                     for edit in self.edits(group, index, rate, int(subkey(key, -2 - place))):
+                        edit.check_operation(group)
                         edit.window = window
                         edits.append(edit)
                     faulted += count
@@ -129,6 +132,7 @@ class Fault:
         """`variants`, within this fault's window."""
         edits = self.variants(group, index)
         for edit in edits:
+            edit.check_operation(group)
             edit.window = self._steps()
         return edits
 

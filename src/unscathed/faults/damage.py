@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from unscathed.faults.sampling import as_indices
-from unscathed.faults.sites import Sites
-from unscathed.support.errors import InputError, check_choice
+from unscathed.faults.sites import Group, Sites
+from unscathed.support.errors import InputError, unknown
 
 BIT_OPERATIONS = ("and", "or", "xor")
 _NEURON_OPERATIONS = ("remove", "set", "random", "drop")
 _VALUE_OPERATIONS = ("set", "add", "scale", "random", "noise", *BIT_OPERATIONS)
 OPERATIONS = ("remove", *_VALUE_OPERATIONS, "drop")
+_ALLOWED = {"neuron": _NEURON_OPERATIONS, **dict.fromkeys(("synapse", "check"), ("remove", *_VALUE_OPERATIONS))}
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +51,12 @@ class Edit:
     def holds_at(self, step: int) -> bool:
         return self.window is None or self.window[0] <= step < self.window[1]
 
+    def check_operation(self, group: Group) -> None:
+        """Refuse an operation that the group's sites do not have, which an engine would take for another."""
+        allowed = _ALLOWED.get(group.kind, _VALUE_OPERATIONS)
+        if self.operation not in allowed:
+            raise unknown(f'operation on "{group.name}"', self.operation, allowed)
+
     def narrowed(self, keep: Any, index: np.ndarray | None = None) -> "Edit":
         """This edit on those of its sites that `keep` picks, optionally renumbered as `index`."""
         operand = self.operand[keep] if np.ndim(self.operand) else self.operand
@@ -82,12 +89,7 @@ class Damage:
         """Refuse damage that addresses sites which are not there, or asks what they cannot do."""
         for edit in self.edits:
             group = sites[edit.group]
-            allowed = _NEURON_OPERATIONS if group.kind == "neuron" else _VALUE_OPERATIONS
-            check_choice(
-                f'operation on "{group.name}"',
-                edit.operation,
-                ("remove", *allowed) if group.kind in ("synapse", "check") else allowed,
-            )
+            edit.check_operation(group)
             index = as_indices(edit.index)
             if len(index) and not 0 <= index.min() <= index.max() < group.size:
                 raise InputError(
