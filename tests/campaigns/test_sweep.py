@@ -191,7 +191,7 @@ def test_a_trial_whose_measure_is_nan_is_not_dropped():
     clean = model.network.respond(model.prepare(data.X))
 
     def mostly_one(outputs, y):
-        return np.nan if np.abs(outputs - clean).mean() > 0.15 else 1.0
+        return np.nan if np.abs(outputs - clean).mean() > 0.05 else 1.0
 
     results = us.sweep(model, data, measure=mostly_one, rates=[0, 0.1], trials=40)
     assert 0 < results.trials["score"].isna().sum() < 40
