@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,8 +70,10 @@ def test_a_comparison_under_a_changed_fault_is_refused(tmp_path):
     options = {"methods": ["reservoir"], "networks": 1, "rates": [0.3], "trials": 5, "jobs": 1, "out": tmp_path}
     for _ in range(2):
         us.compare(us.load_data("iris"), fault=fading(0.9), **options)
-    with pytest.raises(us.InputError, match='trial 0 of "reservoir"'):
-        us.compare(us.load_data("iris"), fault=fading(-1.0), **options)
+    for _ in range(2):
+        with pytest.raises(us.InputError, match='trial 0 of "reservoir"'):
+            us.compare(us.load_data("iris"), fault=fading(-1.0), **options)
+        shutil.rmtree(tmp_path / "models", ignore_errors=True)
 
 
 def test_the_worst_case_of_another_split_is_refused(tmp_path, capsys):

@@ -95,6 +95,16 @@ def test_models_of_other_splits_and_columns_meet_on_rows_that_none_has_seen(mode
     assert list(found.itertuples(index=False, name=None)) == [by_hand(fewer, common), by_hand(model, common)]
 
 
+def test_a_model_that_has_seen_every_row_does_not_spoil_the_others_scores(model):
+    models = {"part": model, "all": us.Reservoir(steps=50, random_state=0).fit(dataset(TABLE), None).model_}
+    results = us.sweep(models, dataset(TABLE), rates=[0.2], trials=1)
+    assert results.networks["accuracy"][0] == by_hand(model, held_out(TABLE))[1] / 50
+    assert "that reservoir learned from" in results.warnings[0]
+    damage = us.replay(results, results.trials["task"][1], models, dataset(TABLE))
+    rows = dataset(held_out(TABLE))
+    assert np.sum(models["all"].predict(rows.X, damage=damage) == rows.y) == results.trials["correct"][1]
+
+
 def test_the_duplicate_in_iris_stays():
     data = us.load_data("iris")
     assert data.X[101].tolist() == data.X[142].tolist()

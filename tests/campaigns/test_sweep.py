@@ -160,6 +160,10 @@ def test_per_layer_yield_and_pairs():
 def test_unlike_sweeps_are_not_paired():
     with pytest.raises(us.InputError, match=r'one fault.*"synapse-dead" and "weight-random"'):
         us.paired(sweep(), sweep(fault="weight-random"))
+    with pytest.raises(us.InputError, match="one fault"):
+        us.paired(*(us.sweep(*example("dense"), only=only, rates=[0.1], trials=2) for only in ("fc1", "fc2")))
+    with pytest.raises(us.InputError, match="one measure"):
+        us.paired(sweep(measure=lambda out, y: out.max()), sweep(measure=lambda out, y: out.min()))
     with pytest.raises(us.InputError, match="same rows"):
         us.paired(
             *(us.sweep(MODEL, DATA.take(np.arange(start, start + 30)), rates=[0.1], trials=2) for start in (0, 30))

@@ -1,8 +1,10 @@
 """A command replaces or deletes only what unscathed wrote."""
 
+import json
 import os
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -77,7 +79,12 @@ def test_a_file_of_ours_that_the_user_changed_is_theirs(name):
 
 def test_a_folder_without_its_list_still_knows_its_own_files():
     assert run(f"{SWEEP} 2") == 0
-    Path("out/.written").unlink()
+    Path("out/unscathed.sums").unlink()
+    figure = Path("out/figures/resilience.svg")
+    drawn = figure.read_text("utf-8")
+    figure.write_text(drawn.replace("accuracy", "my words"), "utf-8")
+    assert run("report out") == 2 and "my words" in figure.read_text("utf-8")
+    figure.unlink()
     assert run(f"{SWEEP} 3") == 0
 
 
@@ -86,10 +93,24 @@ def test_settings_that_fail_take_nothing_of_the_users_with_them():
     assert run(f"{COMPARE} 2 --fault leak-shift --force") == 2 and kept() and not Path("out/run.json").exists()
 
 
-def test_our_own_exports_are_replaced():
+def test_our_own_exports_are_replaced_until_they_are_edited():
     assert run(f"{TRAIN} c.safetensors") == 0
     for _ in range(2):
-        assert run("export c.safetensors --to nir --out c.nir") == 0
+        assert (
+            run("export c.safetensors --to nir --out c.nir") == run("export c.safetensors --to risp --out c.json") == 0
+        )
+    content = json.loads(Path("c.json").read_text())
+    Path("c.json").write_text(json.dumps(content | {"Edges": content["Edges"][1:]}))
+    with h5py.File("c.nir", "r+") as file:
+        file["node/nodes/layer0/v_threshold"][0] = 9
+    assert run("export c.safetensors --to nir --out c.nir") == run("export c.safetensors --to risp --out c.json") == 2
+
+
+def test_a_refused_report_leaves_the_model_that_it_describes():
+    line = "protect m.safetensors d.npz --rates 0.1 --trials 2 --report out --out out/p.safetensors --budget"
+    assert run(f"{line} 1") == 0
+    before = Path("out/p.safetensors").read_bytes()
+    assert run(f"{line} 2") == 2 and Path("out/p.safetensors").read_bytes() == before
 
 
 @pytest.mark.parametrize("out", ["d.npz", "new/../d.npz", "soft.npz", "hard.npz"])

@@ -99,7 +99,7 @@ def test_a_class_that_only_the_test_rows_have_is_named_by_compare():
     assert '"pumila" (3)' in results.warnings[0]
 
 
-@pytest.mark.parametrize("gap", [np.nan, None, pd.NA, ""])
+@pytest.mark.parametrize("gap", [np.nan, None, pd.NA, "", "?"])
 def test_rows_without_a_label_are_left_out_and_counted(gap):
     model, y = fitted([0, 1, 2]), TEST.y.astype(object)
     y[::5] = gap
@@ -107,6 +107,16 @@ def test_rows_without_a_label_are_left_out_and_counted(gap):
     results = clean(model, TEST.X, y.astype(float) if gap is np.nan else y)
     assert results.trials["score"][0] == np.mean(model.predict(TEST.X[kept]) == TEST.y[kept])
     assert results.warnings == ["Left out 15 rows without a label."]
+
+
+def test_a_gap_in_a_list_of_names():
+    y = [np.nan, *named(TEST, NAMES)[1:]]
+    assert clean(fitted(NAMES), TEST.X, y).trials["samples"][0] == 74
+
+
+def test_training_rows_show_that_known_labels_have_shifted():
+    with pytest.raises(us.InputError, match="another label now"):
+        clean(fitted([0, 1, 2]), IRIS.X[:100], IRIS.y[:100] + 1)
 
 
 def test_labels_beside_a_dataset_replace_its_own():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import unscathed as us
-from unscathed.data.outliers import without_outliers
+from unscathed.data.outliers import find_limits
 from unscathed.training.methods import trainer_for
 
 IRIS = us.load_data("iris")
@@ -22,16 +22,35 @@ def test_a_few_wild_cells_do_no_harm(method, caplog):
 def test_sound_data_is_left_as_it_is(name):
     data = us.load_data(name)
     for split in range(10):
-        rows = data.X[data.split(split)[0]]
-        assert without_outliers(rows)[0] is rows
+        training = data.take(data.split(split)[0])
+        assert find_limits(training.X, training.y) == ()
 
 
-def test_wild_values_stay_apart_from_the_others():
-    rows = np.r_[np.linspace(0, 4, 97), 5000, 7000, -999][:, None]
-    tamed, counts = without_outliers(rows)
-    assert counts == {0: 3} and tamed[97:, 0].tolist() == [5, 5, -1] and np.array_equal(tamed[:97], rows[:97])
-    flags = np.r_[np.arange(99) % 2, -999][:, None]
-    assert without_outliers(flags)[0].min() == -0.25
+@pytest.mark.parametrize(
+    ("values", "limits"),
+    [
+        (np.r_[np.linspace(0, 4, 97), 5000, 7000, -999], (-1, 5)),
+        (np.r_[np.linspace(0, 4, 70), [-999] * 30], (-1, 5)),
+        (np.r_[np.arange(99) % 2, -999], (-0.25, 1.25)),
+        (np.r_[np.arange(499) % 25 == 0, -999], (-0.25, 1.25)),
+    ],
+    ids=["a few", "a code in many rows", "a flag", "a rare flag"],
+)
+def test_wild_values_end_up_just_outside_the_others(values, limits):
+    assert find_limits(values[:, None]) == ((0, *limits),)
+
+
+def test_far_values_that_mark_a_class_are_not_wild():
+    y = np.repeat([0, 1, 2], [900, 20, 20])
+    rows = np.random.default_rng(0).normal(size=(940, 1)) + 40 * y[:, None]
+    assert find_limits(rows) and not find_limits(rows, y)
+
+
+def test_a_saved_model_takes_wild_values_as_it_did_in_training(tmp_path):
+    X, test = TRAIN.X.copy(), TEST.X.copy()
+    X[::12, 1] = test[::3, 1] = -999
+    us.save(us.Whetstone(random_state=0).fit(X, TRAIN.y).model_, tmp_path / "m.safetensors")
+    assert np.mean(us.load(tmp_path / "m.safetensors").predict(test) == TEST.y) >= 0.9
 
 
 @pytest.mark.parametrize("method", ["compact", "fixed-point"])

@@ -120,6 +120,7 @@ NO_CATEGORIES = {
     "remarks": [REMARKS[n % 3] if n < 5 else None for n in ROW],
 }
 CATEGORIES = {
+    "version": [f"v1.{n % 2}.10" for n in ROW],
     "state": [f"state {n % 50}" for n in ROW],
     "answer": [["I do not agree at all", "I agree for the most part", "I have no view on it"][n % 3] for n in ROW],
 }
@@ -130,9 +131,9 @@ def test_ids_dates_and_comments_are_not_one_hot_encoded(tmp_path, caplog):
     data = read(tmp_path, table.to_csv(index=False))
     assert list(data.X) == ["x", *CATEGORIES] and all(f'left out "{name}"' in data.describe() for name in NO_CATEGORIES)
     rows = table.drop(columns="label")
-    assert Columns.fit(rows)(rows).shape == (300, 1 + 50 + 3) and '"bird"' in caplog.text
+    assert Columns.fit(rows)(rows).shape == (300, 1 + 2 + 50 + 3) and '"bird"' in caplog.text
     kept = read(tmp_path, table.to_csv(index=False), keep=["bird"]).X
-    assert Columns.fit(kept)(kept).shape == (300, 1 + 150 + 50 + 3)
+    assert Columns.fit(kept)(kept).shape == (300, 1 + 150 + 2 + 50 + 3)
 
 
 def test_even_a_kept_column_has_a_limit():

@@ -251,12 +251,12 @@ def _check_stored(contest: Contest, trials: pd.DataFrame) -> None:
     """Refuse a folder whose trials come out otherwise now. One network shows that, since all meet the same fault."""
     for row in trials[list(Subject._fields)].head(1).itertuples(index=False):
         subject = Subject(row.data, int(row.split), row.method, int(row.network))
-        if model := contest.stored(subject):
-            with threads.limited(1):
-                bench = contest.bench(subject, model)
-                size = piece_size(trial_work(model.network, len(bench)))
-                if words := trial_that_differs(bench, contest.protocol, subject, trials, size):
-                    raise other_work(contest.out, words)
+        with threads.limited(1):
+            model = _train(contest, (subject, contest.stored(subject)))[1]
+            bench = contest.bench(subject, model)
+            size = piece_size(trial_work(model.network, len(bench)))
+            if words := trial_that_differs(bench, contest.protocol, subject, trials, size):
+                raise other_work(contest.out, words)
 
 
 def _crossed(contest: Contest) -> Iterator[tuple[str, int, str, tuple[int, int, int]]]:

@@ -69,9 +69,7 @@ def _differences(old: Any, new: Any, name: str = "") -> list[str]:
 
 def other_work(folder: str | Path | None, *differences: str) -> InputError:
     """The error for a folder that holds the results of something else than what is asked for."""
-    return InputError(
-        f"{folder} holds results of other settings: {'; '.join(differences)}. Choose another --out, or delete it."
-    )
+    return InputError(f"{folder} holds results of other settings: {'; '.join(differences)}. Choose another --out.")
 
 
 def unfinished(run: dict[str, Any], missing: int, planned: int, what: str) -> str:
@@ -81,7 +79,7 @@ def unfinished(run: dict[str, Any], missing: int, planned: int, what: str) -> st
     if shards > 1:
         return f"{words} They are those of shard {shard} of {shards} alone; `report` merges the shards."
     if absent := run["notes"].get("missing shards"):
-        words += f" They lack shard {listing(absent)} of {run['notes'].get('shards', 'several')}."
+        return f"{words} They lack shard {listing(absent)} of {run['notes'].get('shards', 'several')}."
     return f"{words} Run the command again to finish them."
 
 

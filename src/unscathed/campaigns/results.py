@@ -55,8 +55,8 @@ class Results:
             found.append(unfinished(self.run, self.missing, plan.planned_trials(self.run), "trials"))
         elif plan.ADDED in notes and plan.rates_to_add(self.trials):
             found.append(
-                "The tolerated rate is not located yet. To add the rates that do so, run the command again on this "
-                "folder, without --shard."
+                "The tolerated rate is not located yet. To add the rates that do so, run the command again without "
+                "--shard. Shards must first be merged into a folder for it, with `report --out`."
             )
         return found + notes.get("warnings", [])
 
@@ -222,8 +222,7 @@ def paired(first: Results, second: Results) -> pd.DataFrame:
     Sweeps of one seed give models of one shape the same damages, which narrows the interval.
     Sweeps of unlike faults, measures or rows are refused.
     """
-    for name in ("fault", "measure"):
-        one, two = (each.run["settings"].get(name) or "accuracy" for each in (first, second))
+    for name, (one, two) in (("fault", map(_fault, (first, second))), ("measure", map(_measure, (first, second)))):
         if one != two:
             raise InputError(f'only sweeps of one {name} can be paired, and these are of "{one}" and "{two}".')
     if not _same_rows(first, second):
@@ -232,6 +231,16 @@ def paired(first: Results, second: Results) -> pd.DataFrame:
             "Sweep the models together, as {name: model} or with --against."
         )
     return _paired(first.curve(), second.curve())
+
+
+def _fault(results: Results) -> str:
+    fault, only = results.curve()[["fault", "only"]].iloc[0]
+    return f"{fault} in {only}" if only else fault
+
+
+def _measure(results: Results) -> str:
+    name, code = results.run["settings"].get("measure"), results.run["notes"].get("measure's code")
+    return f"{name} {code}" if code else name or "accuracy"
 
 
 def _same_rows(first: Results, second: Results) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unscathed.data.cells import is_missing
 from unscathed.data.dataset import Dataset, take
 from unscathed.data.labels import has_label, is_misspelling, never_seen
 from unscathed.data.seen import SeenRows
@@ -58,26 +59,31 @@ def rows_to_score(models: Iterable[Model], data: Dataset, *, classes: bool = Tru
     """
     models = list(models)
     usable = _usable(models, data, classes)
-    # The rows keep the order of the shortest list of unseen ones, since a sample's random numbers follow its place.
-    rows, *others = sorted((_unseen(model, data) for model in models), key=len)
-    for allowed in (usable, *others):
-        rows = rows[np.isin(rows, allowed)]
     warnings = [f"Left out {len(data) - len(usable):,} rows without a label."] if len(usable) < len(data) else []
-    learned = 0 if len(rows) else len(usable)
+    unseen = [rows[np.isin(rows, usable)] for rows in (_unseen(model, data, warnings, classes) for model in models)]
+    # The rows keep the order of the shortest list, since a sample's random numbers follow its place.
+    rows, *others = sorted(filter(len, unseen), key=len) or [usable]
+    for allowed in others:
+        rows = rows[np.isin(rows, allowed)]
+    rows = rows if len(rows) else usable
+    learned = max(np.count_nonzero(~np.isin(rows, each)) for each in unseen)
     if learned:
-        rows = usable
+        who = (
+            "the model"
+            if len(models) == 1
+            else listing(m.method for m, each in zip(models, unseen, strict=True) if not np.isin(rows, each).all())
+        )
         warnings.append(
-            "Every row scored is one that the model learned from or was tuned on, so the scores flatter it. "
+            f"For want of others, rows are scored that {who} learned from or was tuned on, so the scores flatter it. "
             "Give it rows that it has not seen."
         )
     scored = data if len(rows) == len(data) else data.take(rows)
     for model in filter(lambda model: classes and model.classes and data.y.ndim == 1, models):
         warnings += never_seen(scored.y, _unknown(model, scored.y))
-    words = (
-        f"the {len(rows):,} held-out rows of {len(usable):,}" if len(rows) < len(usable) else f"all {len(rows):,} rows"
-    )
-    words += ", which are training rows" if learned else ""
-    return ScoredRows(scored, words, len(usable) - len(rows), learned, tuple(dict.fromkeys(warnings)))
+    which = "rows" if learned else "held-out rows"
+    words = f"the {len(rows):,} {which} of {len(usable):,}" if len(rows) < len(usable) else f"all {len(rows):,} rows"
+    words += ", training rows among them" if learned else ""
+    return ScoredRows(scored, words, len(usable) - len(rows), int(learned), tuple(dict.fromkeys(warnings)))
 
 
 def rows_to_choose_on(model: Model, data: Dataset, split_seed: int) -> tuple[Model, Dataset, ScoredRows]:
@@ -85,7 +91,7 @@ def rows_to_choose_on(model: Model, data: Dataset, split_seed: int) -> tuple[Mod
 
     Data that is mostly the model's training rows is parted into those and the rest. Other data is split first.
     """
-    usable, unseen = _usable([model], data, True), _unseen(model, data)
+    usable, unseen = _usable([model], data, True), _unseen(model, data, [], True)
     held_out = unseen[np.isin(unseen, usable)]
     if _own_held_out(model, data) is None and not 0 < len(held_out) <= len(usable) / 2:
         test = data.split(split_seed)[1]
@@ -127,7 +133,11 @@ def _usable(models: list[Model], data: Dataset, classes: bool) -> np.ndarray:
         # Rows that do not fit the model at all are the likelier mistake, so they are named first.
         model.encode(take(data.X, slice(1)))
         if model.classes:
-            _check_labels(model, pd.unique(data.y[rows]))
+            labels = pd.unique(data.y[rows])
+            # As in a table, "?" or "NA" is no label, unless the model has a class of that name.
+            gaps = [label for label in labels[_unknown(model, labels)] if is_missing(str(label))]
+            rows = rows[~pd.Index(data.y[rows]).isin(gaps)]
+            _check_labels(model, labels[~pd.Index(labels).isin(gaps)])
     return rows
 
 
@@ -172,15 +182,31 @@ def _own_held_out(model: Model, data: Dataset) -> np.ndarray | None:
     return rows
 
 
-def _unseen(model: Model, data: Dataset) -> np.ndarray:
-    """The numbers of the rows that the model has neither learned from nor been tuned on."""
+def _unseen(model: Model, data: Dataset, warnings: list[str], classes: bool) -> np.ndarray:
+    """The numbers of the rows that the model has neither learned from nor been tuned on. It adds any `warnings`."""
     rows, records = _own_held_out(model, data), model.seen
     if rows is None:
         rows = np.arange(len(data))
     elif model.origin:
         records = tuple(record for record in records if record.data != model.origin.fingerprint)
     for record in records:
-        if len(rows):
-            left = data if len(rows) == len(data) else data.take(rows)
-            rows = rows[~record.find(model.numbers(left.X), left.y)]
+        if not len(rows):
+            break
+        left = data if len(rows) == len(data) else data.take(rows)
+        found = record.recognise(model.numbers(left.X), left.y)
+        if found.relabelled and classes:
+            raise InputError(
+                f"{found.used.sum():,} of these rows are ones that the model learned from, but nearly all have another "
+                "label now, so the classes seem to be named or numbered otherwise. Give the labels as in training."
+            )
+        if found.unsure:
+            warnings.append(
+                "These rows have been rounded since the model learned from some of them, so not all of those may have "
+                "been recognised. To be sure, give the values with the digits that they had."
+            )
+        if found.by_chance:
+            log.info(
+                f"{found.by_chance:,} of these rows equal one that the model has seen, as chance explains. They stay."
+            )
+        rows = rows[~found.used]
     return rows

@@ -33,6 +33,7 @@ from unscathed.networks.bench import Bench, Measure
 from unscathed.networks.model import Model
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_number
+from unscathed.support.identity import digest
 from unscathed.support.progress import advance, log
 
 _PILOT_TRIALS = 100
@@ -135,6 +136,11 @@ def sweep(
         "shard": execution.share,
     }
     notes = rows.notes | {"batch": piece_size(work), "threads": threads.for_torch(jobs, work), "device": device}
+    if code := getattr(measure, "__code__", None):
+        # Every lambda has the same name, and `paired` must tell them apart.
+        notes["measure's code"] = digest(
+            code.co_code.hex(), code.co_names, [c for c in code.co_consts if np.isscalar(c)]
+        )
     folder = Path(out) if out else None
     with threads.limited(jobs, work):
         sketches = {s.method: sweep_sketch(benches[s.method], protocol, s) for s in subjects if folder}

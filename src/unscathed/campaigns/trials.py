@@ -75,9 +75,10 @@ class Protocol:
             raise InputError("give at least one rate.")
         check_count("seed", seed, 0)
         # Rounding makes 0.1 + 0.2 the same rate, with the same damages, as 0.3.
+        digits = 6 if rates is not None and np.ravel(rates).dtype == np.float32 else 12
         return cls(
             fault,
-            tuple(sorted({float(f"{rate + 0.0:.12g}") for rate in given})),
+            tuple(sorted({float(f"{rate + 0.0:.{digits}g}") for rate in given})),
             int(seed),
             (selection(only),),
             rates is None,

@@ -1,4 +1,4 @@
-"""Which files of a folder unscathed wrote. A hidden list holds a hash of each, so that no other is replaced."""
+"""Which files of a folder unscathed wrote. A list there holds a hash of each, so that no other is replaced."""
 
 import hashlib
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from unscathed.support import files
 from unscathed.support.overwriting import check_replaceable
 
-LIST = ".written"
+LIST = "unscathed.sums"
 _FOOTER = b"<footer>Made by unscathed "
 
 
@@ -55,9 +55,16 @@ def _entry(name: str, content: bytes) -> str:
 def _entries(folder: Path) -> list[str]:
     if (folder / LIST).exists():
         return (folder / LIST).read_text("utf-8", "replace").splitlines()
-    # Version 0.1.0 kept no list, and a copy of a folder may lack it. Then our files are known by their places.
-    page = folder / "report.html"
+    # Version 0.1.0 kept no list. Its files are known by their places, and a figure by being that of the page.
+    page = (folder / "report.html").read_bytes() if (folder / "report.html").is_file() else b""
     patterns = ["*.csv", "scan.npz", "models/*"] if (folder / "run.json").exists() else []
-    patterns += ["report.html", "figures/*"] if page.is_file() and _FOOTER in page.read_bytes() else []
+    patterns += ["report.html", "figures/*"] if _FOOTER in page else []
     paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    return [_entry(path.relative_to(folder).as_posix(), path.read_bytes()) for path in paths]
+    contents = ((path.relative_to(folder).as_posix(), path.read_bytes()) for path in paths)
+    return [_entry(name, content) for name, content in contents if not _is_edited_figure(name, content, page)]
+
+
+def _is_edited_figure(name: str, content: bytes, page: bytes) -> bool:
+    if name.endswith(".svg"):
+        return content[max(0, content.find(b"<svg")) :] not in page
+    return name.endswith(".pdf") and b"Matplotlib pdf backend" not in content

@@ -59,7 +59,7 @@ def _model(source: str, foreign: o.Foreign) -> tuple[dict[str, Any], Any]:
         "columns": list(model.columns.names if model.columns else ()),
         "made_from": origin
         and f"{origin.data}, with {len(origin.held_out):,} rows held out (split seed {origin.split_seed})",
-        "rows_learned_from": sum(len(record.keys) for record in model.seen) or None,
+        "rows_learned_from": sum(map(len, model.seen)) or None,
         "protection": model.protection and model.protection.scheme,
         "outside_the_fault_domain": model.off_chip,
         "faults": fitting(sites),

@@ -54,9 +54,10 @@ def protect(
         after = hardening.protect(
             before, rows, budget=budget, scheme=scheme, clip=clip, split_seed=split_seed, **shared
         )
-        save(after, out)
-        say(f"Model: {out}")
         # Both are scored on the rows that steered no choice. Where nothing helped, the two are one.
         models = {before.method: replace(before, origin=after.origin, seen=after.seen), after.method: after}
         results = sweep(models, rows, trials=trials, seed=seed, out=report, **shared)
+        # Only now, since the folder may be refused as that of the model which this one would replace.
+        save(after, out)
+        say(f"Model: {out}")
         present(results, report and page_for(results, report), json)

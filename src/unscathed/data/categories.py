@@ -8,12 +8,13 @@ import pandas as pd
 ID_NAME = re.compile(r"(?i:(.*[\s_.-])?id|index|row|no\.?|#|unnamed: 0)|.*[a-z]I[dD]")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
-    rf"(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){{1,2}}|\d\d?[ .-]+{_MONTH}[ .,-]+\d{{2,4}}"
+    rf"(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/])\d\d?\3\d\d(\d\d)?|\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d"
+    rf"|\d\d?[ .-]+{_MONTH}[ .,-]+\d{{2,4}}"
     rf"|{_MONTH}[ .]+\d\d?,? \d{{4}})([T ,]+\d\d?:\d\d.*)?",
     re.IGNORECASE,
 )
-_FEW, _MOST = 20, 100
-_ROWS_A_CATEGORY = 5
+_FEW, _MOST = 20, 200
+_ROWS_A_CATEGORY = 3
 _WORDS_A_SENTENCE = 4
 
 

@@ -155,6 +155,9 @@ def as_dataset(X: Any, y: Any = None) -> Dataset:
         batches = [_inputs_and_labels(batch) for batch in X]
         X, y = (np.concatenate(side) for side in zip(*batches, strict=True))
     labels = None if y is None else as_array(y)
+    if labels is not None and labels.dtype.kind == "U" and isinstance(y, list | tuple):
+        # NumPy has turned any NaN among the texts into the text "nan".
+        labels = np.array(y, object) if pd.isna(np.array(y, object)).any() else labels
     if labels is not None and labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     return replace(X, y=labels) if isinstance(X, Dataset) else Dataset(as_rows(X), labels)

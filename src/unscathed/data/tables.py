@@ -157,6 +157,7 @@ def _expected_features(columns: dict[str, Column], expected: Expected) -> dict[s
 
 
 def _features(columns: list[Column], first: str, kept: set[str], notes: list[str]) -> dict[str, Any]:
+    """The columns to learn from. Text is marked as categorical, so that no trainer judges it again."""
     features = {}
     for column in columns:
         if column.name in kept:
@@ -164,7 +165,7 @@ def _features(columns: list[Column], first: str, kept: set[str], notes: list[str
         elif reason := _why_left_out(column, column.name == first):
             notes.append(f'left out "{column.name}", which {reason} (--keep uses it)')
         else:
-            features[column.name] = column.numbers if column.is_numeric else column.texts
+            features[column.name] = column.numbers if column.is_numeric else pd.Categorical(column.texts)
     if not features:
         remedy = "; ".join(notes) or "Separate columns by commas, semicolons, tabs or spaces"
         raise InputError(f"it has no feature columns. {remedy[0].upper()}{remedy[1:]}.")
@@ -180,7 +181,7 @@ def _why_left_out(column: Column, first: bool) -> str | None:
 
 
 def _kept(column: Column) -> np.ndarray | pd.Categorical:
-    """Numbers, if the column holds nothing else. Text is marked as categorical, which no trainer leaves out."""
+    """Numbers, if the column holds nothing else, and otherwise text."""
     with suppress(InputError):
         if column.is_numeric:
             return column.numbers

@@ -1,6 +1,5 @@
 """MODEL, whichever of its forms it has; and models written for other tools."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from unscathed.data.dataset import Dataset, take
-from unscathed.data.outliers import without_outliers
-from unscathed.formats.model_file import KEY, read_header, read_model
-from unscathed.formats.tennlab import read_tennlab, write_tennlab
+from unscathed.data.outliers import find_limits, held_within
+from unscathed.formats.model_file import read_header, read_model
+from unscathed.formats.tennlab import is_unchanged_tennlab, read_tennlab, write_tennlab
 from unscathed.networks.encoders import Columns, SpikeEncoder
 from unscathed.networks.event.network import EventNetwork
 from unscathed.networks.model import Model
@@ -102,7 +101,8 @@ def _dressed(model: Model, network: EventNetwork, data: Dataset | None, options:
         if hasattr(rows, "columns"):
             model = replace(model, columns=Columns.fit(rows))
             rows = model.numbers(rows)
-        rows = without_outliers(np.asarray(rows).reshape(len(rows), -1))[0]
+        rows = np.asarray(rows).reshape(len(rows), -1)
+        rows = held_within(rows, find_limits(rows, data.y[data.split()[0]]))
         log.info(f"The encoder's ranges come from {len(rows):,} training rows (split seed 0).")
     else:
         raise InputError(
@@ -115,18 +115,17 @@ def _dressed(model: Model, network: EventNetwork, data: Dataset | None, options:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether a file is a model or an export that unscathed wrote."""
+    """Whether a file is a model or an export just as unscathed wrote it."""
     try:
         if files.is_safetensors(path):
-            return bool(read_header(path))
+            content = read_header(path)
+            return bool(read_model(path) if "model" in content else content)
         with path.open("rb") as file:
-            is_graph = file.read(4) == b"\x89HDF"
-        if is_graph:
-            import h5py
+            if file.read(4) != b"\x89HDF":
+                return is_unchanged_tennlab(files.existing(path, limits.TEXT_BYTES))
+        from unscathed.formats.nir import is_unchanged_nir
 
-            with h5py.File(path) as graph:
-                return f"node/metadata/{KEY}" in graph
-        return KEY in json.loads(files.existing(path, limits.TEXT_BYTES).read_bytes())["Associated_Data"]
+        return is_unchanged_nir(path)
     except Exception:
         # Whatever keeps it from being read, it is not as we would have written it.
         return False

@@ -76,8 +76,8 @@ def fingerprint(model: Model) -> str:
     """The same for models that compute the same from the same numbers."""
     arrays: dict[str, np.ndarray] = {}
     # What a model has seen changes none of its answers, and result folders hold fingerprints without it.
-    model, foreign = replace(model, seen=()), is_foreign(model)
-    record = surroundings(model, arrays) if foreign else to_record(model, arrays)
-    del (record if foreign else record["fields"])["seen"]
-    network: Any = model.network
-    return digest(_checksum(record, arrays), network.fingerprint()) if foreign else _checksum(record, arrays)
+    model = replace(model, seen=())
+    if is_foreign(model):
+        network: Any = model.network
+        return digest(_checksum(surroundings(model, arrays), arrays), network.fingerprint())
+    return _checksum(to_record(model, arrays), arrays)

@@ -17,6 +17,7 @@ from unscathed.networks.torch.nir_nodes import ARRAYS, OPTIONS, NirNode, NirRule
 from unscathed.networks.torch.nir_wiring import MOST_NODES, Edge
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice
+from unscathed.support.identity import digest
 from unscathed.support.progress import log
 
 KEY = "unscathed"
@@ -188,3 +189,21 @@ def write_nir(model: Model, path: str | Path) -> None:
     graph = nir.NIRGraph(nodes, list(network.edges), metadata={KEY: json.dumps(record)}, type_check=False)
     with files.atomic(path) as scratch:
         nir.write(scratch, graph)
+        with h5py.File(scratch, "r+") as file:
+            file.attrs[KEY] = _checksum(file)
+
+
+def is_unchanged_nir(path: Path) -> bool:
+    """Whether a file is an export of ours that nobody has edited. One of version 1 has no checksum to tell by."""
+    with h5py.File(path, "r") as file:
+        ours = json.loads(_Reader().tree(file)["node"]["metadata"][KEY])
+        return ours["version"] == 1 or file.attrs.get(KEY) == _checksum(file)
+
+
+def _checksum(file: h5py.File) -> str:
+    def parts(tree: Any) -> list[Any]:
+        if isinstance(tree, dict):
+            return [part for name in sorted(tree) for part in (name, *parts(tree[name]))]
+        return [tree.tolist() if isinstance(tree, np.ndarray) and tree.dtype.hasobject else tree]
+
+    return digest(*parts(_Reader().tree(file)))

@@ -10,13 +10,16 @@ import numpy as np
 
 from unscathed.support.errors import InputError, check_choice, check_count
 
-# The version of a stored model, in every format that holds one. Version 2 added the field `seen`.
+# The version of a stored model, in every format that holds one.
 VERSION = 2
+# A model's fields that version 1 lacks. They are left out where empty, which keeps such a model's fingerprint.
+_SINCE_VERSION_2 = ("seen", "limits")
 # A stored name must keep its meaning and its fields for as long as the format's version stands.
 _CLASSES = {
     "Model": "networks.model",
     "Origin": "networks.model",
     "SeenRows": "data.seen",
+    "RowHashes": "data.row_hashes",
     "Columns": "networks.encoders",
     "Standardiser": "networks.encoders",
     "SpikeEncoder": "networks.encoders",
@@ -39,7 +42,7 @@ def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "mod
     """Arrays go into `arrays` under their path or, without it, into the record itself."""
     if is_dataclass(value):
         check_choice("part of a model", type(value).__name__, _CLASSES)
-        parts = {f.name: to_record(getattr(value, f.name), arrays, f"{path}.{f.name}") for f in fields(value)}
+        parts = {name: to_record(getattr(value, name), arrays, f"{path}.{name}") for name in _stored_fields(value)}
         return {"class": type(value).__name__, "fields": parts}
     if isinstance(value, np.ndarray):
         if arrays is None and value.dtype == np.uint64 and value.ndim == 1:
@@ -54,6 +57,10 @@ def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "mod
     if isinstance(value, tuple | list):
         return [to_record(each, arrays, f"{path}.{place}") for place, each in enumerate(value)]
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _stored_fields(value: Any) -> list[str]:
+    return [f.name for f in fields(value) if f.name not in _SINCE_VERSION_2 or len(getattr(value, f.name))]
 
 
 def from_record(record: Any, arrays: Mapping[str, np.ndarray]) -> Any:
@@ -84,7 +91,7 @@ def from_record(record: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
 def surroundings(model: Any, arrays: dict[str, np.ndarray] | None = None) -> dict[str, Any]:
     """Everything of a model but its network, for formats that store the network their own way."""
-    names = [field.name for field in fields(model) if field.name != "network"]
+    names = [name for name in _stored_fields(model) if name != "network"]
     return {name: to_record(getattr(model, name), arrays, f"model.{name}") for name in names}
 
 

@@ -15,6 +15,7 @@ from unscathed.networks.event.processor import Processor
 from unscathed.networks.model import Model
 from unscathed.support import files
 from unscathed.support.errors import InputError, check_choice, check_count
+from unscathed.support.identity import digest
 
 _INTEGER, _FLOAT, _BOOLEAN = 73, 68, 66
 _NOISE = ("noisy_stddev", "stds")
@@ -168,4 +169,13 @@ def to_tennlab(model: Model) -> dict[str, Any]:
 
 
 def write_tennlab(model: Model, path: Path) -> None:
-    files.write(path, json.dumps(to_tennlab(model), indent=1) + "\n")
+    content = to_tennlab(model)
+    content["Associated_Data"][KEY]["checksum"] = digest(content)
+    files.write(path, json.dumps(content, indent=1) + "\n")
+
+
+def is_unchanged_tennlab(path: Path) -> bool:
+    """Whether a file is an export of ours that nobody has edited. One of version 1 has no checksum to tell by."""
+    content = json.loads(path.read_bytes())
+    checksum = content["Associated_Data"][KEY].pop("checksum", None)
+    return checksum in (None, digest(content))

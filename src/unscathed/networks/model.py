@@ -10,6 +10,7 @@ import pandas as pd
 
 from unscathed.data.dataset import as_dataset, blocks
 from unscathed.data.labels import UNKNOWN, match_labels
+from unscathed.data.outliers import Limit, held_within
 from unscathed.data.seen import SeenRows
 from unscathed.data.tables import Expected
 from unscathed.faults.damage import Damage
@@ -18,7 +19,7 @@ from unscathed.faults.sites import Sites
 from unscathed.networks.decoders import Decoder, Readout, Votes
 from unscathed.networks.encoders import Columns, Encoder
 from unscathed.networks.network import Network
-from unscathed.support.errors import InputError
+from unscathed.support.errors import InputError, check_count
 
 NO_ANSWER = -1
 
@@ -46,6 +47,7 @@ _PARTS: dict[str, Any] = {
     "origin": Origin | None,
     "protection": Protection | None,
     "seen": tuple,
+    "limits": tuple,
 }
 
 
@@ -61,6 +63,8 @@ class Model:
         Classes that are scored as another class, or not at all where that is None.
     seen
         The rows that it learned from or was tuned on, a record for each data set.
+    limits
+        (feature, lowest, highest) for each feature that had wild values in training, and is held to that range.
     """
 
     network: Network
@@ -73,6 +77,7 @@ class Model:
     origin: Origin | None = None
     protection: Protection | None = None
     seen: tuple[SeenRows, ...] = ()
+    limits: tuple[Limit, ...] = ()
 
     def __post_init__(self) -> None:
         for name, kind in _PARTS.items():
@@ -82,6 +87,8 @@ class Model:
             raise InputError("a model's classes must be numbers or text.")
         if not all(isinstance(record, SeenRows) for record in self.seen):
             raise InputError("a model's seen must hold records of rows.")
+        for feature, _, _ in self.limits:
+            check_count("a limited feature", feature, 0, (self.encoder.features if self.encoder else 0) - 1)
         inputs, outputs = self.network.input_width, self.network.output_width
         if self.encoder and inputs not in (None, self.encoder.width):
             raise InputError(f"the encoder gives {self.encoder.width} inputs, but the network takes {inputs}.")
@@ -116,7 +123,7 @@ class Model:
                 f"the model takes {self.encoder.features} features, but the data has {prod(rows.shape[1:])}."
             )
         check_finite(rows)
-        return self.encoder(rows)
+        return self.encoder(held_within(rows, self.limits))
 
     def numbers(self, X: Any) -> Any:
         """Raw rows as numbers, with text one-hot encoded and gaps filled."""

@@ -40,6 +40,6 @@ def check_forced(path: Path) -> None:
     """Refuse to go on over `path`, which is someone else's, unless the command was given --force."""
     if not _force.get():
         raise InputError(
-            f"{path} is in the way: unscathed did not write it, or it has been changed since. "
+            f"{path} is in the way: it is not this work's, as unscathed wrote it. "
             "Move it, or write elsewhere. On the command line, --force writes over it."
         )

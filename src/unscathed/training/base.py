@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from unscathed.data.dataset import as_dataset
-from unscathed.data.outliers import without_outliers
+from unscathed.data.outliers import Limit, find_limits, held_within
 from unscathed.data.seen import SeenRows
 from unscathed.networks.decoders import Decoder, Votes
 from unscathed.networks.encoders import Columns, Encoder
@@ -97,7 +97,10 @@ class Trainer(ClassifierMixin, BaseEstimator):
         check_count("the number of features", prod(rows.shape[1:]))
         check_finite(rows)
         seen = SeenRows.of(rows, data.y)
-        rows = _tamed(rows.reshape(len(rows), -1), columns) if isinstance(rows, np.ndarray) else rows
+        bounds: tuple[Limit, ...] = ()
+        if isinstance(rows, np.ndarray):
+            rows = rows.reshape(len(rows), -1)
+            rows = held_within(rows, bounds := _limits(rows, codes, columns))
 
         seed = self.random_state
         if seed is None or isinstance(seed, np.random.RandomState):
@@ -110,7 +113,9 @@ class Trainer(ClassifierMixin, BaseEstimator):
         with threads.limited(None, self.step_work(*rows.shape)):
             encoder, network, decoder = self.learn(Lesson(rows, codes, len(self.classes_), aware, journal))
         name = self.method + ("+aware" if aware else "")
-        self.model_ = Model(network, name, tuple(self.classes_.tolist()), columns, encoder, decoder, seen=(seen,))
+        self.model_ = Model(
+            network, name, tuple(self.classes_.tolist()), columns, encoder, decoder, seen=(seen,), limits=bounds
+        )
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -123,15 +128,15 @@ class Trainer(ClassifierMixin, BaseEstimator):
         return tags
 
 
-def _tamed(rows: np.ndarray, columns: Columns | None) -> np.ndarray:
-    rows, counts = without_outliers(rows)
-    if counts:
-        names = [f'"{columns.name_of(each)}"' if columns else f"feature {each + 1}" for each in counts]
+def _limits(rows: np.ndarray, y: np.ndarray, columns: Columns | None) -> tuple[Limit, ...]:
+    if found := find_limits(rows, y):
+        count = sum(np.count_nonzero((rows[:, at] < low) | (rows[:, at] > high)) for at, low, high in found)
+        names = [f'"{columns.name_of(at)}"' if columns else f"feature {at + 1}" for at, _, _ in found]
         log.warning(
-            f"{sum(counts.values()):,} training values lie far from all others, in {listing(names, 6)}. "
-            "They are trained on as if they lay just outside the others' range."
+            f"{count:,} training values lie far from all others, in {listing(names, 6)}. "
+            "The model takes such values as lying just outside the others' range."
         )
-    return rows
+    return found
 
 
 def _classes(y: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

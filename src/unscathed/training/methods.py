@@ -49,8 +49,7 @@ def remembering(model: Model, data: Dataset, split_seed: int) -> Model:
 
 def holding_out(record: SeenRows, model: Model, data: Dataset, rows: np.ndarray) -> SeenRows:
     """A record of some rows of `data`, which also knows that these other `rows` of it were not used."""
-    keys = record.keys_of(model.numbers(take(data.X, rows)), data.y[rows])
-    return replace(record, held_out=np.sort(keys), data=data.fingerprint)
+    return record.holding_out(model.numbers(take(data.X, rows)), data.y[rows], data.fingerprint)
 
 
 def train(trainer: "Trainer", data: Dataset, split_seed: int = 0, checkpoints: Path | None = None) -> Model:
