@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from math import ceil, cos, pi
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -19,8 +20,9 @@ from unscathed.faults.storage import Integer
 from unscathed.networks.decoders import Decoder, Readout
 from unscathed.networks.torch.dense import DenseNetwork
 from unscathed.networks.torch.injury import slope_under, substitute
-from unscathed.networks.torch.module import ModuleNetwork
-from unscathed.networks.torch.slots import Slot
+from unscathed.networks.torch.module import ModuleNetwork, check_module
+from unscathed.networks.torch.reach import checking_reach
+from unscathed.networks.torch.slots import Slot, find_slots
 from unscathed.networks.torch.taps import Tap, Tapper
 from unscathed.support.errors import InputError
 from unscathed.training.descent import Adam, batches, under_edits
@@ -32,6 +34,8 @@ _BATCH = 128
 _FEWEST_STEPS = 1500
 # Adam's first steps, as a share of the largest weight of their group.
 _STEP = 0.02
+# For each module that `under_damage` has seen, the groups that faults are known to reach.
+_checked: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -64,11 +68,13 @@ def under_damage(
     ...     loss = cross_entropy(module(x), y)
     >>> loss.backward()  # doctest: +SKIP
     """
-    network, fault = ModuleNetwork(module), as_fault(fault)
-    slots, taps, sites = network.slots, {}, network.sites
+    check_module(module)
+    fault, slots, taps = as_fault(fault), find_slots(module), {}
+    sites = Sites(slot.group for slot in slots.values())
     if any(part.kind != "synapse" for part in fault.parts):
         if inputs is None:
             raise InputError(f'fault "{fault}" has to find the neurons. Pass a batch as inputs=.')
+        network = ModuleNetwork(module)
         runner = network.runner(network.prepare(inputs, device=str(inputs.device)))
         slots, taps = slots | runner.neurons.constants, runner.neurons.taps
         sites = Sites(replace(group, timed=False) for group in runner.sites)
@@ -89,12 +95,17 @@ def under_damage(
                 holder[key] = value
         if hit := [tap for name, tap in taps.items() if name in edits]:
             stack.enter_context(Tapper(hit, change).tapping())
+        # Watching slows the block, so each group is checked only the first time that it is hit.
+        checked = _checked.setdefault(module, set())
+        if new := (edits.keys() & slots.keys()) - checked:
+            stack.enter_context(checking_reach(module, {name: slots[name] for name in sorted(new)}))
         yield damage
+    checked |= new
 
 
 def _following(slot: Slot, edits: Sequence[Edit]) -> torch.Tensor:
     """The damaged tensor, with gradients going to the module's own."""
-    master = getattr(slot.owner, slot.homes[0][1])
+    master = getattr(slot.owner, slot.homes[0].name)
     if not isinstance(master, torch.Tensor):
         raise InputError(f'"{slot.group.name}" is packed as int8 and takes no gradients. Train before converting.')
     used = slot.real(torch.from_numpy(damaged(slot.group, edits)).to(master.device))

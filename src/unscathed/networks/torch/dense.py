@@ -17,17 +17,20 @@ from unscathed.networks.network import Chain, Network, Outputs, Size
 from unscathed.networks.single_faults import Effects, Judge
 from unscathed.networks.torch.module import ModuleNetwork, Prepared, check_ranges
 from unscathed.networks.torch.probe import Neurons
+from unscathed.networks.torch.references import Reference
 from unscathed.networks.torch.runner import Runner
 from unscathed.networks.torch.slots import Slot, find_slots
 from unscathed.networks.torch.step import Step
 from unscathed.networks.torch.storing import checked_values
-from unscathed.networks.torch.taps import Tap
+from unscathed.networks.torch.taps import Route, Tap
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_choice
 
 
 class _Engine(ModuleNetwork):
     """Layers `fcN` and their activations `actN`, whose neurons need no run to be found."""
+
+    _users_own = False
 
     def _layers(self) -> Iterator[tuple[str, Any, nn.Module, str]]:
         parts = dict(self.module.named_children())
@@ -46,7 +49,7 @@ class _Engine(ModuleNetwork):
         for name, _, last, role in self._layers():
             if isinstance(last, Step):
                 group = Group(f"{name}.threshold", "threshold", last.threshold.numpy(), Float(), role)
-                slots[group.name] = Slot(group, ((last, "threshold", False),), last.threshold)
+                slots[group.name] = Slot(group, (Reference(last, "threshold"),), last.threshold)
         return slots
 
     def _declared_neurons(self) -> Neurons:
@@ -54,7 +57,7 @@ class _Engine(ModuleNetwork):
         for name, layer, last, role in self._layers():
             binary, top = isinstance(last, Step), np.ones(layer.out_features, np.float32)
             group = Group(name, "neuron", top, Integer(0, 1) if binary else Float(), role, spiking=binary)
-            taps[name] = Tap(group, (last,))
+            taps[name] = Tap(group, (Route((last,)),))
         return Neurons(taps, {}, frozenset())
 
 

@@ -14,9 +14,12 @@ from unscathed.faults.storage import Float
 from unscathed.networks.network import Chain
 from unscathed.networks.torch.cells import is_cell
 from unscathed.networks.torch.probe import ACTIVATIONS, kind_of
+from unscathed.networks.torch.reads import Reads
 from unscathed.networks.torch.runner import Runner
+from unscathed.networks.torch.slots import Slot
 from unscathed.networks.torch.step import Step
 from unscathed.networks.torch.taps import Tap, Tapper, clip, function_name
+from unscathed.networks.torch.tracing import InPlaceWrites, trace
 
 Values = dict[fx.Node, Any]
 
@@ -25,11 +28,6 @@ RESHAPES = frozenset({"flatten", "view", "reshape"})
 _POOLS = tuple(f"{adaptive}{kind}pool" for adaptive in ("", "adaptive") for kind in ("max", "avg"))
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-
-
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return isinstance(module, Step) or super().is_leaf_module(module, name)
 
 
 @dataclass(frozen=True)
@@ -45,17 +43,22 @@ class Graph:
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.nodes: list[fx.Node] = list(_Tracer().trace(runner.module).nodes)
+        self._watch = Reads(runner.slots)
+        # What the module does with a weight while it is traced ends up in the graph as a constant.
+        with self._watch.by(None):
+            self.nodes = trace(runner.module)
         self.modules = {n: runner.module.get_submodule(str(n.target)) for n in self.nodes if n.op == "call_module"}
         self.constants = {
             n: operator.attrgetter(str(n.target))(runner.module) for n in self.nodes if n.op == "get_attr"
         }
-        self._after: dict[fx.Node, list[fx.Node]] = {}
-        self.of_inputs = {self.nodes[0], *self.after(self.nodes[0])}
         self.tapped: dict[str, fx.Node] = {}
         self.clips: dict[fx.Node, tuple[float, float]] = {}
+        # The nodes that overwrite their first argument. What reads it afterwards is rewired to read them.
+        self._in_place: set[fx.Node] = set()
         rows = np.arange(2) % len(runner.inputs)
-        self._locate_taps(rows)
+        self._observe(rows)
+        self._after: dict[fx.Node, list[fx.Node]] = {}
+        self.of_inputs = {self.nodes[0], *self.after(self.nodes[0])}
         self.clips = {self.tapped[name]: ends for name, ends in runner.ranges.items()}
         # Two rows through the graph, for the shapes.
         self.example = self.run(rows)
@@ -83,7 +86,7 @@ class Graph:
         if node.op == "placeholder":
             return args[0]
         # An undamaged value must outlive the call that would overwrite it.
-        if keep and self._in_place(node) and isinstance(args[0], torch.Tensor):
+        if keep and node in self._in_place:
             args = (args[0].clone(), *args[1:])
         target: Any = self.modules.get(node, node.target)
         value = getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
@@ -99,12 +102,6 @@ class Graph:
     def clipped(self, node: fx.Node, value: Any) -> Any:
         return clip(value, *self.clips[node]) if node in self.clips else value
 
-    def _in_place(self, node: fx.Node) -> bool:
-        if node in self.modules:
-            return getattr(self.modules[node], "inplace", False)
-        name = getattr(node.target, "__name__", str(node.target))
-        return bool(node.kwargs.get("inplace")) or (name.endswith("_") and not name.endswith("__"))
-
     def run(self, rows: np.ndarray) -> Values:
         """Every node's value on these rows."""
         values: Values = {self.nodes[0]: self.runner.inputs[torch.from_numpy(rows)]}
@@ -112,18 +109,22 @@ class Graph:
             values[node] = self.compute(node, values.__getitem__)
         return values
 
-    def _locate_taps(self, rows: np.ndarray) -> None:
+    def _observe(self, rows: np.ndarray) -> None:
+        """Run the nodes as the module would, to see which hold neurons, read weights or write in place."""
         values: Values = {self.nodes[0]: self.runner.inputs[torch.from_numpy(rows)]}
+        writes = InPlaceWrites(values)
 
         def note(tap: Tap, outputs: torch.Tensor, calls: int) -> torch.Tensor:
-            if calls:
-                raise NotImplementedError("neurons that run twice are not one node")
-            self.tapped[tap.group.name] = self.nodes[len(values)]
+            # Neurons that run twice are not one node.
+            if sum(map(bool, tap.routes)) == 1:
+                self.tapped[tap.group.name] = self.nodes[len(values)]
             return outputs
 
         with Tapper(self.runner.neurons.taps.values(), note).tapping():
             for node in self.nodes[1:]:
-                values[node] = self.compute(node, values.__getitem__, keep=False)
+                with writes.by(node), self._watch.by(node):
+                    values[node] = self.compute(node, values.__getitem__)
+        self._in_place = writes.nodes
 
     def kind(self, node: fx.Node) -> str:
         """What a node does; nothing that we know, if the user has a hook on it."""
@@ -146,14 +147,18 @@ class Graph:
             )
         return fits and node in self.of_inputs and self.only_call(module) is node
 
+    def only_reader(self, slot: Slot) -> fx.Node | None:
+        """The call of a submodule that reads a stored tensor, if nothing else does."""
+        readers = self._watch.readers[slot.group.name]
+        return next(iter(readers)) if len(readers) == 1 and readers <= self.modules.keys() else None
+
     def only_call(self, module: nn.Module) -> fx.Node | None:
-        """The node that calls a submodule, if no other reaches its tensors."""
-        calls = [node for node, each in self.modules.items() if module in each.modules()]
-        mine = [slot for slot in self.runner.slots.values() if any(home[0] is module for home in slot.homes)]
-        read = any(
-            node.op == "get_attr" and str(node.target).startswith(f"{calls[0].target}.") for node in self.nodes if calls
-        )
-        return calls[0] if len(calls) == 1 and not read and all(len(slot.homes) == 1 for slot in mine) else None
+        """The one node that calls a submodule, if its tensors are its own and no other node reads them."""
+        calls = [node for node, each in self.modules.items() if each is module]
+        mine = [slot for slot in self.runner.slots.values() if any(home.module is module for home in slot.homes)]
+        if len(calls) == 1 and all(slot.owner is module and self.only_reader(slot) is calls[0] for slot in mine):
+            return calls[0]
+        return None
 
     def readers(self, node: fx.Node) -> list[fx.Node]:
         """The nodes that use a node's numbers, and not its shape alone."""
@@ -229,12 +234,24 @@ def _checked_graph(runner: Runner) -> Graph | None:
         with runner.lent(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             graph = Graph(runner)
-        expected = runner.forward(rows, runner.injuring({}, rows))
-        whole, part = graph.run(rows), graph.run(rows[[3, 1, 1]])
-        torch.testing.assert_close(whole[graph.nodes[-1]], expected, rtol=1e-4, atol=1e-5)
+        whole, part = _checked_run(graph, rows), graph.run(rows[[3, 1, 1]])
         for node in graph.of_inputs:
             if isinstance(whole[node], torch.Tensor):
                 torch.testing.assert_close(part[node], whole[node][[3, 1, 1]], rtol=1e-3, atol=1e-4)
+        # A compiled function can read a weight unseen. With other weights, the constant that it left is wrong.
+        with runner.lent():
+            for slot in runner.slots.values():
+                if slot.group.kind == "synapse" and graph.only_reader(slot):
+                    slot.install(runner.tensor(slot, -0.75 * np.roll(slot.group.flat, 1)))
+            _checked_run(graph, rows)
     except Exception:
         return None
     return graph
+
+
+def _checked_run(graph: Graph, rows: np.ndarray) -> Values:
+    """Every node's value. Raises unless the last is what the module gives."""
+    expected = graph.runner.forward(rows, graph.runner.injuring({}, rows))
+    values = graph.run(rows)
+    torch.testing.assert_close(values[graph.nodes[-1]], expected, rtol=1e-4, atol=1e-5)
+    return values

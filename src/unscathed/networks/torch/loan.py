@@ -17,14 +17,16 @@ from torch import nn
 State = list[dict[str, Any]]
 
 _REWRITTEN = ("_parameters", "_forward_hooks", "_forward_pre_hooks")
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+# The attributes that every module has.
+BOOKKEEPING = frozenset(vars(nn.Module()))
 _locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 def _private(value: Any) -> Any:
     """A copy of anything that a forward pass may change in place."""
     if isinstance(value, torch.Tensor):
-        return value.detach().clone()
+        # Not detached: repair takes gradients through weights that are kept as buffers or attributes.
+        return value.clone()
     return copy(value) if isinstance(value, list | dict | set) else value
 
 
@@ -40,7 +42,7 @@ def _stand_in(attributes: dict[str, Any]) -> dict[str, Any]:
     if not any(f"{name}_orig" in attributes["_parameters"] for name in pruned):
         pruned = set()
     fresh["_buffers"] = {name: each if name in pruned else _private(each) for name, each in buffers.items()}
-    for name in attributes.keys() - _BOOKKEEPING - pruned:
+    for name in attributes.keys() - BOOKKEEPING - pruned:
         fresh[name] = _private(attributes[name])
     if attributes.get("max_norm") is not None and "weight" in attributes["_parameters"]:
         # Such an embedding renormalises its own rows as it reads them.
@@ -86,7 +88,8 @@ def borrowed(module: nn.Module) -> Iterator[Loan]:
         loan = Loan(module)
         original, random_state = loan.state(), torch.get_rng_state()
         try:
-            loan.rewind(original)
+            with torch.no_grad():
+                loan.rewind(original)
             if any(each.training for each in loan.modules):
                 module.eval()
             yield loan

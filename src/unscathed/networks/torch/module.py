@@ -1,11 +1,11 @@
 """The torch engine: any `nn.Module` as a network."""
 
-import pickle
+import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from math import isfinite, prod
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -17,9 +17,11 @@ from unscathed.networks.network import Chain, Network, Outputs, Size, chunks
 from unscathed.networks.single_faults import Effects, Judge
 from unscathed.networks.torch import scanning, stacking
 from unscathed.networks.torch.calling import Calling
+from unscathed.networks.torch.changes import content_of, versions_of
 from unscathed.networks.torch.graph import graph_of
 from unscathed.networks.torch.loan import lock_of
 from unscathed.networks.torch.probe import Neurons
+from unscathed.networks.torch.reach import check_reach
 from unscathed.networks.torch.runner import Runner
 from unscathed.networks.torch.slots import Slot, find_slots
 from unscathed.networks.torch.storing import checked_values, parse_storage, stored_as
@@ -42,6 +44,20 @@ class Prepared:
         return Prepared, (self.samples,)
 
 
+class _Survey(NamedTuple):
+    """A module's slots and their sites, with the state of the module that they were found in."""
+
+    slots: dict[str, Slot]
+    sites: Sites
+    versions: list[tuple]
+    content: list[tuple]
+
+
+def check_module(module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"this takes a torch.nn.Module, not a {type(module).__name__}.")
+
+
 def check_ranges(ranges: Any) -> None:
     if not isinstance(ranges, dict) or not all(
         isinstance(ends, tuple) and len(ends) == 2 and all(map(isfinite, ends)) and ends[0] <= ends[1]
@@ -53,6 +69,9 @@ def check_ranges(ranges: Any) -> None:
 @dataclass(frozen=True, eq=False, repr=False)
 class ModuleNetwork(Network):
     """A user's module. It is never copied and never written to.
+
+    The user may go on changing it. `prepare` and `fingerprint` see every change, and so does `sites` except
+    during a run: from the first use of prepared inputs until they are dropped.
 
     Attributes
     ----------
@@ -67,6 +86,8 @@ class ModuleNetwork(Network):
     """
 
     engine = "torch"
+    # A module that we built ourselves never changes, and reads its weights in the plain way.
+    _users_own: ClassVar[bool] = True
 
     module: nn.Module
     calling: Calling = field(default_factory=Calling)
@@ -77,28 +98,34 @@ class ModuleNetwork(Network):
     build: Callable[[], nn.Module] | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.module, nn.Module):
-            raise InputError(f"this takes a torch.nn.Module, not a {type(self.module).__name__}.")
+        check_module(self.module)
         check_ranges(self.ranges)
-        self._survey()
+        vars(self)["_runs"] = WeakSet()
+        self._survey(thorough=True)
 
-    def _survey(self) -> tuple[dict[str, Slot], Sites]:
-        """The slots and their sites, found again if the user has trained or moved the module since."""
+    def _survey(self, *, thorough: bool) -> _Survey:
+        """The slots and their sites, found again if the user has changed the module since.
+
+        A `thorough` look reads every stored number. A quick one misses edits through `.data` or NumPy.
+        """
         with lock_of(self.module):
-            stamp = [
-                (
-                    id(each),
-                    each.layout == torch.strided and each.data_ptr(),
-                    each.is_inference() or each._version,
-                )
-                for each in self.module.parameters()
-                if not nn.parameter.is_lazy(each)
-            ]
-            if vars(self).get("_stamp") != stamp:
+            known: _Survey | None = vars(self).get("_surveyed")
+            if known and not self._users_own:
+                return known
+            versions = versions_of(self.module)
+            if known and versions == known.versions and not thorough:
+                return known
+            content = content_of(self.module) if self._users_own else []
+            if not known or (versions, content) != (known.versions, known.content):
                 slots = self._find_slots()
-                sites = Sites(slot.group for slot in slots.values())
-                vars(self).update(_surveyed=(slots, sites), _stamp=stamp)
-            return vars(self)["_surveyed"]
+                known = _Survey(slots, Sites(slot.group for slot in slots.values()), versions, content)
+                vars(self)["_surveyed"] = known
+            return known
+
+    @property
+    def _current(self) -> _Survey:
+        """For what is read in every trial: the look is quick during a run, which lasts as long as its inputs."""
+        return self._survey(thorough=not vars(self)["_runs"])
 
     def _find_slots(self) -> dict[str, Slot]:
         slots = find_slots(self.module)
@@ -115,18 +142,20 @@ class ModuleNetwork(Network):
 
     @property
     def slots(self) -> dict[str, Slot]:
-        return self._survey()[0]
+        return self._survey(thorough=True).slots
 
     @property
     def sites(self) -> Sites:
-        return self._survey()[1]
+        return self._current.sites
 
     def runner(self, inputs: Prepared) -> Runner:
-        slots = self.slots
+        slots = self._survey(thorough=False).slots
         if self not in inputs.runners or inputs.runners[self].slots is not slots:
-            inputs.runners[self] = Runner(
-                self.module, slots, self.calling, self.ranges, inputs.samples, self._declared_neurons()
-            )
+            runner = Runner(self.module, slots, self.calling, self.ranges, inputs.samples, self._declared_neurons())
+            if self._users_own:
+                check_reach(runner)
+            inputs.runners[self] = runner
+            vars(self)["_runs"].add(inputs)
         return inputs.runners[self]
 
     def sites_on(self, inputs: Prepared) -> Sites:
@@ -143,7 +172,8 @@ class ModuleNetwork(Network):
         if inputs.ndim < 2 + self.calling.stepwise or not inputs.numel():
             wanted = "(samples, steps, ...)" if self.calling.stepwise else "(samples, ...)"
             raise InputError(f"the inputs must have shape {wanted}, not {tuple(inputs.shape)}.")
-        if device != "cpu" and not all(slot.plain or not slot.like.is_quantized for slot in self.slots.values()):
+        slots = self.slots
+        if device != "cpu" and not all(slot.plain or not slot.like.is_quantized for slot in slots.values()):
             raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
         return Prepared(inputs.detach().to(device))
 
@@ -180,7 +210,7 @@ class ModuleNetwork(Network):
     @property
     def work(self) -> float:
         # A kernel is used at every position of its image; a hundred of them is typical.
-        once = sum(slot.group.size * (100 if slot.like.ndim > 2 else 1) for slot in self.slots.values())
+        once = sum(slot.group.size * (100 if slot.like.ndim > 2 else 1) for slot in self._current.slots.values())
         return max(1.0, float(once)) * (self.calling.steps or (25 if self.calling.stepwise else 1))
 
     @property
@@ -234,11 +264,13 @@ class ModuleNetwork(Network):
         parts = {each.name: getattr(self, each.name) for each in fields(self)}
         if self.build:
             parts["module"] = self.module.state_dict()
-        return _unpickled, (cloudpickle.dumps(parts),)
+        # Pickle alone would turn a view of a weight into a copy.
+        torch.save(parts, content := io.BytesIO(), pickle_module=cloudpickle)
+        return _unpickled, (content.getvalue(),)
 
 
 def _unpickled(content: bytes) -> ModuleNetwork:
-    parts = pickle.loads(content)
+    parts = torch.load(io.BytesIO(content), weights_only=False)
     if parts["build"]:
         state, parts["module"] = parts["module"], parts["build"]()
         parts["module"].load_state_dict(state)

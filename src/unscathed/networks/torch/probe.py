@@ -1,8 +1,7 @@
 """Finding a module's neurons by watching it run."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,9 @@ from torch import nn
 from unscathed.faults.sites import Group
 from unscathed.faults.storage import Float, Integer
 from unscathed.networks.torch.cells import CONSTANTS, is_cell
-from unscathed.networks.torch.slots import Slot, as_values, joined
-from unscathed.networks.torch.taps import Call, Listener, Tap
+from unscathed.networks.torch.references import Reference, joined, writes_to
+from unscathed.networks.torch.slots import Slot, as_values
+from unscathed.networks.torch.taps import Call, Listener, Route, Tap
 
 ACTIVATIONS = frozenset(
     {"relu", "relu6", "leakyrelu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid"}
@@ -40,49 +40,72 @@ class Neurons(NamedTuple):
     repeated: frozenset[nn.Module]
 
 
-@dataclass(eq=False)
-class _Trail:
-    """The calls that one layer's output went through, and what came out of each."""
+class _Step(NamedTuple):
+    """A call, the shape that came out, whether that was its own input, and whether it wrote to its input."""
 
-    calls: list[Call] = field(default_factory=list)
-    shapes: list[torch.Size] = field(default_factory=list)
-    tensor: torch.Tensor | None = None
-    activated: bool = False
+    call: Call
+    shape: torch.Size
+    same: bool = False
+    wrote: bool = False
+
+
+class _Trail:
+    """The calls that one output of a layer went through. `tensor` is where it has got to; None at its end."""
+
+    def __init__(self, layer: nn.Module, result: torch.Tensor) -> None:
+        self.layer = layer
+        self.steps: list[_Step] = []
+        self.tensor: torch.Tensor | None = None
+        self.writes = 0
+        self.extend(layer, result)
 
     def extend(self, call: Call, result: torch.Tensor) -> None:
-        self.calls.append(call)
-        self.shapes.append(result.shape)
+        same = result is self.tensor
+        self.steps.append(_Step(call, result.shape, same, same and writes_to(result) != self.writes))
         self.activated = kind_of(call) in ACTIVATIONS or (isinstance(call, nn.Module) and is_cell(call))
-        self.tensor = None if self.activated else result
+        self.tensor, self.writes = None if self.activated else result, writes_to(result)
 
     @property
-    def length(self) -> int:
-        bridges = (at for at, call in enumerate(self.calls) if at and kind_of(call).startswith(_BRIDGES))
-        return len(self.calls) if self.activated else next(bridges, len(self.calls))
+    def own(self) -> list[_Step]:
+        """The steps that belong to the layer's neurons."""
+        steps = self.steps
+        if self.activated:
+            return steps
+        steps = [steps[0], *takewhile(lambda step: not kind_of(step.call).startswith(_BRIDGES), steps[1:])]
+        # Dropout hands back its input, which the module may also read under its earlier name.
+        while steps[-1].same and not steps[-1].wrote:
+            steps.pop()
+        return steps
+
+    @property
+    def route(self) -> Route:
+        steps = self.own
+        return Route(tuple(step.call for step in steps), steps[-1].wrote)
 
 
 class _Scout(Listener):
+    """Follows each output of each of the `layers`."""
+
     def __init__(self, layers: set[nn.Module]) -> None:
         super().__init__()
         self.layers = layers
-        self.trails: dict[tuple, _Trail] = {}
-        self.calls: Counter[tuple] = Counter()
+        self.trails: list[_Trail] = []
+        self._open: list[_Trail] = []
+
+    def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
+        # A write such as `x *= 2` makes another signal of the same tensor, and ends a trail as `x * 2` would.
+        self._open = [each for each in self._open if each.tensor is not None and writes_to(each.tensor) == each.writes]
+        return given
 
     def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+        trail = next((each for each in self._open if given is not None and each.tensor is given), None)
         if isinstance(call, nn.Module) and call in self.layers:
-            for trail in self.trails.values():
-                trail.tensor = None if trail.tensor is given else trail.tensor
-            # One cell may serve layers of several widths.
-            key = (call, result.shape[-1:] if is_cell(call) else ())
-            self.calls[key] += 1
-            if key not in self.trails and result.ndim > 1:
-                self.trails[key] = _Trail()
-                self.trails[key].extend(call, result)
-        elif given is not None:
-            for trail in self.trails.values():
-                if trail.tensor is given and _carries_on(call, given, result):
-                    trail.extend(call, result)
-                    break
+            if trail:
+                trail.tensor = None
+            self.trails.append(_Trail(call, result))
+            self._open.append(self.trails[-1])
+        elif trail and given is not None and _carries_on(call, given, result):
+            trail.extend(call, result)
         return result
 
 
@@ -118,7 +141,7 @@ def _constants(name: str, cell: nn.Module, neurons: Group) -> Iterator[Slot]:
         each = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float16)).expand(neurons.shape)
         each = (each if tensor.is_floating_point() else each.float()).contiguous()
         group = Group(joined(name, attribute), kind, *as_values(each), neurons.role, timed=neurons.timed)
-        yield Slot(group, ((cell, attribute, False),), each)
+        yield Slot(group, (Reference(cell, attribute),), each)
 
 
 def find_neurons(
@@ -130,7 +153,7 @@ def find_neurons(
     """
     names = {each: name for name, each in module.named_modules()}
     matrices = [slot for slot in slots.values() if slot.like.ndim > 1]
-    weighted = {home for slot in matrices for home, _, _ in slot.homes}
+    weighted = {home.module for slot in matrices for home in slot.homes}
     units = set(_units(module, weighted))
     layers = {
         unit
@@ -141,41 +164,73 @@ def find_neurons(
     run(lambda: scout.attached(units), False)
     run(lambda: other.attached(units), True)
 
-    keys = list(scout.trails)
-    if any(is_cell(layer) for layer, _ in keys):
+    calls, others = _by_layer(scout.trails), _by_layer(other.trails)
+    # One layer may serve signals of several sizes, and then has a group of neurons for each.
+    sizes: dict[tuple[nn.Module, torch.Size], list[_Trail]] = {}
+    axes = {layer: _batch_axis(trails[0], others.get(layer, trails)[0]) for layer, trails in calls.items()}
+    last = None
+    for trail in scout.trails:
+        if len(trail.steps[0].shape) > 1:
+            last = trail.layer, _neuron_shape(trail, axes[trail.layer])
+            sizes.setdefault(last, []).append(trail)
+    if any(map(is_cell, calls)):
         # Among spiking cells, a layer without an activation of its own only carries current.
-        keys = [key for key in keys if scout.trails[key].activated or key == keys[-1]]
-    uses = Counter(layer for layer, _ in keys)
+        sizes = {key: trails for key, trails in sizes.items() if key == last or any(t.activated for t in trails)}
     taps: dict[str, Tap] = {}
     constants: dict[str, Slot] = {}
-    for key in keys:
-        layer, trail = key[0], scout.trails[key]
-        name = (names[layer] or "output") + (f":{key[1][0]}" if uses[layer] > 1 else "")
-        role = "output" if key == keys[-1] else "hidden"
-        taps[name] = tap = _tap(name, role, trail, other.trails.get(key, trail), scout.calls[key] > 1)
-        if is_cell(layer) and uses[layer] == 1:
+    for (layer, shape), trails in sizes.items():
+        shapes = [each for owner, each in sizes if owner is layer]
+        name = (names[layer] or "output") + _suffix(layer, shape, shapes)
+        role = "output" if (layer, shape) == last else "hidden"
+        routes = tuple(trail.route if trail in trails else None for trail in calls[layer])
+        taps[name] = tap = _tap(name, role, shape, routes, axes[layer])
+        if is_cell(layer) and len(shapes) == 1:
             constants |= {slot.group.name: slot for slot in _constants(names[layer], layer, tap.group)}
-    repeated = [layer for (layer, _), count in scout.calls.items() if count > 1]
+    repeated = [layer for layer, trails in calls.items() if len(trails) > 1]
     return Neurons(taps, constants, frozenset(each for layer in repeated for each in layer.modules()))
 
 
-def _tap(name: str, role: str, trail: _Trail, other: _Trail, repeated: bool) -> Tap:
-    layer, shape = trail.calls[0], trail.shapes[trail.length - 1]
+def _by_layer(trails: list[_Trail]) -> dict[nn.Module, list[_Trail]]:
+    calls: dict[nn.Module, list[_Trail]] = {}
+    for trail in trails:
+        calls.setdefault(trail.layer, []).append(trail)
+    return calls
+
+
+def _batch_axis(trail: _Trail, other: _Trail) -> int:
+    """The axis whose length differs between two batch sizes; else the first."""
+    sizes = zip(trail.own[-1].shape[:-1], other.own[-1].shape, strict=False)
+    return next((at for at, (size, then) in enumerate(sizes) if size != then), 0)
+
+
+def _neuron_shape(trail: _Trail, batch_axis: int) -> torch.Size:
+    shape = trail.own[-1].shape
+    return shape[batch_axis + 1 :] if is_cell(trail.layer) or hasattr(trail.layer, "kernel_size") else shape[-1:]
+
+
+def _suffix(layer: nn.Module, shape: torch.Size, shapes: list[torch.Size]) -> str:
+    """What tells a layer's groups apart: a cell's width where that does, and else the shape of all but the first."""
+    widths = {each[-1] for each in shapes}
+    if is_cell(layer) and len(widths) == len(shapes) > 1:
+        return f":{shape[-1]}"
+    return "" if shape == shapes[0] else ":" + "x".join(map(str, shape))
+
+
+def _tap(name: str, role: str, shape: torch.Size, routes: tuple[Route | None, ...], batch_axis: int) -> Tap:
+    own = list(filter(None, routes))
+    layer = own[0].calls[0]
     assert isinstance(layer, nn.Module)
-    sizes = zip(shape[:-1], other.shapes[other.length - 1], strict=False)
-    axis = next((at for at, (size, then) in enumerate(sizes) if size != then), 0)
     cell = is_cell(layer)
-    neurons = shape[axis + 1 :] if cell or hasattr(layer, "kernel_size") else shape[-1:]
     # Norse's leaky integrators are cells that never spike.
     spiking = cell and type(layer).__name__ not in ("LI", "LICell", "LIBoxCell")
-    sequence = cell and axis == 1
+    sequence = cell and batch_axis == 1
     group = Group(
         name,
         "neuron",
-        np.zeros(neurons, np.float32),
+        np.zeros(shape, np.float32),
         Integer(0, 1) if spiking else Float(),
         role,
         spiking=spiking,
-        timed=repeated or sequence,
+        timed=len(own) > 1 or sequence,
     )
-    return Tap(group, tuple(trail.calls[: trail.length]), axis, sequence)
+    return Tap(group, routes, batch_axis, sequence)

@@ -47,7 +47,12 @@ class Runner:
         self._declared = neurons
         self._copies: dict[str, WorkingCopy] = {}
         self._moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._resting = [(slot, self.tensor(slot, slot.group.flat)) for slot in slots.values() if slot.differs]
+        # Moving a module to a device leaves behind the references that it keeps in lists.
+        self._resting = [
+            (slot, self.tensor(slot, slot.group.flat))
+            for slot in slots.values()
+            if slot.differs or (slot.like.device != self.device and any(home.keys for home in slot.homes))
+        ]
         self._loan: Loan | None = None
         self._clean: State = []
         self._step = 0
@@ -62,7 +67,8 @@ class Runner:
     def lent(self) -> Iterator[None]:
         """The module, undamaged and on our device, with gradients off. Leaving undoes what was installed."""
         outer = self._loan, self._clean
-        with borrowed(self.module) as loan, torch.no_grad():
+        # In inference mode, tensors do not count the writes to them.
+        with torch.inference_mode(False), borrowed(self.module) as loan, torch.no_grad():
             try:
                 if outer[0]:
                     loan.rewind(outer[1])
@@ -185,14 +191,14 @@ class Runner:
                 torch.cuda.default_generators[self.device.index].manual_seed(seed)
             yield
 
-    def _few(self, other: bool) -> np.ndarray:
-        """Rows for a trial run: a whole batch if the user fixed its size, and else few. Or another number."""
+    def few_rows(self, other: bool = False) -> np.ndarray:
+        """Row numbers for a small test call. With `other`, one more row, to find which axis holds the samples."""
         size = min(self.batch, len(self.inputs), self.calling.batch_size or 2)
         return np.arange(size + other) % len(self.inputs)
 
     def _settle(self) -> tuple[int, ...]:
         """Find the type of input that the module takes, and the shape of one sample's outputs."""
-        rows, failure = self._few(False), None
+        rows, failure = self.few_rows(), None
         for inputs in _readings(self.inputs, self.module):
             self.inputs = inputs
             try:
@@ -213,7 +219,7 @@ class Runner:
             self._time_axis = 0 if shape[1] == len(rows) else 1
             if shape[0] == shape[1]:
                 with self.lent():
-                    self._time_axis = int(len(self.forward(self._few(True))) != len(rows) + 1)
+                    self._time_axis = int(len(self.forward(self.few_rows(True))) != len(rows) + 1)
             shape = torch.Size([shape[1 - self._time_axis], shape[2]])
         if shape[0] != len(rows):
             raise InputError(
@@ -238,7 +244,7 @@ class Runner:
         def run(listening: Listening, other: bool) -> None:
             # A module that is written for one batch size leaves the samples on the first axis.
             with self.lent(), suppress(*[Exception] * other):
-                self.forward(self._few(other), listening)
+                self.forward(self.few_rows(other), listening)
 
         return find_neurons(self.module, self.slots, run)
 

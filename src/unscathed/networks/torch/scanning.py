@@ -45,7 +45,7 @@ def scan(runner: Runner, group: Group, variants: Sequence[Edit], judge: Judge) -
         tally.by_unit(start, *_of_neurons(start, group, variants))
         return tally.effects
     slot = runner.slot(group.name)
-    if (start := graph.only_call(slot.owner)) is None:
+    if (start := graph.only_reader(slot)) is None:
         return None
     if start in graph.layers and slot.kept is None and slot.like.ndim:
         tally.by_unit(start, *_of_weights(graph, start, slot, variants))
@@ -188,6 +188,9 @@ class _Tally:
     ) -> None:
         """Run what follows `start` on pairs, and credit each changed prediction to its fault."""
         graph, live = self.graph, {start: value}
+        if graph.nodes[-1] not in graph.after(start)[-1:]:
+            # The module computes this and drops it.
+            return
 
         def value_of(node: fx.Node) -> Any:
             if node in live:

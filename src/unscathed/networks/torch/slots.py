@@ -14,6 +14,7 @@ from unscathed.faults.sites import Group
 from unscathed.faults.storage import Float, Integer, Storage
 from unscathed.networks.torch.cells import NOT_SYNAPSES, is_cell
 from unscathed.networks.torch.loan import borrowed
+from unscathed.networks.torch.references import Reference, held_tensors, joined, memory_of, overlap, view_of
 from unscathed.support.errors import InputError
 
 # A mapping of the module's, a key in it, and what goes there.
@@ -27,7 +28,7 @@ class Slot:
     Attributes
     ----------
     homes
-        Each submodule and attribute that holds the tensor, and whether it holds the transpose.
+        Each place that holds the tensor or a view of it. The first gave the group its name.
     like
         The module's own tensor, which gives the shape and the type.
     kept
@@ -40,7 +41,7 @@ class Slot:
     plain: ClassVar[bool] = True
 
     group: Group
-    homes: tuple[tuple[nn.Module, str, bool], ...]
+    homes: tuple[Reference, ...]
     like: torch.Tensor
     scale: Any = None
     zero: Any = None
@@ -49,7 +50,7 @@ class Slot:
 
     @property
     def owner(self) -> nn.Module:
-        return self.homes[0][0]
+        return self.homes[0].module
 
     def spread(self, values: torch.Tensor) -> torch.Tensor:
         """From one number a site, on the last axis, to the tensor's shape."""
@@ -68,10 +69,10 @@ class Slot:
         return values.to(self.like.dtype)
 
     def places(self, tensor: torch.Tensor) -> Iterator[Place]:
+        """What makes the module compute with `tensor`. Fill each place before asking for the next."""
         tensor = tensor.to_sparse(layout=self.like.layout) if self.like.layout != torch.strided else tensor
-        for module, name, transposed in self.homes:
-            holder = next((each for each in (module._parameters, module._buffers) if name in each), vars(module))
-            yield holder, name, tensor.mT if transposed else tensor
+        for home in self.homes:
+            yield home.holder, home.name, home.holding(tensor)
 
     def install(self, tensor: torch.Tensor) -> None:
         """Make a borrowed module compute with the result of `real`."""
@@ -98,8 +99,7 @@ class _Packed(Slot):
         return torch._make_per_channel_quantized_tensor(self.spread(values).to(like.int_repr().dtype), *grid)
 
     def install(self, tensor: torch.Tensor) -> None:
-        layer, name, _ = self.homes[0]
-        _repack(layer, _unpack(layer) | {name: tensor})
+        _repack(self.owner, _unpack(self.owner) | {self.homes[0].name: tensor})
 
 
 class _Quantiser(Slot):
@@ -108,7 +108,7 @@ class _Quantiser(Slot):
     plain = False
 
     def places(self, tensor: torch.Tensor) -> Iterator[Place]:
-        for layer, _, _ in self.homes:
+        for layer, *_ in self.homes:
             quantiser: Any = layer.weight_quant
 
             def forward(weight: Any, *rest: Any, layer: Any = layer, inner: Any = quantiser.forward) -> Any:
@@ -130,10 +130,6 @@ def as_values(tensor: torch.Tensor) -> tuple[np.ndarray, Storage]:
     if name not in ("float16", "bfloat16", "float32", "float64"):
         raise InputError(f"weights of type {name} are not supported. Convert them to float16 or int8.")
     return (tensor.float() if tensor.element_size() < 4 else tensor).numpy(), Float(name)
-
-
-def joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
 
 
 def _group(name: str, values: np.ndarray, storage: Storage) -> Group:
@@ -170,7 +166,7 @@ def _packed_slots(prefix: str, layer: nn.Module) -> Iterator[Slot]:
         values, storage = as_values(tensor.int_repr() if tensor.is_quantized else tensor)
         if tensor.is_quantized and tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
             values = values - tensor.q_zero_point()
-        yield _Packed(_group(joined(prefix, name), values, storage), ((layer, name, False),), tensor.detach())
+        yield _Packed(_group(joined(prefix, name), values, storage), (Reference(layer, name),), tensor.detach())
 
 
 def _quantiser_slot(name: str, layer: Any) -> Slot:
@@ -188,14 +184,14 @@ def _quantiser_slot(name: str, layer: Any) -> Slot:
         storage = Integer(-top - (not layer.weight_quant.is_narrow_range), top)
     else:
         storage = Integer(0, 2**bits - 1)
-    homes = ((layer, "weight", False),)
+    homes = (Reference(layer, "weight"),)
     return _Quantiser(_group(name, codes.numpy(), storage), homes, layer.weight, scale, zero)
 
 
 def _tensor_slot(prefix: str, layer: nn.Module, name: str, tensor: torch.Tensor) -> Slot:
     if name == "weight" and getattr(getattr(layer, "weight_quant", None), "is_quant_enabled", False):
         return _quantiser_slot(joined(prefix, name), layer)
-    homes, label, exists = ((layer, name, False),), name, None
+    homes, label, exists = (Reference(layer, name),), name, None
     dense = tensor.detach().to_dense()
     if name.endswith("_orig") and f"{name[:-5]}_mask" in layer._buffers:
         label, exists = name[:-5], layer.get_buffer(f"{name[:-5]}_mask")
@@ -233,44 +229,73 @@ def _statistics(prefix: str, layer: nn.Module) -> Iterator[Slot]:
     for name, tensor in layer._buffers.items():
         if name in ("running_mean", "running_var") and tensor is not None:
             group = Group(joined(prefix, name), "statistic", *as_values(tensor), "bias")
-            yield Slot(group, ((layer, name, False),), tensor)
+            yield Slot(group, (Reference(layer, name),), tensor)
 
 
-def _memory(tensor: torch.Tensor) -> tuple:
-    if tensor.layout != torch.strided:
-        return (id(tensor),)
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def find_slots(module: nn.Module) -> dict[str, Slot]:
-    """Every weight and bias, by the name of its group. Tensors that share their memory are one."""
-    slots: dict[str, Slot] = {}
-    seen: dict[tuple, str] = {}
+def _layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The named submodules, less the insides of eager int8 layers and of Brevitas's quantisers."""
     inside: tuple[str, ...] = ()
-
-    def tie(layer: nn.Module, name: str, tensor: torch.Tensor) -> bool:
-        twin = seen.get(_memory(tensor))
-        matrix = tensor.ndim == 2 and tensor.layout == torch.strided
-        first = twin or (seen.get(_memory(tensor.mT)) if matrix else None)
-        if first and (home := (layer, name, not twin)) not in slots[first].homes:
-            slots[first] = replace(slots[first], homes=(*slots[first].homes, home))
-        return first is not None
-
     for prefix, layer in module.named_modules():
         if f"{prefix}.".startswith(inside) or type(layer).__module__.startswith(("brevitas.core", "brevitas.proxy")):
             continue
         if _is_packed(layer):
             inside += (f"{prefix}." if prefix else "",)
-            slots |= {slot.group.name: slot for slot in _packed_slots(prefix, layer)}
-            continue
-        for name, tensor in _weights(layer):
-            if not tie(layer, name, tensor):
-                slot = _tensor_slot(prefix, layer, name, tensor)
-                slots[slot.group.name], seen[_memory(tensor)] = slot, slot.group.name
-        slots |= {slot.group.name: slot for slot in _statistics(prefix, layer)}
-    # A view that is kept as a buffer or a plain attribute must see the damage too.
+        yield prefix, layer
+
+
+def packed_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
+    """Copies of the weights of eager int8 layers, which are neither parameters nor buffers."""
+    for _, layer in _layers(module):
+        if _is_packed(layer):
+            yield from (tensor for tensor in _unpack(layer).values() if tensor is not None)
+
+
+class _Ties:
+    """Slots by their memory, so that a tensor which lies within one becomes a further home of it."""
+
+    def __init__(self) -> None:
+        self.slots: dict[Reference, Slot] = {}
+        self._sharing: dict[int, list[Reference]] = {}
+
+    def tie(self, place: Reference, tensor: torch.Tensor) -> bool:
+        """Returns whether the tensor lies within a slot."""
+        for first in self._sharing.get(memory_of(tensor), ()):
+            slot = self.slots[first]
+            # Brevitas lists a layer's weight among the tensors that its quantiser watches.
+            if (slot.plain or not place.keys) and (view := view_of(tensor, slot.like)):
+                if all(place[:3] != home[:3] for home in slot.homes):
+                    self.slots[first] = replace(slot, homes=(*slot.homes, place._replace(view=view)))
+                return True
+        return False
+
+    def add(self, slot: Slot) -> None:
+        sharing = self._sharing.setdefault(memory_of(slot.like), [])
+        for other in map(self.slots.__getitem__, sharing):
+            if overlap(slot.like, other.like):
+                raise InputError(
+                    f'"{slot.group.name}" and "{other.group.name}" share part of their memory, so a fault in one '
+                    "would be a fault in the other. Make them slices of one parameter, or clone one of them."
+                )
+        sharing.append(slot.homes[0])
+        self.slots[slot.homes[0]] = slot
+
+
+def find_slots(module: nn.Module) -> dict[str, Slot]:
+    """Every weight and bias, by the name of its group. A tensor and its views are one."""
+    layers, ties = list(_layers(module)), _Ties()
+    weights = [(prefix, layer, *each) for prefix, layer in layers if not _is_packed(layer) for each in _weights(layer)]
+    # The largest first, so that a slice finds the tensor that it is cut from.
+    for prefix, layer, name, tensor in sorted(weights, key=lambda each: -each[3].numel()):
+        if not ties.tie(Reference(layer, name), tensor):
+            ties.add(_tensor_slot(prefix, layer, name, tensor))
     for layer in module.modules():
-        for name, value in [*layer._buffers.items(), *vars(layer).items()]:
-            if isinstance(value, torch.Tensor):
-                tie(layer, name, value)
-    return slots
+        for place, tensor in held_tensors(layer):
+            ties.tie(place, tensor)
+    found: list[Slot] = []
+    for prefix, layer in layers:
+        if _is_packed(layer):
+            found += _packed_slots(prefix, layer)
+        else:
+            own = (Reference(layer, name) for name in (*layer._parameters.keys(), *layer._buffers.keys()))
+            found += [*(ties.slots[place] for place in own if place in ties.slots), *_statistics(prefix, layer)]
+    return {slot.group.name: slot for slot in found}

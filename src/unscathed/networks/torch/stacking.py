@@ -1,6 +1,6 @@
 """Many damages of a small module in one call, so that Python's overhead does not rule."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -35,10 +35,9 @@ def _tried_size(runner: Runner) -> int:
         return 0
     plain = np.empty((samples, *runner.output_shape), np.float32)
     runner.run(Damage(), plain)
-    twice = {name: np.stack([slot.group.flat] * 2) for name, slot in runner.slots.items()}
     try:
         with _without_loops():
-            stacked = _run(runner, twice)
+            stacked = _run(runner, _clean_stacks(runner, runner.slots, 2))
     except Exception:
         return 0
     if not np.allclose(stacked, plain, rtol=1e-4, atol=1e-5):
@@ -71,8 +70,8 @@ def _run(runner: Runner, values: dict[str, np.ndarray]) -> np.ndarray:
 
 def run_stacked(runner: Runner, damages: Sequence[Damage]) -> tuple[np.ndarray, np.ndarray]:
     """The outputs under each damage, and how many sites each changed."""
-    names = {edit.group for damage in damages for edit in damage.edits} or {next(iter(runner.slots))}
-    values = {name: np.tile(runner.slots[name].group.flat, (len(damages), 1)) for name in names}
+    names = frozenset(edit.group for damage in damages for edit in damage.edits) or {next(iter(runner.slots))}
+    values = _clean_stacks(runner, names, len(damages))
     altered = np.zeros(len(damages), np.int64)
     for place, damage in enumerate(damages):
         altered[place] = sum(
@@ -80,4 +79,15 @@ def run_stacked(runner: Runner, damages: Sequence[Damage]) -> tuple[np.ndarray, 
             for name, edits in damage.by_group().items()
             for edit in edits
         )
-    return _run(runner, values), altered
+    if "stack all" not in runner.memo:
+        try:
+            return _run(runner, values), altered
+        except RuntimeError:
+            # In `out += skip(x)` with only `skip` damaged, `out` has no room for a result under each damage.
+            # With every group stacked it has, as `stack_size` found.
+            runner.memo["stack all"] = True
+    return _run(runner, _clean_stacks(runner, runner.slots.keys() - names, len(damages)) | values), altered
+
+
+def _clean_stacks(runner: Runner, names: Iterable[str], count: int) -> dict[str, np.ndarray]:
+    return {name: np.tile(runner.slots[name].group.flat, (count, 1)) for name in names}

@@ -8,34 +8,47 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from unscathed.faults.damage import Edit
 from unscathed.faults.sites import Group
+from unscathed.networks.torch.eager import EagerMode
 from unscathed.networks.torch.injury import injure_outputs
 
 # A submodule, or the name of a torch function.
 Call = nn.Module | str
 
 
+class Route(NamedTuple):
+    """The calls from a layer to its activation, and whether the last of them overwrites its input."""
+
+    calls: tuple[Call, ...]
+    in_place: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Tap:
-    """The neurons whose outputs appear after the calls in `path`, the first of which is their layer.
+    """The neurons whose outputs appear at the end of a route, which starts at their layer.
 
+    A layer that runs several times takes its `routes` in turn; None marks a call that serves another group.
     The group's shape is that of the last axes. `batch_axis` holds the samples; in a `sequence`, axis 0 holds
     the time steps.
     """
 
     group: Group
-    path: tuple[Call, ...]
+    routes: tuple[Route | None, ...]
     batch_axis: int = 0
     sequence: bool = False
+
+    @cached_property
+    def layer(self) -> Call:
+        return next(route.calls[0] for route in self.routes if route)
 
     def injure(self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int) -> torch.Tensor:
         if self.sequence:
@@ -78,37 +91,52 @@ def function_name(function: Any) -> str:
     return getattr(function, "__name__", str(function)).strip("_")
 
 
-class Listener(TorchFunctionMode):
+class Listener(EagerMode):
     """Hears the calls of some submodules, each as a whole, and of the torch functions between them."""
 
     def __init__(self) -> None:
         super().__init__()
         self._depth = 0
 
-    def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+    def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
+        """Told before a call. Returns the tensor to give to it."""
         raise NotImplementedError
 
-    def _pass_on(self, call: Call, arguments: tuple, output: Any) -> Any:
-        result = signal(output)
-        if self._depth or result is None:
-            return output
+    def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+        """Told after a call. Returns the tensor to go on with."""
+        raise NotImplementedError
+
+    def _pass_on(self, value: Any, tell: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """A call's arguments or its output, with what `tell` makes of the signal. Its own calls are not heard."""
+        tensor = signal(value)
+        if self._depth or tensor is None:
+            return value
         self._depth += 1
         try:
-            changed = self.heard(call, signal(arguments), result)
-            return output if changed is result else _with_signal(output, changed)
+            changed = tell(tensor)
+            return value if changed is tensor else _with_signal(value, changed)
         finally:
             self._depth -= 1
 
-    def _enter(self, module: nn.Module, arguments: tuple) -> None:
+    def _enter(self, module: nn.Module, arguments: tuple) -> tuple:
+        arguments = self._pass_on(arguments, partial(self.expect, module))
         self._depth += 1
+        return arguments
 
     def _leave(self, module: nn.Module, arguments: tuple, output: Any) -> Any:
         self._depth -= 1
-        return self._pass_on(module, arguments, output)
+        return self._pass_on(output, partial(self.heard, module, signal(arguments)))
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        return output if self._depth else self._pass_on(function_name(func), args, output)
+        kwargs = kwargs or {}
+        if self._depth:
+            return func(*args, **kwargs)
+        name = function_name(func)
+        args = self._pass_on(args, partial(self.expect, name))
+        result = func(*args, **kwargs)
+        output = self._pass_on(result, partial(self.heard, name, signal(args)))
+        # The caller may go on with the tensor that it passed as `out`.
+        return result.copy_(output) if output is not result and result is kwargs.get("out") else output
 
     @contextmanager
     def attached(self, modules: Iterable[nn.Module]) -> Iterator[None]:
@@ -120,40 +148,76 @@ class Listener(TorchFunctionMode):
                 yield
 
 
+@dataclass(eq=False)
+class _Progress:
+    """One call of a layer on its way to the activation: `tensor` has come out of the first `done` calls."""
+
+    tap: Tap
+    route: Route
+    earlier_calls: int
+    tensor: torch.Tensor
+    done: int = 1
+    # The tensor that the module expects an in-place activation to overwrite.
+    target: torch.Tensor | None = None
+
+    def awaits(self, call: Call, given: torch.Tensor | None) -> bool:
+        return self.tensor is given and call == self.route.calls[self.done]
+
+
 class Tapper(Listener):
     """Replaces the outputs at each tap by `change(tap, outputs, number of earlier calls)`."""
 
     def __init__(self, taps: Iterable[Tap], change: Callable[[Tap, torch.Tensor, int], torch.Tensor]) -> None:
         super().__init__()
         self._taps, self._change = list(taps), change
+        self._layer_calls: Counter[Call] = Counter()
         self._calls: Counter[Tap] = Counter()
-        # For each tap under way: the tensor reached, and how many calls of its path lie behind.
-        self._reached: dict[Tap, tuple[torch.Tensor, int]] = {}
+        self._under_way: list[_Progress] = []
 
     def tapping(self) -> Any:
-        calls = {call for tap in self._taps for call in tap.path}
+        calls = {call for tap in self._taps for route in tap.routes if route for call in route.calls}
         return self.attached(call for call in calls if isinstance(call, nn.Module))
 
+    def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
+        for each in self._under_way:
+            if each.route.in_place and each.done == len(each.route.calls) - 1 and each.awaits(call, given):
+                # An activation keeps its output for the backward pass, so in training it overwrites a copy.
+                each.target, each.tensor = given, given.clone() if given.requires_grad else given
+                return each.tensor
+        return given
+
     def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
-        arrived = []
-        for tap, (tensor, done) in self._reached.items():
-            if tensor is given and call == tap.path[done]:
-                arrived.append((tap, done + 1))
+        arrived = [each for each in self._under_way if each.awaits(call, given)]
+        for each in arrived:
+            self._under_way.remove(each)
+            each.done += 1
         if isinstance(call, nn.Module):
-            arrived += [(tap, 1) for tap in self._taps if tap.path[0] is call]
-        for tap, done in arrived:
-            self._reached.pop(tap, None)
-            if done == len(tap.path) and result.shape[-len(tap.group.shape) :] == tap.group.shape:
-                result = self._changed(tap, result)
-        self._reached |= {tap: (result, done) for tap, done in arrived if done < len(tap.path)}
+            arrived += self._started(call, result)
+        for each in arrived:
+            if each.done < len(each.route.calls):
+                each.tensor = result
+                self._under_way.append(each)
+                continue
+            if result.shape[-len(each.tap.group.shape) :] == each.tap.group.shape:
+                result = self._changed(each.tap, result, each.earlier_calls)
+            # After `x.relu_()` the module reads `x`, and not what the call returned.
+            if each.target is not None and result is not each.target:
+                result = each.target.copy_(result)
         return result
 
-    def _changed(self, tap: Tap, result: torch.Tensor) -> torch.Tensor:
-        changed = self._change(tap, result.dequantize() if result.is_quantized else result, self._calls[tap])
-        self._calls[tap] += 1
+    def _started(self, layer: nn.Module, result: torch.Tensor) -> Iterator[_Progress]:
+        turn = self._layer_calls[layer]
+        self._layer_calls[layer] += 1
+        for tap in self._taps:
+            if tap.layer is layer and (route := tap.routes[turn % len(tap.routes)]):
+                yield _Progress(tap, route, self._calls[tap], result)
+                self._calls[tap] += 1
+
+    def _changed(self, tap: Tap, result: torch.Tensor, earlier_calls: int) -> torch.Tensor:
+        changed = self._change(tap, result.dequantize() if result.is_quantized else result, earlier_calls)
         if result.is_quantized:
             return torch.quantize_per_tensor(changed, result.q_scale(), result.q_zero_point(), result.dtype)
-        cell = tap.path[0]
+        cell = tap.layer
         if tap.group.spiking and isinstance(cell, nn.Module) and "spk" in cell._buffers:
             # A recurrent snnTorch layer feeds back its own copy of the spikes.
             cell._buffers["spk"] = changed
