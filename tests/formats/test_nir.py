@@ -414,3 +414,12 @@ def test_what_does_not_fit_is_refused(make, reason, tmp_path):
     with pytest.raises(us.InputError, match=reason):
         us.export(us.Model(make()), tmp_path / "model.nir", to="nir")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_exported_event_network_has_its_own_synapses_as_sites(tmp_path):
+    data = us.load_data("iris")
+    model = us.Compact(synapses=12, random_state=0).fit(data.X[::2], data.y[::2]).model_
+    us.export(model, tmp_path / "net.nir", to="nir")
+    ours, graph = (us.scan(each, data.X[1::2], data.y[1::2]) for each in (model, us.load(tmp_path / "net.nir")))
+    changed = [sorted(np.concatenate([each.ravel() for each in found.changed.values()])) for found in (ours, graph)]
+    assert changed[0] == changed[1] and len(changed[0]) == 12 and any(changed[0])

@@ -14,6 +14,7 @@ from unscathed.formats.records import VERSION, check_version, from_surroundings,
 from unscathed.networks.model import Model
 from unscathed.networks.torch.nir_graph import NirNetwork
 from unscathed.networks.torch.nir_nodes import ARRAYS, OPTIONS, NirNode, NirRules
+from unscathed.networks.torch.nir_sites import arrays_of
 from unscathed.networks.torch.nir_wiring import MOST_NODES, Edge
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice
@@ -173,7 +174,7 @@ def write_nir(model: Model, path: str | Path) -> None:
             key: np.array(node.spread(key, given)) for key in node.arrays if "weight" not in node.arrays
         }
         if "weight" in node.arrays:
-            parts = {key: network.sites[f"{node.name}.{key}"].values.copy() for key in node.arrays}
+            parts = {key: values.copy() for key, values in arrays_of(node, wiring, network.rules).items()}
         for key, value in node.options.items():
             single = key in ("groups", "start_dim", "end_dim") or node.kind == "Conv1d"
             parts[key] = value if isinstance(value, str) else value[0] if single else value

@@ -18,7 +18,7 @@ from unscathed.networks.network import Network, Outputs, Size
 from unscathed.networks.torch.injury import injure_outputs
 from unscathed.networks.torch.nir_inputs import Sequences, as_sequences
 from unscathed.networks.torch.nir_nodes import NirNode, NirRules
-from unscathed.networks.torch.nir_sites import STORED, arrays_of, groups_of, longest_delay
+from unscathed.networks.torch.nir_sites import STORED, Sparse, arrays_of, exported_synapses, groups_of, longest_delay
 from unscathed.networks.torch.nir_steps import Memory, Signal, Step, Stepper, dense
 from unscathed.networks.torch.nir_wiring import Edge, Wiring
 from unscathed.support import limits
@@ -99,7 +99,19 @@ class NirNetwork(Network):
 
     @cached_property
     def sites(self) -> Sites:
-        return Sites(groups_of(self.wiring, self._arrays, self._timed))
+        return Sites(groups_of(self.wiring, self._arrays, self._timed, self._sparse))
+
+    @cached_property
+    def _sparse(self) -> dict[str, Sparse]:
+        # Of the graphs that this package writes, only those of event networks run in time.
+        return exported_synapses(self.wiring, self.edges) if self.rules.framework == OURS and self._timed else {}
+
+    def _whole(self, group: str, values: np.ndarray, like: np.ndarray) -> np.ndarray:
+        """A node's array `like`, holding these values of its group's sites."""
+        if group not in self._sparse:
+            return np.reshape(values, like.shape)
+        np.put(whole := like.copy(), self._sparse[group].positions, values)
+        return whole
 
     def sites_on(self, inputs: Sequences) -> Sites:
         """Data tells whether the inputs are spikes, and the highest output of neurons that do not spike."""
@@ -125,7 +137,7 @@ class NirNetwork(Network):
             if self.sites[name].kind != "synapse":
                 raise InputError(f'only weights and biases can be replaced, not "{name}".')
             owner, _, key = name.rpartition(".")
-            arrays = nodes[owner].arrays | {key: np.reshape(array, self.sites[name].shape)}
+            arrays = nodes[owner].arrays | {key: self._whole(name, array, self._arrays[owner][key])}
             nodes[owner] = replace(nodes[owner], arrays=arrays)
         return replace(self, nodes=tuple(nodes.values()))
 
@@ -239,7 +251,7 @@ class NirNetwork(Network):
         arrays = dict(self._arrays[name])
         for key in arrays.keys() & STORED:
             if hits := edits.get(group := f"{name}.{STORED[key][0]}"):
-                arrays[key] = damaged(self.sites[group], hits).reshape(arrays[key].shape)
+                arrays[key] = self._whole(group, damaged(self.sites[group], hits), arrays[key])
         stepper = Stepper(self.wiring.nodes[name], self.wiring.taken[name], arrays, self.rules, device)
         return stepper.build(longest_delay(self._arrays[name]))
 

@@ -1,14 +1,16 @@
 """What a NIR graph stores, as groups of sites."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from unscathed.faults.sites import Group
 from unscathed.faults.storage import Float, Integer, Storage
 from unscathed.networks.torch.nir_nodes import NirNode, NirRules
-from unscathed.networks.torch.nir_wiring import Wiring
+from unscathed.networks.torch.nir_wiring import Edge, Wiring
 from unscathed.support import limits
 from unscathed.support.errors import InputError
 from unscathed.support.progress import log
@@ -24,6 +26,13 @@ STORED = {
     "tau": ("tau", "leak"),
     "tau_mem": ("tau", "leak"),
 }
+
+
+class Sparse(NamedTuple):
+    """The flat positions of a matrix that are synapses, and the target and source neuron of each."""
+
+    positions: np.ndarray
+    grid: tuple[np.ndarray, np.ndarray]
 
 
 def arrays_of(node: NirNode, wiring: Wiring, rules: NirRules) -> dict[str, np.ndarray]:
@@ -62,7 +71,27 @@ def longest_delay(arrays: Mapping[str, np.ndarray]) -> int:
     return int(arrays["delay"].max()) + 1 if "delay" in arrays else 0
 
 
-def groups_of(wiring: Wiring, arrays: Mapping[str, Mapping[str, np.ndarray]], timed: bool) -> list[Group]:
+def exported_synapses(wiring: Wiring, edges: Sequence[Edge]) -> dict[str, Sparse]:
+    """The real synapses of each matrix in a graph that was exported from an event network.
+
+    There one matrix copies spikes onto the synapses, a Delay follows, and a second matrix weighs them. Only the
+    weights in the second are synapses. All else in the matrices is wiring, which the chip does not store.
+    """
+    before, found = {target: source for source, target in edges}, {}
+    for name, node in wiring.nodes.items():
+        if (weight := node.arrays.get("weight")) is None:
+            continue
+        targets = columns = sources = np.empty(0, np.int64)
+        if wiring.nodes[before[name]].kind == "Delay":
+            columns, targets = np.nonzero(weight.T)
+            sources = wiring.nodes[before[before[name]]].arrays["weight"].argmax(axis=1)[columns]
+        found[f"{name}.weight"] = Sparse(targets * weight.shape[-1] + columns, (targets, sources))
+    return found
+
+
+def groups_of(
+    wiring: Wiring, arrays: Mapping[str, Mapping[str, np.ndarray]], timed: bool, sparse: Mapping[str, Sparse]
+) -> list[Group]:
     groups = []
     for name in wiring.order:
         node = wiring.nodes[name]
@@ -77,7 +106,10 @@ def groups_of(wiring: Wiring, arrays: Mapping[str, Mapping[str, np.ndarray]], ti
                     Integer(0, longest_delay(arrays[name])) if kind == "delay" else Float(values.dtype.name)
                 )
                 owner = "bias" if key == "bias" else role
-                groups.append(Group(f"{name}.{ending}", kind, values, stored, owner, timed=timed))
+                group = Group(f"{name}.{ending}", kind, values, stored, owner, timed=timed)
+                if real := sparse.get(group.name):
+                    group = replace(group, values=group.flat[real.positions], grid=real.grid)
+                groups.append(group)
     if len({group.name for group in groups}) < len(groups):
         raise InputError("a node has the name of another node's weights or thresholds. Rename it.")
     return groups
