@@ -82,7 +82,7 @@ def rows_to_score(models: Iterable[Model], data: Dataset, *, classes: bool = Tru
         warnings += never_seen(scored.y, _unknown(model, scored.y))
     which = "rows" if learned else "held-out rows"
     words = f"the {len(rows):,} {which} of {len(usable):,}" if len(rows) < len(usable) else f"all {len(rows):,} rows"
-    words += ", training rows among them" if learned else ""
+    words += " (training rows among them)" if learned else ""
     return ScoredRows(scored, words, len(usable) - len(rows), int(learned), tuple(dict.fromkeys(warnings)))
 
 

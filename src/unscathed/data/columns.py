@@ -162,9 +162,10 @@ class Column:
         if any(isinstance(each, str) for each in classes):
             return np.array(names)[codes]
         if self._all_numbers:
-            numbers = as_numbers(names)
             # Classes that are numbers have no spelling to tell labels apart by.
-            return (numbers if numbers is not None else values if classes else np.array(names))[codes]
+            if (numbers := as_numbers(names)) is None and classes:
+                numbers = as_numbers([np.format_float_positional(value, trim="-") for value in values])
+            return (np.array(names) if numbers is None else numbers)[codes]
         spellings: dict[str, str] = {}
         for label in self._levels:
             if len(label) > 1 and spellings.setdefault(label.casefold(), label) != label:

@@ -92,10 +92,12 @@ class SeenRows:
         found, unsure = whole.match(rows, labels, none), False
         if found.used.sum() < min(len(self), len(rows)) and self._are_rounded(rows):
             found = max((found, *(each.match(rows, labels, found.used) for each in others)), key=lambda m: m.used.sum())
-            unsure = 0 < found.used.sum() < min(len(self), len(rows))
+            # As many rows as the data had are suspect even if none is recognised.
+            suspect = found.used.any() or len(rows) == len(self) + len(whole.held_out)
+            unsure = bool(suspect and found.used.sum() < min(len(self), len(rows)))
         used = found.used
         relabelled = used.sum() >= 10 and found.with_label[used].mean() < 0.2
-        return Recognised(used, 0 if used.any() else int(found.equal.sum()), bool(relabelled), bool(unsure))
+        return Recognised(used, 0 if used.any() else int(found.equal.sum()), bool(relabelled), unsure)
 
     def _are_rounded(self, rows: Any) -> bool:
         """Whether some feature has clearly more ties than it had."""
