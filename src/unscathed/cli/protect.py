@@ -25,7 +25,7 @@ def protect(
     ] = True,
     only: o.Only = None,
     rates: Annotated[o.Rates, Parameter(help="The rates to judge the protection at, and to sweep.")] = None,
-    trials: o.Trials = 50,
+    trials: o.Trials = 100,
     report: Annotated[Path | None, Parameter(help="A folder for the sweep of before and after, with its page.")] = None,
     seed: o.Seed = 0,
     split_seed: o.SplitSeed = 0,

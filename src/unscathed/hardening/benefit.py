@@ -46,5 +46,6 @@ def _gain(
         shared = [Damage(tuple(edit for edit in each.edits if edit.group in known)) for each in damages]
         gains += (hardened.score(damages).score - plain.score(shared).score).tolist()
         gain, error = float(np.mean(gains)), float(np.std(gains, ddof=1) / np.sqrt(len(gains)))
-        if len(gains) >= trials or (len(gains) >= _FEWEST_TRIALS and abs(gain) > _BEYOND_DOUBT * error):
+        settled = abs(gain) > _BEYOND_DOUBT * error or abs(gain) + _SURE_GAIN * error < _NO_LOSS
+        if len(gains) >= trials or (len(gains) >= _FEWEST_TRIALS and settled):
             return gain, error

@@ -76,8 +76,12 @@ def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[object]) -> 
 
 
 @styled
-def render(figure: Figure, kind: str) -> bytes:
-    """A figure as the content of an "svg" or a "pdf" file, which is the same each time."""
-    undated = {"svg": "Date", "pdf": "CreationDate"}[kind]
-    figure.savefig(content := io.BytesIO(), format=kind, metadata={undated: None, "Creator": None})
-    return content.getvalue()
+def render(figure: Figure) -> dict[str, bytes]:
+    """A figure as the contents of an "svg" and a "pdf" file, which are the same each time. Its layout is then fixed."""
+    contents = {}
+    for kind, undated in (("svg", "Date"), ("pdf", "CreationDate")):
+        figure.savefig(content := io.BytesIO(), format=kind, metadata={undated: None, "Creator": None})
+        contents[kind] = content.getvalue()
+        # Laying it out takes as long as drawing it, and once is enough.
+        figure.set_layout_engine(None)
+    return contents

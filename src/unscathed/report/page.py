@@ -31,7 +31,7 @@ def write_page(folder: Path, title: str, sections: Iterable[Section], warnings: 
 
 def _saved(folder: Path, name: str, figure: Figure) -> str:
     """Write a figure's files, and return its SVG element."""
-    contents = {kind: render(figure, kind) for kind in ("svg", "pdf")}
+    contents = render(figure)
     for kind, content in contents.items():
         written.write(folder, f"figures/{files.slug(name)}.{kind}", content)
     return contents["svg"][contents["svg"].index(b"<svg") :].decode()
