@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from unscathed.campaigns.trials import (
     Piece,
     Protocol,
     Subject,
+    append_trials,
     finished,
     network_row,
     patterns,
@@ -193,42 +195,15 @@ def hold(contest: Contest, networks: int, trials: int, execution: Execution, com
         plan.ask_for(
             run, contest.out, trial_table.table(), locate=protocol.default_rates, trials=trials, networks=networks
         )
-        trials, networks = run["notes"]["trials"], run["notes"]["networks"]
         subjects = [
             Subject(data, split, label, network)
-            for network in range(networks)
+            for network in range(run["notes"]["networks"])
             for data, split, label, places in _crossed(contest)
             if execution.owns(network + sum(places))
         ]
-        models: dict[Subject, Model] = {}
+        marks = {s: digest(settings["data"][s.data], methods[s.method]) for s in subjects}
         with execution.executor(contest, "processes") as executor:
-
-            def complete() -> pd.DataFrame:
-                done = finished(trial_table.table())
-                recorded = set(network_table.table()[list(Subject._fields)].itertuples(index=False, name=None))
-
-                def pieces(subject: Subject, size: int) -> list[Piece]:
-                    return [
-                        piece
-                        for _, piece in protocol.pieces(subject, trials, size, done, plan.added_rates(run, subject))
-                    ]
-
-                open_ = [subject for subject in subjects if subject not in recorded or pieces(subject, trials)]
-                models.update(
-                    _train_all(contest, [s for s in open_ if s not in models], recorded, network_table, executor)
-                )
-                tasks = []
-                for subject in open_:
-                    mine = pieces(subject, piece_size(trial_work(models[subject].network, test_rows[subject.data])))
-                    mark = digest(settings["data"][subject.data], methods[subject.method])
-                    for start in range(0, len(mine), _PIECES_A_TASK):
-                        tasks.append((subject, models[subject], mine[start : start + _PIECES_A_TASK], mark))
-                total, count = sum(piece.new for task in tasks for piece in task[2]), 0
-                for lines in executor.map(_sweep, tasks):
-                    trial_table.append(lines)
-                    advance("Trials", count := count + lines.count("\n"), total)
-                return trial_table.table()
-
+            complete = partial(_complete, contest, marks, {}, test_rows, run, trial_table, network_table, executor)
             if protocol.default_rates and execution.share[1] == 1:
                 plan.locate_tolerated_rates(run, contest.out, complete)
             else:
@@ -236,6 +211,38 @@ def hold(contest: Contest, networks: int, trials: int, execution: Execution, com
         for folder in filter(None, map(contest.checkpoints, subjects)):
             files.remove(checkpoint_files(folder), within=folder.parents[1])
         return finish(trial_table, network_table, run)
+
+
+def _complete(
+    contest: Contest,
+    marks: dict[Subject, str],
+    models: dict[Subject, Model],
+    test_rows: dict[str, int],
+    run: dict[str, Any],
+    trial_table: Ledger,
+    network_table: Ledger,
+    executor: Executor,
+) -> pd.DataFrame:
+    """Run the planned trials that are missing, and return all trials.
+
+    `marks` gives each network the fingerprint that its tasks are named by. `models` keeps those trained or loaded.
+    """
+    trials, done = run["notes"]["trials"], finished(trial_table.table())
+    recorded = set(network_table.table()[list(Subject._fields)].itertuples(index=False, name=None))
+
+    def pieces(subject: Subject, size: int) -> list[Piece]:
+        added = plan.added_rates(run, subject)
+        return [piece for _, piece in contest.protocol.pieces(subject, trials, size, done, added)]
+
+    open_ = [subject for subject in marks if subject not in recorded or pieces(subject, trials)]
+    models |= _train_all(contest, [s for s in open_ if s not in models], recorded, network_table, executor)
+    tasks = []
+    for subject in open_:
+        mine = pieces(subject, piece_size(trial_work(models[subject].network, test_rows[subject.data])))
+        for start in range(0, len(mine), _PIECES_A_TASK):
+            tasks.append((subject, models[subject], mine[start : start + _PIECES_A_TASK], marks[subject]))
+    append_trials(trial_table, executor.map(_sweep, tasks), sum(piece.new for task in tasks for piece in task[2]))
+    return trial_table.table()
 
 
 def _classes_never_seen(contest: Contest) -> Iterator[str]:

@@ -77,7 +77,7 @@ def unfinished(run: dict[str, Any], missing: int, planned: int, what: str) -> st
     words = f"These results are unfinished: {missing:,} of {planned:,} {what} are missing."
     shard, shards = run["settings"].get("shard", (0, 1))
     if shards > 1:
-        return f"{words} They are those of shard {shard} of {shards} alone; `report` merges the shards."
+        return f"{words} They are those of shard {shard} of {shards} alone; the command report merges shards."
     if absent := run["notes"].get("missing shards"):
         return f"{words} They lack shard {listing(absent)} of {run['notes'].get('shards', 'several')}."
     return f"{words} Run the command again to finish them."

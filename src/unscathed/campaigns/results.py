@@ -56,7 +56,7 @@ class Results:
         elif plan.ADDED in notes and plan.rates_to_add(self.trials):
             found.append(
                 "The tolerated rate is not located yet. To add the rates that do so, run the command again without "
-                "--shard. Shards must first be merged into a folder for it, with `report --out`."
+                "--shard. Shards must first be merged into a folder for it, with report --out."
             )
         return found + notes.get("warnings", [])
 

@@ -122,28 +122,43 @@ def scan_rows(
                 # A folder that was merged from some of the shards goes on from what they found.
                 for name, each in stored.groups.items() if stored else ():
                     parts.append((name, each.positions(), each.changed, each.gained))
-
-                def work_on(names: list[str], plain: bool = False) -> dict[str, GroupScan]:
-                    blocks = [
-                        block._replace(plain=plain)
-                        for place, (name, shape) in enumerate(shapes.items())
-                        if name in names
-                        for block in _to_do(name, shape, margin, stream(seed, "scan", place), execution, parts)
-                    ]
-                    _work_through(blocks, shapes, (fault, benches), execution, parts)
-                    return {g.name: _gathered(fault, g, shapes[g.name], parts) for g in groups if g.name in names}
-
-                found = work_on(list(shapes))
-                for group in groups:
-                    if not _is_confirmed(bench, fault, group, found[group.name]):
-                        warn_of_whole_runs(group)
-                        parts.discard(group.name)
-                        found |= work_on([group.name], plain=True)
+                found = _scan_groups(groups, shapes, (fault, benches), margin, seed, execution, parts)
             result = _assemble(bench, fault, groups, found, run)
             if out:
                 result.write(out)
                 parts.remove_checkpoints()
             return result
+
+
+def _scan_groups(
+    groups: list[Group],
+    shapes: dict[str, tuple[int, ...]],
+    shared: tuple[Fault, Benches],
+    margin: float | None,
+    seed: int,
+    execution: Execution,
+    parts: Parts,
+) -> dict[str, GroupScan]:
+    """Scan what `parts` lacks. A group whose results whole runs contradict is scanned again, the plain way."""
+    fault, bench = shared[0], shared[1][""]
+
+    def work_on(chosen: list[Group], plain: bool) -> dict[str, GroupScan]:
+        blocks = [
+            block._replace(plain=plain)
+            for group in chosen
+            for block in _to_do(
+                group.name, shapes[group.name], margin, stream(seed, "scan", groups.index(group)), execution, parts
+            )
+        ]
+        _work_through(blocks, shapes, shared, execution, parts)
+        return {group.name: _gathered(fault, group, shapes[group.name], parts) for group in chosen}
+
+    found = work_on(groups, plain=False)
+    wrong = [group for group in groups if not _is_confirmed(bench, fault, group, found[group.name])]
+    for group in wrong:
+        warn_of_whole_runs(group)
+        parts.discard(group.name)
+    return found | work_on(wrong, plain=True)
 
 
 def _is_confirmed(bench: Bench, fault: Fault, group: Group, found: GroupScan) -> bool:

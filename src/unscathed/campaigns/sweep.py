@@ -20,6 +20,7 @@ from unscathed.campaigns.trials import (
     Piece,
     Protocol,
     Subject,
+    append_trials,
     finished,
     network_row,
     patterns,
@@ -205,10 +206,7 @@ def _run_trials(
         def complete() -> pd.DataFrame:
             for ledger in (table, others) if locate and shards > 1 else (table,):
                 waiting = tasks(ledger)
-                total, count = sum(task[1].new for task in waiting), 0
-                for rows in executor.map(_run_piece, waiting):
-                    ledger.append(rows)
-                    advance("Trials", count := count + rows.count("\n"), total)
+                append_trials(ledger, executor.map(_run_piece, waiting), sum(task[1].new for task in waiting))
             return pd.concat([table.table(), others.table()]) if locate and shards > 1 else table.table()
 
         if locate:

@@ -1,13 +1,13 @@
 """The trials of one network: which there are, and running a piece of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from unscathed.campaigns.tables import NETWORKS, line
+from unscathed.campaigns.tables import NETWORKS, Ledger, line
 from unscathed.faults.base import Fault, FaultLike, as_fault
 from unscathed.faults.damage import Damage
 from unscathed.networks.bench import Bench
@@ -15,6 +15,7 @@ from unscathed.networks.network import Network
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_count, check_number
 from unscathed.support.identity import digest, stream
+from unscathed.support.progress import advance
 
 SEPARATOR = " | "
 _WORK_A_PIECE = 1e10
@@ -146,6 +147,14 @@ def finished(trials: pd.DataFrame) -> Done:
     numbers = trials["trial"].to_numpy()
     groups = trials.groupby([*Subject._fields, "only", "rate"], observed=True).indices
     return {key: np.unique(numbers[rows]) for key, rows in groups.items()}
+
+
+def append_trials(table: Ledger, pieces: Iterable[str], total: int) -> None:
+    """Add the rows of each piece as it finishes, and show how many of the `total` trials are done."""
+    count = 0
+    for rows in pieces:
+        table.append(rows)
+        advance("Trials", count := count + rows.count("\n"), total)
 
 
 def trial_work(network: Network, samples: int) -> float:

@@ -86,7 +86,8 @@ def _before_and_after(results: Results, label: str) -> Iterator[Section]:
     for first, second in pairs:
         both, before, after = [results.curve(name) for name in (first, second)], table.loc[first], table.loc[second]
         gain = curves.area(curves.differences(*both), results.area_rate, lowest=-1)
-        tolerated = " → ".join(repr(results.tolerated_rate(method=name)) for name in (first, second))
+        rates = [results.tolerated_rate(method=name) for name in (first, second)]
+        tolerated = " → ".join(f"{rate:.2g}" if rate.located else repr(rate) for rate in rates)
         headline = {f"{label} gained": interval(gain, gain.low, gain.high, "+.3f")}
         rows.append(
             {
