@@ -7,8 +7,8 @@ from types import ModuleType
 
 import numpy as np
 
-from unscathed.networks.event.network import EventNetwork
-from unscathed.networks.event.processor import Processor
+from unscathed.engines.event.network import EventNetwork
+from unscathed.engines.event.processor import Processor
 
 
 def seconds(work: Callable[[], object], budget: float = 0.3) -> float:

@@ -7,12 +7,12 @@ from sklearn.datasets import load_iris
 
 import unscathed as us
 from benchmarks.common import peer, random_network, random_spikes, seconds, show
-from unscathed.networks.encoders import SpikeEncoder
+from unscathed.models.encoders import SpikeEncoder
 from unscathed.support import threads
 from unscathed.training.aware import Aware
-from unscathed.training.base import Lesson
+from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.eons.genomes import as_network
-from unscathed.training.journal import Journal
+from unscathed.training.trainer import TrainingSet
 
 SIZES = {"small": (30, 60, 3, 50), "large": (124, 500, 20, 1000)}
 
@@ -47,12 +47,12 @@ def runs(risp, rng):
 
 def generation(risp, X, y):
     """One resilient generation, a hundred generations in. RISP's networks are loaded before it is timed."""
-    trainer, journal = us.EONS(), Journal(0)
+    trainer, checkpointer = us.EONS(), Checkpointer(0)
     encoder = SpikeEncoder.fit(
         X, spikes=trainer.spikes, gap=trainer.gap, ranges=trainer.ranges, complement=trainer.complement
     )
-    evolution = trainer.start(Lesson(X, y, 3, Aware.parse("synapse-dead:0.3"), journal), encoder)
-    rng, frame, theirs = journal.rng("benchmark"), evolution.fitness.frame, None
+    evolution = trainer.start(TrainingSet(X, y, 3, Aware.parse("synapse-dead:0.3"), checkpointer), encoder)
+    rng, frame, theirs = checkpointer.rng("benchmark"), evolution.fitness.frame, None
     for _ in range(100):
         evolution.advance(rng)
     genomes = [array.copy() for array in evolution.genomes]

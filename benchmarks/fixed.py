@@ -17,12 +17,12 @@ from torch import nn
 from benchmarks.common import peer, seconds, show
 from unscathed.data.dataset import Dataset
 from unscathed.data.loading import load_data
-from unscathed.data.speech import cepstra
+from unscathed.data.speech.corpus import cepstra
 from unscathed.faults.base import as_fault
 from unscathed.faults.damage import Damage
 from unscathed.formats.model_file import read_model
-from unscathed.networks.bench import Bench
-from unscathed.networks.model import Model
+from unscathed.models.evaluator import Evaluator
+from unscathed.models.model import Model
 from unscathed.support import threads
 from unscathed.training.fixed_point.quantising import Grid
 from unscathed.training.fixed_point.trainer import FixedPoint
@@ -53,11 +53,11 @@ def as_module(model: Model, convolutions: bool = False) -> nn.Sequential:
     return nn.Sequential(*layers[:-1]).eval()
 
 
-def sweep_trial(bench: Bench, inputs: torch.Tensor, rng: np.random.Generator) -> None:
-    fault, sites, truth = as_fault("synapse-dead"), bench.sites(), torch.from_numpy(bench.truth)
-    ours = seconds(lambda: bench.score(fault.draw(sites, 0.1, rng)), 1)
+def sweep_trial(evaluator: Evaluator, inputs: torch.Tensor, rng: np.random.Generator) -> None:
+    fault, sites, truth = as_fault("synapse-dead"), evaluator.sites(), torch.from_numpy(evaluator.truth)
+    ours = seconds(lambda: evaluator.score(fault.draw(sites, 0.1, rng)), 1)
     title = "a sweep trial, 10% of weights dead, drawing included"
-    module = as_module(bench.model)
+    module = as_module(evaluator.model)
     weights = [(layer.weight, layer.weight.clone()) for layer in module[::2]]
 
     def by_hand() -> float:
@@ -76,31 +76,31 @@ def sweep_trial(bench: Bench, inputs: torch.Tensor, rng: np.random.Generator) ->
             "error_mode": {"method": "SetZero"},
             "module_type": ["Linear"],
         }
-        faulty = mrfi.MRFI(as_module(bench.model), mrfi.EasyConfig({"faultinject": [injector]}))
+        faulty = mrfi.MRFI(as_module(evaluator.model), mrfi.EasyConfig({"faultinject": [injector]}))
         assert not torch.equal(faulty(inputs), faulty(inputs)), "MRFI injected nothing"
         show(title, ours, seconds(lambda: (faulty(inputs).argmax(dim=1) == truth).float().mean(), 1), "MRFI")
 
 
-def scan(bench: Bench, every: int = 1) -> tuple[float, dict[str, np.ndarray]]:
+def scan(evaluator: Evaluator, every: int = 1) -> tuple[float, dict[str, np.ndarray]]:
     """The time and `[changed, gained][site, variant]` of all random-weight faults in `every`-th row."""
-    network, found, start = bench.model.network, {}, time.perf_counter()
-    inputs = bench.model.prepare(bench.data.X)
-    for group in RANDOM.groups(bench.sites()):
+    network, found, start = evaluator.model.network, {}, time.perf_counter()
+    inputs = evaluator.model.prepare(evaluator.data.X)
+    for group in RANDOM.groups(evaluator.sites()):
         rows = np.arange(group.size).reshape(group.shape)[::every]
         blocks = np.array_split(rows, -(-rows.size // BLOCK))
-        effects = [network.scan(inputs, group, RANDOM.single(group, b.ravel()), bench.judge) for b in blocks]
+        effects = [network.scan(inputs, group, RANDOM.single(group, b.ravel()), evaluator.scorer) for b in blocks]
         found[group.name] = np.concatenate(effects, axis=1)
     return time.perf_counter() - start, found
 
 
-def check_by_brute_force(bench: Bench, found: dict[str, np.ndarray], rng: np.random.Generator) -> None:
-    agreed, checked, clean = 0, 0, np.count_nonzero(bench.clean == bench.truth)
+def check_by_brute_force(evaluator: Evaluator, found: dict[str, np.ndarray], rng: np.random.Generator) -> None:
+    agreed, checked, clean = 0, 0, np.count_nonzero(evaluator.clean == evaluator.truth)
     for name, effects in found.items():
         for critical in (True, False):
             faults = np.argwhere((effects[0] > 0) == critical)
             for site, variant in rng.choice(faults, min(len(faults), 100 // len(found)), replace=False):
-                edit = RANDOM.single(bench.sites()[name], np.array([site]))[variant]
-                scores = bench.score([Damage((edit,))])
+                edit = RANDOM.single(evaluator.sites()[name], np.array([site]))[variant]
+                scores = evaluator.score([Damage((edit,))])
                 agreed += (scores.changed[0], scores.correct[0] - clean) == tuple(effects[:, site, variant])
                 checked += 1
     print(f"{agreed} of {checked} faults, half of them critical, agree with brute force.")
@@ -123,20 +123,20 @@ def pytorchfi_fault(model: Model, inputs: torch.Tensor, rng: np.random.Generator
     return min(seconds(partial(one, batch), 0.5) for batch in layouts)
 
 
-def whole_scan(bench: Bench, larger: Bench, inputs: torch.Tensor, rng: np.random.Generator) -> None:
-    scan(bench, every=512)
+def whole_scan(evaluator: Evaluator, larger: Evaluator, inputs: torch.Tensor, rng: np.random.Generator) -> None:
+    scan(evaluator, every=512)
     with threads.limited(1):
-        alone, found = scan(bench)
-        theirs = pytorchfi_fault(bench.model, inputs, rng)
+        alone, found = scan(evaluator)
+        theirs = pytorchfi_fault(evaluator.model, inputs, rng)
     faults = sum(effects[0].size for effects in found.values())
     critical = sum(np.count_nonzero(effects[0]) for effects in found.values())
     show(f"all {faults:,} random-weight faults ({critical / faults:.0%} critical), 1 thread", alone)
     show("a fault of the scan, 1 thread", alone / faults, theirs, "PyTorchFI")
     if threads.available() > 1:
-        show(f"the same scan, {threads.available()} threads", scan(bench)[0])
-    check_by_brute_force(bench, found, rng)
-    few, many = (scan(each, every=8)[0] for each in (bench, larger))
-    show(f"every 8th neuron, {len(larger):,} frames ({many / few:.1f}× the time of {len(bench):,})", many)
+        show(f"the same scan, {threads.available()} threads", scan(evaluator)[0])
+    check_by_brute_force(evaluator, found, rng)
+    few, many = (scan(each, every=8)[0] for each in (evaluator, larger))
+    show(f"every 8th neuron, {len(larger):,} frames ({many / few:.1f}× the time of {len(evaluator):,})", many)
 
 
 def features(rng: np.random.Generator) -> None:
@@ -154,12 +154,12 @@ def main(model_file: str | None = None, corpus: str | None = None) -> None:
     else:
         model, test = synthetic(rng)
     rows = rng.permutation(len(test))
-    bench, larger = (Bench(model, test.take(rows[:count])) for count in (FRAMES, 10 * FRAMES))
-    print(f"{model.network.size().synapses:,} weights, {len(bench):,} frames, accuracy {bench.clean_score:.1%}")
-    inputs = torch.from_numpy(model.encode(bench.data.X)) * model.network.input_step
+    evaluator, larger = (Evaluator(model, test.take(rows[:count])) for count in (FRAMES, 10 * FRAMES))
+    print(f"{model.network.size().synapses:,} weights, {len(evaluator):,} frames, accuracy {evaluator.clean_score:.1%}")
+    inputs = torch.from_numpy(model.encode(evaluator.data.X)) * model.network.input_step
     with torch.no_grad(), threads.limited(threads.available()):
-        sweep_trial(bench, inputs, rng)
-        whole_scan(bench, larger, inputs, rng)
+        sweep_trial(evaluator, inputs, rng)
+        whole_scan(evaluator, larger, inputs, rng)
     features(rng)
 
 

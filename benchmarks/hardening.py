@@ -17,8 +17,8 @@ import unscathed as us
 from unscathed.analysis.intervals import t_interval
 from unscathed.data.dataset import as_dataset
 from unscathed.faults.base import as_fault
-from unscathed.faults.protection import Protection
 from unscathed.hardening.protect import most_worth
+from unscathed.hardware.protection import Protection
 from unscathed.training.methods import train, trainer_for
 
 SPLITS = range(10)

@@ -13,7 +13,7 @@ from benchmarks.common import peer, seconds, show
 from unscathed.data.dataset import Dataset
 from unscathed.faults.base import as_fault
 from unscathed.formats.modules import from_torch
-from unscathed.networks.bench import Bench
+from unscathed.models.evaluator import Evaluator
 
 TRIALS = {
     "synapse-dead": (1e-4, 0.01, 0.5),
@@ -39,7 +39,7 @@ def cnn() -> nn.Module:
     )
 
 
-def bench_of(module: nn.Module, X: torch.Tensor) -> Bench:
+def bench_of(module: nn.Module, X: torch.Tensor) -> Evaluator:
     """Give each layer's sums mean 0 and deviation 1, so that signals carry and every class is predicted."""
     with torch.no_grad():
         x = X
@@ -50,7 +50,7 @@ def bench_of(module: nn.Module, X: torch.Tensor) -> Bench:
                 layer.bias.sub_(sums.mean(1)).div_(spread)
                 layer.weight.div_(spread)
             x = layer(x)
-    return Bench(from_torch(module), Dataset(X.numpy(), x.argmax(1).numpy()))
+    return Evaluator(from_torch(module), Dataset(X.numpy(), x.argmax(1).numpy()))
 
 
 def in_turns(
@@ -71,20 +71,20 @@ def in_turns(
 
 def trials() -> None:
     module, X, rng = mlp(nn.ReLU), torch.randn(1000, 429), np.random.default_rng(0)
-    bench = bench_of(module, X)
+    evaluator = bench_of(module, X)
     for name, rates in TRIALS.items():
         for rate in rates:
 
             def trial(name: str = name, rate: float = rate) -> None:
-                bench.score(as_fault(name).draw(bench.model.network.sites, rate, rng))
+                evaluator.score(as_fault(name).draw(evaluator.model.network.sites, rate, rng))
 
             ours, ratio = in_turns(trial, torch.no_grad()(lambda: module(X)))
             show(f"4 × 1,024, {name} at {rate:g}: {ratio:.3f} bare passes", ours)
-    weights = sum(group.size for group in bench.model.network.sites.synapses())
-    bench = bench_of(module, X)
+    weights = sum(group.size for group in evaluator.model.network.sites.synapses())
+    evaluator = bench_of(module, X)
     tracemalloc.start()
     for _ in range(3):
-        bench.score(as_fault("synapse-dead").draw(bench.model.network.sites, 0.5, rng))
+        evaluator.score(as_fault("synapse-dead").draw(evaluator.model.network.sites, 0.5, rng))
     print(f"Arrays held by trials at 0.5: {tracemalloc.get_traced_memory()[1] / weights:.2f} bytes a weight")
     tracemalloc.stop()
 
@@ -104,13 +104,13 @@ def sparse_damage() -> None:
 
 def scans(title: str, module: nn.Module, X: torch.Tensor, count: int, name: str) -> None:
     """A uniform sample of single weight faults, undamaged run included."""
-    bench, rng, fault = bench_of(module, X), np.random.default_rng(0), as_fault(name)
-    network, groups = bench.model.network, bench.model.network.sites.synapses()
+    evaluator, rng, fault = bench_of(module, X), np.random.default_rng(0), as_fault(name)
+    network, groups = evaluator.model.network, evaluator.model.network.sites.synapses()
     weights, each = sum(group.size for group in groups), []
     for group in groups:
         index = np.sort(rng.choice(group.size, min(group.size, count // len(groups)), replace=False))
         start = time.perf_counter()
-        effects = network.scan(bench.inputs, group, fault.single(group, index), bench.judge)
+        effects = network.scan(evaluator.inputs, group, fault.single(group, index), evaluator.scorer)
         each.append((time.perf_counter() - start) / effects.changed.size)
     theirs = None
     if core := peer("pytorchfi.core"):

@@ -20,7 +20,7 @@ from sklearn.datasets import make_blobs
 import unscathed as us
 from benchmarks.common import duration, peer, random_network, seconds, show
 from unscathed.faults.base import fitting
-from unscathed.networks.encoders import SpikeEncoder
+from unscathed.models.encoders import SpikeEncoder
 from unscathed.training.methods import METHODS, train, trainer_for
 
 

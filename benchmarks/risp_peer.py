@@ -6,9 +6,9 @@ import neuro
 import numpy as np
 import risp
 
+from unscathed.engines.event.network import EventNetwork
 from unscathed.formats.tennlab import to_tennlab
-from unscathed.networks.event.network import EventNetwork
-from unscathed.networks.model import Model
+from unscathed.models.model import Model
 
 
 def events_of(spikes: np.ndarray) -> list[list[Any]]:

@@ -10,10 +10,10 @@ import torch
 import unscathed as us
 from benchmarks.common import peer, seconds, show
 from unscathed.data.dataset import Dataset
+from unscathed.engines.layered.nir.network import NirNetwork
+from unscathed.engines.layered.nir.nodes import NirNode, NirRules
 from unscathed.faults.synapse_faults import SynapseDead
-from unscathed.networks.bench import Bench
-from unscathed.networks.torch.nir_graph import NirNetwork
-from unscathed.networks.torch.nir_nodes import NirNode, NirRules
+from unscathed.models.evaluator import Evaluator
 from unscathed.support import threads
 
 STEPS = 100
@@ -73,8 +73,8 @@ def nir_graph(snn: ModuleType | None, density: float) -> None:
         forward = snntorch_pass(snn, weights, spikes)
         theirs = seconds(forward)
         print(f"The two agree on {np.mean(forward().argmax(axis=1) == labels):.1%} of the predictions.")
-    bench = Bench(model, Dataset(spikes, labels))
-    ours = seconds(lambda: bench.score(SynapseDead().draw(bench.sites(), 0.1, rng)))
+    evaluator = Evaluator(model, Dataset(spikes, labels))
+    ours = seconds(lambda: evaluator.score(SynapseDead().draw(evaluator.sites(), 0.1, rng)))
     show(f"NIR 784-256-10, 1,000 samples, 100 steps, {density:.0%} spikes: a trial", ours, theirs, "snnTorch")
 
 

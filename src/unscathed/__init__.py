@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Names load on first use: importing torch takes seconds, and most commands never need it.
 _HOMES = {
-    "Compact": "training.compact",
+    "Compact": "training.compact.trainer",
     "Damage": "faults.damage",
     "EONS": "training.eons.trainer",
     "Edit": "faults.damage",
@@ -15,12 +15,12 @@ _HOMES = {
     "FixedPoint": "training.fixed_point.trainer",
     "Group": "faults.sites",
     "InputError": "support.errors",
-    "Model": "networks.model",
+    "Model": "models.model",
     "Reservoir": "training.reservoir",
     "Results": "campaigns.results",
-    "Scan": "campaigns.scan_result",
-    "Slayer": "training.slayer",
-    "Whetstone": "training.whetstone",
+    "Scan": "campaigns.scan.result",
+    "Slayer": "training.slayer.trainer",
+    "Whetstone": "training.whetstone.trainer",
     "compare": "campaigns.compare",
     "export": "formats.loading",
     "from_torch": "formats.modules",
@@ -35,10 +35,10 @@ _HOMES = {
     "resilience_scorer": "training.scorer",
     "save": "formats.model_file",
     "save_defects": "formats.defects",
-    "scan": "campaigns.scan",
+    "scan": "campaigns.scan.run",
     "sweep": "campaigns.sweep",
-    "under_damage": "training.own_loop",
-    "worst_case": "campaigns.worst_case",
+    "under_damage": "training.gradient.own_loop",
+    "worst_case": "hardening.worst_case",
     "write_report": "report.page",
 }
 __all__ = list(_HOMES)

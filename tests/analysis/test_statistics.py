@@ -4,10 +4,10 @@ import pytest
 from scipy import stats
 
 from unscathed.analysis import curves
+from unscathed.analysis.figures.curves import pareto_front
 from unscathed.analysis.intervals import bounded_interval, share_interval, t_interval
 from unscathed.analysis.sample_sizes import faults_for_margin, trials_for_precision
 from unscathed.analysis.tolerance import next_rates, tolerated_rate
-from unscathed.plots.curves import pareto_front
 
 
 def table(*rows, rates=(0, 0.1, 0.2, 0.3)):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import unscathed as us
-from tests.models import X, example
+from tests.examples import X, example
 from unscathed.cli import main
 from unscathed.support import progress
 

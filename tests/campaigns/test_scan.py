@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import unscathed as us
-from tests.models import MAKERS, example
-from unscathed.campaigns import scan as campaign
+from tests.examples import MAKERS, example
+from unscathed.campaigns.scan import run as campaign
+from unscathed.engines.single_faults import Effects
 from unscathed.faults.base import as_fault
-from unscathed.networks.bench import Bench
-from unscathed.networks.single_faults import Effects
+from unscathed.models.evaluator import Evaluator
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -17,7 +17,7 @@ def test_a_scan_is_each_fault_tried_alone(kind, name):
     found, fault, sites = (
         us.scan(model, data.X, labels, fault=name),
         as_fault(name),
-        Bench(model, data).sites(),
+        Evaluator(model, data).sites(),
     )
     for group, changed in found.changed.items():
         assert changed.shape[:-1] == sites[group].shape

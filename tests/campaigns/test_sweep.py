@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import unscathed as us
-from tests.models import example
-from unscathed.campaigns.folder import locked
+from tests.examples import example
+from unscathed.campaigns.store.folder import locked
 from unscathed.report.answers import answer
 from unscathed.training.methods import remembering
 

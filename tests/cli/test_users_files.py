@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import unscathed as us
-from tests.models import example
+from tests.examples import example
 from unscathed.cli import main
-from unscathed.training import base
-from unscathed.training.journal import Journal
+from unscathed.training import trainer as base
+from unscathed.training.checkpoints import Checkpointer
 
 COMPARE = "compare d.npz --methods compact --set synapses=6 --networks 1 --rates 0.1 --jobs 1 --out out --trials"
 SWEEP = "sweep m.safetensors d.npz --rates 0.1 --out out --trials"
@@ -43,7 +43,7 @@ def put(*names):
 
 @pytest.mark.parametrize("line", [f"{COMPARE} 2", SCAN])
 def test_what_a_user_adds_to_a_result_folder_stays(line, monkeypatch):
-    monkeypatch.setattr(base, "Journal", lambda seed, folder: Journal(seed, folder, seconds=0))
+    monkeypatch.setattr(base, "Journal", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
     assert run(line) == 0 and not Path("out/checkpoints").exists()
     names = "checkpoints/epoch.pt checkpoints/a.npz checkpoints/b.safetensors .big.iso.part figures/own.pdf models/a.pt"
     kept = put(*(f"out/{name}" for name in names.split()))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import unscathed as us
-from unscathed.data.seen import SeenRows
+from unscathed.data.seen.records import SeenRows
 
 
 def continuous(rng, rows, features=12):

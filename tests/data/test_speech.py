@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from unscathed.data.frames import Frames
-from unscathed.data.speech import TIMIT_FOLD, cepstra, read_corpus
+from unscathed.data.speech.corpus import TIMIT_FOLD, cepstra, read_corpus
+from unscathed.data.speech.frames import Frames
 from unscathed.support.errors import InputError
 
 soundfile = pytest.importorskip("soundfile")

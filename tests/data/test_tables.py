@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.model_selection import train_test_split
 
 import unscathed as us
-from unscathed.networks.encoders import Columns
+from unscathed.models.encoders import Columns
 
 HEADER = ["Länge", "mass g", "site", "Species"]
 ROWS = [

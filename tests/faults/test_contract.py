@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import unscathed as us
-from tests.models import MAKERS, example
+from tests.examples import MAKERS, example
 from unscathed.faults.base import CATALOGUE, as_fault, fitting
-from unscathed.networks.bench import Bench
+from unscathed.models.evaluator import Evaluator
 
 BUILT_IN = [name for name, kind in CATALOGUE.items() if kind.__module__.startswith("unscathed")]
 
@@ -27,20 +27,20 @@ def documented():
     return {(row[0], kind) for row in rows for kind, mark in zip(header, row, strict=True) if mark == "yes"}
 
 
-def outputs(bench, damages):
-    return np.concatenate([chunk.values for chunk in bench.model.network.evaluate(bench.inputs, damages)])
+def outputs(evaluator, damages):
+    return np.concatenate([chunk.values for chunk in evaluator.model.network.evaluate(evaluator.inputs, damages)])
 
 
 @pytest.mark.parametrize("kind", MAKERS)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_contract(name, kind, tmp_path):
     model, data = example(kind)
-    bench, fault = Bench(model, data), as_fault(name)
+    evaluator, fault = Evaluator(model, data), as_fault(name)
     if (name, kind) not in documented():
         with pytest.raises(us.InputError, match=r"Faults that fit it: .*synapse-dead"):
             us.sweep(model, data, fault=name)
         return
-    assert name in fitting(bench.sites())
+    assert name in fitting(evaluator.sites())
     trials = us.sweep(model, data, fault=replace(fault, count="exact"), rates=[0, 0.3, 1], trials=6).trials
     clean, some, every = (trials[trials["rate"] == rate] for rate in (0, 0.3, 1))
     assert (clean["faulted"] == 0).all() and (clean["changed"] == 0).all() and (clean["score"] == 1).all()
@@ -48,16 +48,16 @@ def test_contract(name, kind, tmp_path):
     assert ((some["faulted"] - (0.3 if fault.picks_sites else 1) * some["sites"]).abs() < 1).all()
     assert (trials["correct"] + trials["changed"] == len(data)).all()
 
-    damages = fault.draw(bench.sites(fault), 0.02 if name.startswith("bit") else 0.5, np.random.default_rng(0), 5)
-    together = outputs(bench, damages)
-    assert any(not np.array_equal(each, bench.clean_outputs) for each in together)
-    alone = np.concatenate([outputs(bench, [damage]) for damage in reversed(damages)])[::-1]
+    damages = fault.draw(evaluator.sites(fault), 0.02 if name.startswith("bit") else 0.5, np.random.default_rng(0), 5)
+    together = outputs(evaluator, damages)
+    assert any(not np.array_equal(each, evaluator.clean_outputs) for each in together)
+    alone = np.concatenate([outputs(evaluator, [damage]) for damage in reversed(damages)])[::-1]
     assert np.mean(model.decode(alone) != model.decode(together)) < 0.01
-    np.testing.assert_array_equal(model.network.respond(bench.inputs), bench.clean_outputs)
+    np.testing.assert_array_equal(model.network.respond(evaluator.inputs), evaluator.clean_outputs)
 
     us.save_defects(damages[0], tmp_path / "chip.csv")
     again = us.load_defects(tmp_path / "chip.csv")
-    np.testing.assert_array_equal(outputs(bench, [again])[0], alone[0])
+    np.testing.assert_array_equal(outputs(evaluator, [again])[0], alone[0])
     first_rows = model.predict(data.X[:25], damage=again)
     if name not in ("neuron-saturated", "neuron-random") or kind not in ("module", "nir"):
         np.testing.assert_array_equal(first_rows, model.predict(data.X, damage=again)[:25])
@@ -77,16 +77,16 @@ def test_faults_combine(kind):
 @pytest.mark.parametrize("name", ["synapse-dead", "neuron-saturated", "spike-drop"])
 def test_a_window_limits_a_fault(kind, name):
     model, data = example(kind)
-    bench = Bench(model, data)
-    (damage,) = as_fault(name).draw(bench.sites(), 0.5, np.random.default_rng(0))
+    evaluator = Evaluator(model, data)
+    (damage,) = as_fault(name).draw(evaluator.sites(), 0.5, np.random.default_rng(0))
 
     def within(*window):
-        return outputs(bench, [us.Damage(tuple(replace(edit, window=window) for edit in damage.edits))])[0]
+        return outputs(evaluator, [us.Damage(tuple(replace(edit, window=window) for edit in damage.edits))])[0]
 
-    always = outputs(bench, [damage])[0]
+    always = outputs(evaluator, [damage])[0]
     np.testing.assert_array_equal(within(0, 1000), always)
-    np.testing.assert_array_equal(within(500, 1000), bench.clean_outputs)
-    assert not np.array_equal(within(3, 12), always) and not np.array_equal(within(3, 12), bench.clean_outputs)
+    np.testing.assert_array_equal(within(500, 1000), evaluator.clean_outputs)
+    assert not np.array_equal(within(3, 12), always) and not np.array_equal(within(3, 12), evaluator.clean_outputs)
 
 
 def test_a_window_needs_time_steps():

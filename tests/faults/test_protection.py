@@ -6,9 +6,9 @@ import pytest
 from unscathed.faults.base import as_fault
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged
-from unscathed.faults.protection import Protection, extra_bits
 from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Integer
+from unscathed.hardware.protection import Protection, extra_bits
 
 
 def weights(count):

@@ -6,10 +6,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from unscathed.faults.protection import Protection
 from unscathed.formats.model_file import fingerprint, save
 from unscathed.formats.modules import read_module
-from unscathed.networks.model import Origin
+from unscathed.hardware.protection import Protection
+from unscathed.models.model import Origin
 from unscathed.support.errors import InputError
 
 SOURCE = """

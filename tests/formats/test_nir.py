@@ -9,11 +9,11 @@ import torch
 from scipy.signal import correlate
 
 import unscathed as us
+from unscathed.engines.event.network import EventNetwork
+from unscathed.engines.event.processor import Processor
+from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.base import as_fault
 from unscathed.faults.damage import Damage, Edit
-from unscathed.networks.event.network import EventNetwork
-from unscathed.networks.event.processor import Processor
-from unscathed.networks.torch.dense import DenseNetwork
 
 STEP = 0.25
 
@@ -211,7 +211,7 @@ FAULTS += " neuron-dead neuron-saturated neuron-random threshold-shift leak-shif
 @pytest.mark.parametrize("fault", FAULTS.split())
 def test_faults_hold_within_their_window_whatever_the_blocks(load, monkeypatch, fault):
     _, network, x = recurrent(load)
-    monkeypatch.setattr("unscathed.networks.torch.nir_graph._SIGNAL", 1)
+    monkeypatch.setattr("unscathed.engines.layered.nir.network._SIGNAL", 1)
     inputs = network.prepare(x)
     (damage,) = as_fault(f"{fault},window=5:9").draw(network.sites_on(inputs), 0.6, np.random.default_rng(0))
     clean, hurt = network.run(x), network.run(x, damage=damage)

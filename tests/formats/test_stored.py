@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unscathed as us
-from tests.models import MAKERS, example
+from tests.examples import MAKERS, example
 from unscathed.faults.synapse_faults import SynapseDead
 from unscathed.formats import model_file
 

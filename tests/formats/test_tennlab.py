@@ -6,7 +6,7 @@ import pytest
 from sklearn.datasets import load_iris
 
 import unscathed as us
-from tests.networks.event.reference import any_network, any_spikes
+from tests.engines.event.reference import any_network, any_spikes
 from unscathed.formats.tennlab import to_tennlab
 
 X, y = load_iris(return_X_y=True)

@@ -9,13 +9,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import unscathed as us
-from tests.models import MAKERS, example
+from tests.examples import MAKERS, example
 from unscathed.cli import main
 from unscathed.faults.base import as_fault
-from unscathed.faults.protection import Protection
 from unscathed.hardening.placement import placed
 from unscathed.hardening.protect import most_worth
-from unscathed.networks.bench import Bench
+from unscathed.hardware.protection import Protection
+from unscathed.models.evaluator import Evaluator
 from unscathed.training.methods import train
 
 
@@ -94,14 +94,14 @@ def test_protection_that_does_not_help_is_left_out(caplog):
 
 
 def chip(model, data, fault, rate):
-    return as_fault(fault).draw(Bench(model, data).sites(), rate, np.random.default_rng(1))[0]
+    return as_fault(fault).draw(Evaluator(model, data).sites(), rate, np.random.default_rng(1))[0]
 
 
 @pytest.mark.parametrize("kind", [kind for kind in MAKERS if kind != "nir"])
 def test_moving_neurons_keeps_the_function_and_repair_helps(kind):
     model, data = example(kind)
     defects = chip(model, data, ["weight-stuck", "neuron-dead,share=0.5"], 0.25)
-    moved = replace(model, network=placed(Bench(model, data), defects))
+    moved = replace(model, network=placed(Evaluator(model, data), defects))
     np.testing.assert_array_equal(moved.predict(data.X), data.y)
     assert any(
         not np.array_equal(a.values, b.values) for a, b in zip(model.network.sites, moved.network.sites, strict=True)

@@ -8,13 +8,14 @@ import pandas as pd
 import pytest
 
 from unscathed.analysis.intervals import Estimate
-from unscathed.campaigns.executors import Execution
-from unscathed.data.speech import read_corpus
+from unscathed.campaigns.executors.execution import Execution
+from unscathed.data.speech.corpus import read_corpus
 from unscathed.formats.model_file import read_model
-from unscathed.studies import speech, speech_networks
 from unscathed.studies.loading import run_study
-from unscathed.studies.speech import SpeechStudy
-from unscathed.studies.speech_findings import Claim
+from unscathed.studies.speech import networks as speech_networks
+from unscathed.studies.speech import study as speech
+from unscathed.studies.speech.findings import Claim
+from unscathed.studies.speech.study import SpeechStudy
 from unscathed.support.errors import InputError
 
 soundfile = pytest.importorskip("soundfile")

@@ -3,7 +3,7 @@ import pytest
 
 import unscathed as us
 from unscathed.cli import main
-from unscathed.studies.spiking_report import best_networks
+from unscathed.studies.spiking.report import best_networks
 
 STUDY = """
 kind = "spiking"

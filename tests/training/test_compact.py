@@ -5,9 +5,9 @@ import pytest
 from sklearn.datasets import load_wine
 
 import unscathed as us
-from unscathed.networks.encoders import SpikeEncoder
-from unscathed.training.compact import build
-from unscathed.training.ramp_votes import _Search
+from unscathed.models.encoders import SpikeEncoder
+from unscathed.training.compact.ramp_votes import _Search
+from unscathed.training.compact.trainer import build
 
 X, y = load_wine(return_X_y=True)
 # Ramp, class and twins. Ramp 0 votes twice for one class, and once for another.

@@ -6,14 +6,14 @@ from scipy import stats
 from sklearn.datasets import load_iris
 
 import unscathed as us
-from unscathed.networks.encoders import SpikeEncoder
+from unscathed.models.encoders import SpikeEncoder
 from unscathed.support import progress
 from unscathed.training.aware import Aware
-from unscathed.training.base import Lesson
+from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.eons import breeding
 from unscathed.training.eons.genomes import Frame, Genomes, as_network, blank, count_hidden
-from unscathed.training.journal import Journal
 from unscathed.training.spike_margin import ACCURACY, MARGIN, mean_credit
+from unscathed.training.trainer import TrainingSet
 
 X, y = load_iris(return_X_y=True)
 FRAME = Frame(inputs=3, outputs=2, hidden=12, synapses=60, max_delay=9)
@@ -32,8 +32,8 @@ def links(genomes, member):
 
 def evolved(aware, **settings):
     trainer = us.EONS(population=12, **settings)
-    lesson = Lesson(X, y, 3, aware and Aware.parse(aware), Journal(0))
-    evolution, rng = trainer.start(lesson, SpikeEncoder.fit(X, gap=3)), np.random.default_rng(0)
+    training = TrainingSet(X, y, 3, aware and Aware.parse(aware), Checkpointer(0))
+    evolution, rng = trainer.start(training, SpikeEncoder.fit(X, gap=3)), np.random.default_rng(0)
     for _ in range(30):
         evolution.advance(rng)
     return evolution.genomes, evolution.fitness

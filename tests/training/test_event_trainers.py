@@ -13,10 +13,10 @@ import unscathed as us
 from unscathed.data.dataset import Dataset
 from unscathed.faults.base import as_fault
 from unscathed.formats.tennlab import to_tennlab
-from unscathed.networks.bench import Bench
+from unscathed.models.evaluator import Evaluator
 from unscathed.support import progress, threads
-from unscathed.training import base
-from unscathed.training.journal import Journal
+from unscathed.training import trainer as base
+from unscathed.training.checkpoints import Checkpointer
 
 X, y = load_iris(return_X_y=True)
 DEAD = "synapse-dead:0.3"
@@ -33,8 +33,8 @@ def trainer(request):
 
 
 def damaged_accuracy(model, fault="synapse-dead", rate=0.3):
-    bench = Bench(model, Dataset(X, y))
-    return bench.score(as_fault(fault).draw(bench.sites(), rate, np.random.default_rng(0), 200)).score.mean()
+    evaluator = Evaluator(model, Dataset(X, y))
+    return evaluator.score(as_fault(fault).draw(evaluator.sites(), rate, np.random.default_rng(0), 200)).score.mean()
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_every_setting_is_checked(trainer):
 def test_interrupted_training_goes_on_and_ends_the_same(method, tmp_path, monkeypatch):
     trainer, rounds = clone(QUICK[method]).set_params(aware=DEAD), []
     expected = to_tennlab(trainer.fit(X, y).model_)
-    monkeypatch.setattr(base, "Journal", lambda seed, folder: Journal(seed, folder, seconds=0))
+    monkeypatch.setattr(base, "Journal", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
 
     def interrupt(title, done, total):
         if done == 21:
@@ -128,7 +128,7 @@ def test_interrupted_training_goes_on_and_ends_the_same(method, tmp_path, monkey
 
 
 def test_checkpoints_of_other_training_are_not_taken_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "Journal", lambda seed, folder: Journal(seed, folder, seconds=0))
+    monkeypatch.setattr(base, "Journal", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
     trainer, other = clone(QUICK["eons"]), (y + 1) % 3
     trainer.fit(X, y, checkpoints=tmp_path)
     assert to_tennlab(trainer.fit(X, other, checkpoints=tmp_path).model_) == to_tennlab(trainer.fit(X, other).model_)

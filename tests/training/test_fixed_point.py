@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 import torch
 
-from unscathed.data.frames import Frames
 from unscathed.data.loading import load_data
+from unscathed.data.speech.frames import Frames
 from unscathed.faults.base import as_fault
 from unscathed.faults.damage import Damage
 from unscathed.formats.model_file import fingerprint
-from unscathed.networks.bench import Bench
+from unscathed.models.evaluator import Evaluator
 from unscathed.support.errors import InputError
 from unscathed.support.progress import watching
-from unscathed.training import base
+from unscathed.training import trainer as base
+from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.fixed_point.backpropagation import Learner
 from unscathed.training.fixed_point.pretraining import pretrain
 from unscathed.training.fixed_point.quantising import Grid, least_squares_step
 from unscathed.training.fixed_point.recipe import Recipe
 from unscathed.training.fixed_point.retraining import retrain_with_defects
 from unscathed.training.fixed_point.trainer import FixedPoint
-from unscathed.training.journal import Journal
 
 DIGITS = load_data("digits")
 TRAIN, TEST = map(DIGITS.take, DIGITS.split(0))
@@ -35,8 +35,8 @@ def trained(**settings):
 
 
 def accuracy(model, fault="synapse-dead", rate=0.0):
-    bench = Bench(model, TEST)
-    return bench.score(as_fault(fault).draw(bench.sites(), rate, np.random.default_rng(0), 20)).score.mean()
+    evaluator = Evaluator(model, TEST)
+    return evaluator.score(as_fault(fault).draw(evaluator.sites(), rate, np.random.default_rng(0), 20)).score.mean()
 
 
 def recipe(**settings):
@@ -47,7 +47,7 @@ def test_retraining_recovers_direct_quantisation():
     models = real, direct, retrained = [trained(stage=s, signal_bits=1) for s in ("float", "direct", "retrained")]
     assert [model.network.engine for model in models] == ["torch", "fixed", "fixed"]
     assert accuracy(real) > 0.94 < accuracy(retrained)
-    assert 1 - Bench(retrained, TRAIN).clean_score < (1 - Bench(direct, TRAIN).clean_score) / 2
+    assert 1 - Evaluator(retrained, TRAIN).clean_score < (1 - Evaluator(direct, TRAIN).clean_score) / 2
     assert accuracy(real, rate=0.5) < accuracy(real)
 
 
@@ -102,22 +102,24 @@ def test_a_boltzmann_machine_finds_the_direction_of_its_data():
     rng = np.random.default_rng(0)
     direction = rng.choice([-1.0, 1.0], 20)
     rows = torch.tensor(rng.choice([-1, 1], (1000, 1)) * direction + 0.3 * rng.normal(size=(1000, 20)))
-    ((weights, _),) = pretrain(lambda at: rows[at], 1000, [20, 4], recipe(pretraining_epochs=10), Journal(0))
+    ((weights, _),) = pretrain(lambda at: rows[at], 1000, [20, 4], recipe(pretraining_epochs=10), Checkpointer(0))
     assert np.abs(weights @ direction / np.linalg.norm(weights, axis=1) / 20**0.5).max() > 0.95
 
 
 def test_retraining_works_around_defects():
     model = trained()
     (damage,) = as_fault("weight-stuck").draw(model.network.sites, 0.2, np.random.default_rng(0))
-    repaired = retrain_with_defects(model.network, model.encode(TRAIN.X), TRAIN.y, damage, Journal(0), epochs=10)
-    before, after = (Bench(m, TEST).score([damage, Damage()]).score for m in (model, replace(model, network=repaired)))
+    repaired = retrain_with_defects(model.network, model.encode(TRAIN.X), TRAIN.y, damage, Checkpointer(0), epochs=10)
+    before, after = (
+        Evaluator(m, TEST).score([damage, Damage()]).score for m in (model, replace(model, network=repaired))
+    )
     assert before[0] < 0.9 * before[1]
     assert after[0] > 0.97 * before[1]
 
 
 @pytest.mark.parametrize("stage", ["Pre-training fc2", "Fine-tuning", "Retraining"])
 def test_interrupted_training_ends_the_same(tmp_path, monkeypatch, stage):
-    monkeypatch.setattr(base, "Journal", lambda seed, folder: Journal(seed, folder, seconds=0))
+    monkeypatch.setattr(base, "Journal", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
     settings = {"width": 8, "epochs": 4, "unit_dropout": 0.1, "aware": "synapse-dead:0.1"}
     trainer, seen = FixedPoint(**SMALL | settings), []
 

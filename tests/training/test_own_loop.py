@@ -4,18 +4,18 @@ import torch
 from sklearn.datasets import load_wine
 from torch import nn
 
-from tests.networks.torch.zoo import ready, specimen
+from tests.engines.torch.zoo import ready, specimen
+from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.base import as_fault
 from unscathed.faults.damage import Damage
 from unscathed.faults.sampling import as_indices
 from unscathed.formats.modules import from_torch
-from unscathed.networks.decoders import Votes
-from unscathed.networks.model import Model
-from unscathed.networks.torch.dense import DenseNetwork
+from unscathed.models.decoders import Votes
+from unscathed.models.model import Model
 from unscathed.support.errors import InputError
-from unscathed.training import own_loop
-from unscathed.training.journal import Journal
-from unscathed.training.own_loop import retrain_with_defects, under_damage
+from unscathed.training.checkpoints import Checkpointer
+from unscathed.training.gradient import own_loop
+from unscathed.training.gradient.own_loop import retrain_with_defects, under_damage
 
 
 def test_gradients_are_those_of_the_masked_module_and_masters_stay_clean():
@@ -92,7 +92,7 @@ def test_retraining_wins_back_what_defects_took(kind, monkeypatch):
 
     def retrained(model, damage):
         return Model(
-            retrain_with_defects(model.network, X, y, model.decoder, damage, Journal(0)),
+            retrain_with_defects(model.network, X, y, model.decoder, damage, Checkpointer(0)),
             decoder=model.decoder,
         )
 

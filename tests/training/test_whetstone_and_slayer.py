@@ -7,15 +7,15 @@ from sklearn.base import clone
 from sklearn.utils import estimator_checks
 
 import unscathed as us
+from unscathed.engines.layered.slayer.network import SlayerNetwork, SpikeResponse
 from unscathed.faults.base import as_fault
-from unscathed.networks.bench import Bench
-from unscathed.networks.torch.slayer import SlayerNetwork, SpikeResponse
+from unscathed.models.evaluator import Evaluator
 from unscathed.support.progress import watching
-from unscathed.training.base import Lesson
-from unscathed.training.journal import Journal
-from unscathed.training.sharpening import Schedule, sharpened
-from unscathed.training.slayer import retrain_with_defects
-from unscathed.training.slayer_descent import Course, teach
+from unscathed.training.checkpoints import Checkpointer
+from unscathed.training.slayer.descent import Course, teach
+from unscathed.training.slayer.trainer import retrain_with_defects
+from unscathed.training.trainer import TrainingSet
+from unscathed.training.whetstone.sharpening import Schedule, sharpened
 
 BRIEF = {
     "whetstone": us.Whetstone(warm_up=1, random_state=0),
@@ -36,8 +36,8 @@ def trained(trainer, name, **settings):
 
 
 def under(model, rows, fault, rate):
-    bench = Bench(model, rows)
-    return bench.score(as_fault(fault).draw(bench.sites(), rate, np.random.default_rng(0), 40)).score.mean()
+    evaluator = Evaluator(model, rows)
+    return evaluator.score(as_fault(fault).draw(evaluator.sites(), rate, np.random.default_rng(0), 40)).score.mean()
 
 
 @pytest.mark.parametrize(("name", "counts"), [("iris", (680, 140)), ("wine", (860, 320)), ("cancer", (1000, 640))])
@@ -45,7 +45,7 @@ def test_defaults_learn_with_the_papers_synapse_counts(name, counts):
     for trainer, count in zip((us.Whetstone, us.Slayer), counts, strict=True):
         model = trained(trainer, name)
         assert model.network.size().synapses == count
-        assert Bench(model, split(name)[1]).clean_score > 0.9
+        assert Evaluator(model, split(name)[1]).clean_score > 0.9
 
 
 @pytest.mark.parametrize("trainer", [us.Whetstone, us.Slayer])
@@ -55,7 +55,7 @@ def test_aware_training_halves_the_loss(trainer):
         trained(trainer, "iris", aware="synapse-dead:0.3"),
         us.load_data("iris"),
     )
-    losses = [Bench(plain, rows).clean_score - under(model, rows, "synapse-dead", 0.3) for model in (plain, aware)]
+    losses = [Evaluator(plain, rows).clean_score - under(model, rows, "synapse-dead", 0.3) for model in (plain, aware)]
     assert losses[1] < losses[0] / 2
 
 
@@ -105,19 +105,19 @@ def test_many_classes_and_wide_layers(trainer):
 def test_interrupted_training_ends_the_same(method, tmp_path):
     rows, seen = split("iris")[0], []
 
-    def learn(journal):
-        return BRIEF[method].learn(Lesson(rows.X, rows.y, 3, None, journal)).network
+    def learn(checkpointer):
+        return BRIEF[method].learn(TrainingSet(rows.X, rows.y, 3, None, checkpointer)).network
 
     def interrupt(title, done, total):
         if done == {"whetstone": 7, "slayer": 2}[method]:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), watching(interrupt):
-        learn(Journal(0, tmp_path, seconds=0))
+        learn(Checkpointer(0, tmp_path, seconds=0))
     with watching(lambda title, done, total: seen.append(done)):
-        resumed = learn(Journal(0, tmp_path))
+        resumed = learn(Checkpointer(0, tmp_path))
     assert seen[0] > 1
-    np.testing.assert_equal(resumed.weights, learn(Journal(0)).weights)
+    np.testing.assert_equal(resumed.weights, learn(Checkpointer(0)).weights)
 
 
 @pytest.mark.parametrize("method", BRIEF)
@@ -209,7 +209,7 @@ def test_slayer_learns_a_task_that_only_delays_can_solve():
 
     def taught(delay_rate):
         course = Course(200, 8, learning_rate=0, delay_rate=delay_rate, targets=(0.1, 0))
-        return teach(network, inputs, np.arange(2), course, Journal(0))
+        return teach(network, inputs, np.arange(2), course, Checkpointer(0))
 
     np.testing.assert_equal(taught(0.2).weights, network.weights)
     np.testing.assert_equal(taught(0.2).respond(inputs) > 0, np.eye(2))
@@ -230,7 +230,7 @@ def test_slayer_takes_the_papers_code():
 def test_slayer_retrains_around_defects():
     model, (rows, held_out) = trained(us.Slayer, "wine"), split("wine")
     (damage,) = as_fault("weight-stuck").draw(model.network.sites, 0.2, np.random.default_rng(0))
-    network = retrain_with_defects(model.network, model.encode(rows.X), rows.y, damage, Journal(0))
+    network = retrain_with_defects(model.network, model.encode(rows.X), rows.y, damage, Checkpointer(0))
     before, after = (
         np.mean(each.respond(model.prepare(held_out.X), damage).argmax(axis=1) == held_out.y)
         for each in (model.network, network)

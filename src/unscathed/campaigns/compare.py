@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unscathed.campaigns import plan, written
-from unscathed.campaigns.executors import Execution, Executor
-from unscathed.campaigns.folder import claimed, new_run, other_work
+from unscathed.campaigns import plan
+from unscathed.campaigns.executors.execution import Execution, Executor
 from unscathed.campaigns.identity import trial_that_differs
-from unscathed.campaigns.results import Results, finish, ledgers
-from unscathed.campaigns.tables import Ledger, one_line
+from unscathed.campaigns.results import Results, finish, table_logs
+from unscathed.campaigns.store import written
+from unscathed.campaigns.store.folder import claimed, new_run, other_work
+from unscathed.campaigns.store.tables import TableLog, one_line
 from unscathed.campaigns.trials import (
-    Piece,
-    Protocol,
+    InjectionPlan,
     Subject,
+    TrialChunk,
     append_trials,
     finished,
     network_row,
@@ -34,14 +35,14 @@ from unscathed.faults.base import FaultLike
 from unscathed.faults.bit_faults import BitFault
 from unscathed.formats.loading import load
 from unscathed.formats.model_file import to_bytes
-from unscathed.networks.bench import Bench
-from unscathed.networks.model import Model
+from unscathed.models.evaluator import Evaluator
+from unscathed.models.model import Model
 from unscathed.support import files, limits, threads
 from unscathed.support.errors import InputError, check_choice, check_count, check_number
 from unscathed.support.identity import digest, stream
 from unscathed.support.progress import advance, log
 from unscathed.training.aware import DEFAULT_RATE
-from unscathed.training.journal import checkpoint_files
+from unscathed.training.checkpoints import checkpoint_files
 from unscathed.training.methods import METHODS, train, trainer_for
 
 DEFAULT_METHODS = ("eons", "eons+aware", "reservoir", "whetstone", "slayer")
@@ -55,11 +56,11 @@ class Contest:
 
     data: dict[str, Dataset]
     entries: dict[str, tuple[str, dict[str, Any]]]
-    protocol: Protocol
+    injection: InjectionPlan
     splits: tuple[int, ...] = (0,)
     device: str = "cpu"
     out: Path | None = None
-    _benches: dict[Subject, Bench] = field(default_factory=dict)
+    _evaluators: dict[Subject, Evaluator] = field(default_factory=dict)
 
     def stored(self, subject: Subject) -> Model | None:
         """The network's model, if the folder holds it as it was saved."""
@@ -70,14 +71,14 @@ class Contest:
         # A cluster's worker can keep checkpoints only where it sees the result folder.
         return self.out / "checkpoints" / _file_name(subject) if self.out and self.out.is_dir() else None
 
-    def bench(self, subject: Subject, model: Model) -> Bench:
+    def evaluator(self, subject: Subject, model: Model) -> Evaluator:
         """The last one is kept, since a large network's tasks come in a row."""
-        if (bench := self._benches.get(subject)) is None:
+        if (evaluator := self._evaluators.get(subject)) is None:
             data = self.data[subject.data]
-            bench = Bench(model, data.take(data.split(subject.split)[1]), device=self.device)
-            self._benches.clear()
-            self._benches[subject] = bench
-        return bench
+            evaluator = Evaluator(model, data.take(data.split(subject.split)[1]), device=self.device)
+            self._evaluators.clear()
+            self._evaluators[subject] = evaluator
+        return evaluator
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_benches": {}}
@@ -123,19 +124,19 @@ def compare(
 
     The other parameters are those of `sweep`.
     """
-    protocol = Protocol.of(fault, rates, seed, only)
+    injection = InjectionPlan.of(fault, rates, seed, only)
     if aware_rate is None:
-        aware_rate = _AWARE_BIT_RATE if any(isinstance(p, BitFault) for p in protocol.fault.parts) else DEFAULT_RATE
+        aware_rate = _AWARE_BIT_RATE if any(isinstance(p, BitFault) for p in injection.fault.parts) else DEFAULT_RATE
     check_number("the rate to train against", aware_rate, 0, 1)
     given = as_dataset(X, y)
     if len(data := given.labelled()) < len(given):
         log.warning(f"Left out {len(given) - len(data):,} rows without a label.")
     splits = tuple(dict.fromkeys(split_seed if isinstance(split_seed, Sequence) else [split_seed]))
     entries = _entries(
-        [methods] if isinstance(methods, str) else methods, settings or {}, f"{protocol.fault}:{aware_rate:g}"
+        [methods] if isinstance(methods, str) else methods, settings or {}, f"{injection.fault}:{aware_rate:g}"
     )
     contest = Contest(
-        {one_line(data.name): data}, entries, protocol, splits, device, Path(out).resolve() if out else None
+        {one_line(data.name): data}, entries, injection, splits, device, Path(out).resolve() if out else None
     )
     return hold(contest, networks, trials, Execution(jobs, device, scheduler, shard))
 
@@ -161,8 +162,8 @@ def hold(contest: Contest, networks: int, trials: int, execution: Execution, com
     check_count("networks", networks, 1, limits.TRIALS)
     if not contest.entries or not contest.splits:
         raise InputError("name at least one method and one split seed.")
-    protocol = contest.protocol
-    protocol.check_trials(trials, networks * len(contest.splits) * len(contest.entries) * len(contest.data))
+    injection = contest.injection
+    injection.check_trials(trials, networks * len(contest.splits) * len(contest.entries) * len(contest.data))
     methods = {}
     for label, (method, given) in contest.entries.items():
         chosen = trainer_for(method, given).get_params()
@@ -176,7 +177,7 @@ def hold(contest: Contest, networks: int, trials: int, execution: Execution, com
         "data": {name: data.fingerprint for name, data in contest.data.items()},
         "methods": methods,
         "splits": contest.splits,
-        **protocol.settings,
+        **injection.settings,
         "shard": execution.share,
     }
     rows = ", ".join(f"{count:,} test rows of {name}" for name, count in test_rows.items())
@@ -190,10 +191,10 @@ def hold(contest: Contest, networks: int, trials: int, execution: Execution, com
     notes = {"rows": rows, "shapes": shapes, "threads": 1, "device": contest.device, "warnings": warnings}
 
     with claimed(contest.out, new_run(settings, notes)) as run:
-        trial_table, network_table = ledgers(contest.out, run)
+        trial_table, network_table = table_logs(contest.out, run)
         _check_stored(contest, trial_table.table())
         plan.ask_for(
-            run, contest.out, trial_table.table(), locate=protocol.default_rates, trials=trials, networks=networks
+            run, contest.out, trial_table.table(), locate=injection.default_rates, trials=trials, networks=networks
         )
         subjects = [
             Subject(data, split, label, network)
@@ -204,7 +205,7 @@ def hold(contest: Contest, networks: int, trials: int, execution: Execution, com
         marks = {s: digest(settings["data"][s.data], methods[s.method]) for s in subjects}
         with execution.executor(contest, "processes") as executor:
             complete = partial(_complete, contest, marks, {}, test_rows, run, trial_table, network_table, executor)
-            if protocol.default_rates and execution.share[1] == 1:
+            if injection.default_rates and execution.share[1] == 1:
                 plan.locate_tolerated_rates(run, contest.out, complete)
             else:
                 complete()
@@ -219,8 +220,8 @@ def _complete(
     models: dict[Subject, Model],
     test_rows: dict[str, int],
     run: dict[str, Any],
-    trial_table: Ledger,
-    network_table: Ledger,
+    trial_table: TableLog,
+    network_table: TableLog,
     executor: Executor,
 ) -> pd.DataFrame:
     """Run the planned trials that are missing, and return all trials.
@@ -230,9 +231,9 @@ def _complete(
     trials, done = run["notes"]["trials"], finished(trial_table.table())
     recorded = set(network_table.table()[list(Subject._fields)].itertuples(index=False, name=None))
 
-    def pieces(subject: Subject, size: int) -> list[Piece]:
+    def pieces(subject: Subject, size: int) -> list[TrialChunk]:
         added = plan.added_rates(run, subject)
-        return [piece for _, piece in contest.protocol.pieces(subject, trials, size, done, added)]
+        return [piece for _, piece in contest.injection.pieces(subject, trials, size, done, added)]
 
     open_ = [subject for subject in marks if subject not in recorded or pieces(subject, trials)]
     models |= _train_all(contest, [s for s in open_ if s not in models], recorded, network_table, executor)
@@ -260,9 +261,9 @@ def _check_stored(contest: Contest, trials: pd.DataFrame) -> None:
         subject = Subject(row.data, int(row.split), row.method, int(row.network))
         with threads.limited(1):
             model = _train(contest, (subject, contest.stored(subject)))[1]
-            bench = contest.bench(subject, model)
-            size = piece_size(trial_work(model.network, len(bench)))
-            if words := trial_that_differs(bench, contest.protocol, subject, trials, size):
+            evaluator = contest.evaluator(subject, model)
+            size = piece_size(trial_work(model.network, len(evaluator)))
+            if words := trial_that_differs(evaluator, contest.injection, subject, trials, size):
                 raise other_work(contest.out, words)
 
 
@@ -274,7 +275,7 @@ def _crossed(contest: Contest) -> Iterator[tuple[str, int, str, tuple[int, int, 
 
 
 def _train_all(
-    contest: Contest, subjects: list[Subject], recorded: set[tuple], table: Ledger, executor: Executor
+    contest: Contest, subjects: list[Subject], recorded: set[tuple], table: TableLog, executor: Executor
 ) -> dict[Subject, Model]:
     models = {subject: model for subject in subjects if (model := contest.stored(subject))}
     tasks = [(s, models.get(s)) for s in subjects if s not in models or s not in recorded]
@@ -291,23 +292,23 @@ def _train_all(
 
 def _train(contest: Contest, task: tuple[Subject, Model | None]) -> tuple[Subject, Model, str]:
     subject, model = task
-    protocol, seconds = contest.protocol, float("nan")
+    injection, seconds = contest.injection, float("nan")
     try:
         if model is None:
             trainer = trainer_for(*contest.entries[subject.method], contest.device)
             # The label is left out, so that a method and its +aware twin start alike.
-            trainer.random_state = int(stream(protocol.seed, "train", subject.split, subject.network).integers(2**31))
+            trainer.random_state = int(stream(injection.seed, "train", subject.split, subject.network).integers(2**31))
             began = time.perf_counter()
             model = train(trainer, contest.data[subject.data], subject.split, contest.checkpoints(subject))
             seconds = time.perf_counter() - began
-        bench = contest.bench(subject, model)
-        protocol.fault.groups(bench.sites(protocol.fault, patterns(protocol.selections[0])))
+        evaluator = contest.evaluator(subject, model)
+        injection.fault.groups(evaluator.sites(injection.fault, patterns(injection.selections[0])))
     except InputError as error:
         raise InputError(f"{subject.method} on {subject.data}: {error}") from error
-    return subject, model, network_row(bench, subject, seconds)
+    return subject, model, network_row(evaluator, subject, seconds)
 
 
-def _sweep(contest: Contest, task: tuple[Subject, Model, list[Piece], str]) -> str:
+def _sweep(contest: Contest, task: tuple[Subject, Model, list[TrialChunk], str]) -> str:
     subject, model, pieces, mark = task
-    bench = contest.bench(subject, model)
-    return "".join(contest.protocol.run(bench, subject, piece, mark) for piece in pieces)
+    evaluator = contest.evaluator(subject, model)
+    return "".join(contest.injection.run(evaluator, subject, piece, mark) for piece in pieces)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unscathed.campaigns.trials import Piece, Protocol, Subject, patterns
+from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk, patterns
 from unscathed.faults.damage import Damage
 from unscathed.faults.sampling import count_of
-from unscathed.networks.bench import Bench
+from unscathed.models.evaluator import Evaluator
 
 _SKETCHED_ROWS = 50
 _FEWEST_TRIALS = 4
@@ -19,13 +19,13 @@ _ROUNDING, _ROWS_THAT_MAY_DIFFER, _ROWS_A_FLIP = 1e-4, 0.05, 2000
 Sketch = dict[str, Any]
 
 
-def sketch(bench: Bench, damage: Damage) -> Sketch:
+def sketch(evaluator: Evaluator, damage: Damage) -> Sketch:
     """A few numbers that follow from a model's undamaged outputs, from its score, and from a `damage` of its fault."""
-    rows = np.unique(np.linspace(0, len(bench) - 1, _SKETCHED_ROWS).astype(np.int64))
-    outputs = np.nan_to_num(bench.clean_outputs[rows].reshape(len(rows), -1), posinf=0, neginf=0).astype(np.float64)
+    rows = np.unique(np.linspace(0, len(evaluator) - 1, _SKETCHED_ROWS).astype(np.int64))
+    outputs = np.nan_to_num(evaluator.clean_outputs[rows].reshape(len(rows), -1), posinf=0, neginf=0).astype(np.float64)
     # With each row's outputs given to the next row, two measures differ even where both are perfect otherwise.
-    both = np.stack([bench.clean_outputs, np.roll(bench.clean_outputs, 1, axis=0)])
-    scores = bench.tally(both, np.zeros(2, np.int64)).score if bench.measure else np.empty(0)
+    both = np.stack([evaluator.clean_outputs, np.roll(evaluator.clean_outputs, 1, axis=0)])
+    scores = evaluator.tally(both, np.zeros(2, np.int64)).score if evaluator.measure else np.empty(0)
     operands = [np.mean(np.asarray(edit.operand, np.float64)) for edit in damage.edits]
     return {
         "outputs": _numbers(outputs @ np.cos(np.arange(outputs.shape[1]))),
@@ -35,10 +35,10 @@ def sketch(bench: Bench, damage: Damage) -> Sketch:
     }
 
 
-def sweep_sketch(bench: Bench, protocol: Protocol, subject: Subject) -> Sketch:
+def sweep_sketch(evaluator: Evaluator, injection: InjectionPlan, subject: Subject) -> Sketch:
     """`sketch`, with the first trial at the highest rate as its damage."""
-    sites = bench.sites(protocol.fault, patterns(protocol.selections[0]))
-    return sketch(bench, protocol.fault.from_keys(sites, protocol.rates[-1], np.zeros(1, np.uint64))[0])
+    sites = evaluator.sites(injection.fault, patterns(injection.selections[0]))
+    return sketch(evaluator, injection.fault.from_keys(sites, injection.rates[-1], np.zeros(1, np.uint64))[0])
 
 
 def _numbers(values: Any) -> list[float]:
@@ -66,26 +66,26 @@ def _share_apart(old: list[float], new: list[float], rounding: float = _ROUNDING
 
 
 def trial_that_differs(
-    bench: Bench, protocol: Protocol, subject: Subject, trials: pd.DataFrame, count: int
+    evaluator: Evaluator, injection: InjectionPlan, subject: Subject, trials: pd.DataFrame, count: int
 ) -> str | None:
     """Run about `count` of a network's stored `trials` again. Returns words for the first that comes out otherwise."""
     mine = trials[(trials[list(Subject._fields)] == list(subject)).all(axis=1)]
     places = np.linspace(0, len(mine) - 1, min(len(mine), max(count, _FEWEST_TRIALS))).astype(np.int64)
-    slack = len(bench) // _ROWS_A_FLIP
+    slack = len(evaluator) // _ROWS_A_FLIP
     for row in mine.iloc[places].itertuples():
-        (damage,) = protocol.damages(bench, subject, Piece(row.only, row.rate, row.trial, row.trial + 1))
-        again = bench.score([damage])
+        (damage,) = injection.damages(evaluator, subject, TrialChunk(row.only, row.rate, row.trial, row.trial + 1))
+        again = evaluator.score([damage])
         same = (row.samples, row.sites, row.faulted, row.altered) == (
-            len(bench),
+            len(evaluator),
             damage.sites,
             damage.faulted,
             again.altered[0],
         )
         same &= max(abs(row.correct - again.correct[0]), abs(row.changed - again.changed[0])) <= slack
-        if not (same and np.isclose(row.score, again.score[0], _ROUNDING, slack / len(bench), equal_nan=True)):
+        if not (same and np.isclose(row.score, again.score[0], _ROUNDING, slack / len(evaluator), equal_nan=True)):
             return (
                 f'trial {row.trial} of "{subject.method}" at rate {row.rate:g} (it scored {row.score:.4g} on '
                 f"{row.samples:,} rows with {row.changed:,} answers changed, and now {again.score[0]:.4g} on "
-                f"{len(bench):,} with {again.changed[0]:,})"
+                f"{len(evaluator):,} with {again.changed[0]:,})"
             )
     return None

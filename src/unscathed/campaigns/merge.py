@@ -6,10 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from unscathed.campaigns import plan, tables, written
-from unscathed.campaigns.folder import SHARD_NOTES, claimed, holds_a_run, read_run, what_differs, write_run
+from unscathed.campaigns import plan
 from unscathed.campaigns.results import Results, listed
-from unscathed.campaigns.scan_result import Scan, read_scan
+from unscathed.campaigns.scan.result import Scan, read_scan
+from unscathed.campaigns.store import tables, written
+from unscathed.campaigns.store.folder import SHARD_NOTES, claimed, holds_a_run, read_run, what_differs, write_run
 from unscathed.campaigns.trials import Subject
 from unscathed.support import files
 from unscathed.support.errors import InputError, reading

@@ -8,7 +8,7 @@ import pandas as pd
 
 from unscathed.analysis import curves
 from unscathed.analysis.tolerance import DROP, next_rates
-from unscathed.campaigns.folder import write_run
+from unscathed.campaigns.store.folder import write_run
 from unscathed.campaigns.trials import Subject
 
 # The note that lists the rates added to the default ones, each as [data, method, only, rate].

@@ -5,12 +5,12 @@ from typing import Any
 
 from unscathed.campaigns.results import Results
 from unscathed.campaigns.rows import rows_to_score
-from unscathed.campaigns.tables import one_line
-from unscathed.campaigns.trials import Piece, Protocol, Subject
+from unscathed.campaigns.store.tables import one_line
+from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk
 from unscathed.data.dataset import as_dataset
 from unscathed.faults.damage import Damage
-from unscathed.networks.bench import Bench
-from unscathed.networks.model import Model
+from unscathed.models.evaluator import Evaluator
+from unscathed.models.model import Model
 from unscathed.support.errors import InputError, check_choice
 
 
@@ -29,12 +29,12 @@ def replay(results: Results, task: str, model: Model | Mapping[str, Model], X: A
     )
     check_choice("model", row["method"], models)
     rows = rows_to_score(models.values(), as_dataset(X, y), classes=not measure)
-    bench = Bench(models[row["method"]], rows.data, measure=measure)
-    protocol = Protocol.of(row["fault"], None, settings["seed"], None)
+    evaluator = Evaluator(models[row["method"]], rows.data, measure=measure)
+    injection = InjectionPlan.of(row["fault"], None, settings["seed"], None)
     subject = Subject(row["data"], int(row["split"]), row["method"], int(row["network"]))
-    piece = Piece(row["only"], float(row["rate"]), int(row["trial"]), int(row["trial"]) + 1)
-    (damage,) = protocol.damages(bench, subject, piece)
-    again = (damage.sites, damage.faulted, len(bench), int(bench.score([damage]).altered[0]))
+    piece = TrialChunk(row["only"], float(row["rate"]), int(row["trial"]), int(row["trial"]) + 1)
+    (damage,) = injection.damages(evaluator, subject, piece)
+    again = (damage.sites, damage.faulted, len(evaluator), int(evaluator.score([damage]).altered[0]))
     if again != tuple(row[["sites", "faulted", "samples", "altered"]]):
         raise InputError("that trial was run on another model or other data. Give it all the models that were swept.")
     return damage

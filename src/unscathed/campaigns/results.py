@@ -11,8 +11,9 @@ import pandas as pd
 from unscathed.analysis import curves
 from unscathed.analysis.intervals import Estimate
 from unscathed.analysis.tolerance import DROP, ToleratedRate, tolerated_rate
-from unscathed.campaigns import plan, tables, written
-from unscathed.campaigns.folder import unfinished
+from unscathed.campaigns import plan
+from unscathed.campaigns.store import tables, written
+from unscathed.campaigns.store.folder import unfinished
 from unscathed.campaigns.trials import Subject
 from unscathed.faults.base import has_log_rates
 from unscathed.support import files
@@ -193,7 +194,7 @@ class Results:
 
     def plot(self) -> "Figure":
         """The resilience curves with their intervals, as a matplotlib figure."""
-        from unscathed.plots.curves import resilience
+        from unscathed.analysis.figures.curves import resilience
 
         return resilience(self.summary, self._networks["baseline"].mean())
 
@@ -258,7 +259,7 @@ def _same_rows(first: Results, second: Results) -> bool:
     return one == two
 
 
-def finish(trials: tables.Ledger, networks: tables.Ledger, run: dict[str, Any]) -> Results:
+def finish(trials: tables.TableLog, networks: tables.TableLog, run: dict[str, Any]) -> Results:
     """Put a campaign's tables in order and, if they are in a folder, summarise them there."""
     results = Results(trials.sorted(), networks.sorted(), run)
     if trials.path:
@@ -273,6 +274,6 @@ def listed(run: dict[str, Any]) -> dict[str, Any]:
     return {column: [tables.one_line(name) for name in each] for column, each in names.items()}
 
 
-def ledgers(out: str | Path | None, run: dict[str, Any]) -> tuple[tables.Ledger, tables.Ledger]:
+def table_logs(out: str | Path | None, run: dict[str, Any]) -> tuple[tables.TableLog, tables.TableLog]:
     trials, networks = (Path(out, name) if out else None for name in ("trials.csv", "networks.csv"))
-    return tables.Ledger(trials, tables.TRIALS, listed(run)), tables.Ledger(networks, tables.NETWORKS, listed(run))
+    return tables.TableLog(trials, tables.TRIALS, listed(run)), tables.TableLog(networks, tables.NETWORKS, listed(run))

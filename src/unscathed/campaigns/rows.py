@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unscathed.data.cells import is_missing
 from unscathed.data.dataset import Dataset, take
 from unscathed.data.labels import has_label, is_misspelling, never_seen
-from unscathed.data.seen import SeenRows
-from unscathed.networks.model import Model, Origin
+from unscathed.data.seen.records import SeenRows
+from unscathed.data.tables.cells import is_missing
+from unscathed.models.model import Model, Origin
 from unscathed.support.errors import InputError, listing
 from unscathed.support.progress import log
 from unscathed.training.methods import holding_out

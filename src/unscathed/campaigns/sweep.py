@@ -10,16 +10,17 @@ import numpy as np
 import pandas as pd
 
 from unscathed.analysis.sample_sizes import trials_for_precision
-from unscathed.campaigns import plan, tables
-from unscathed.campaigns.executors import Execution, Spread
-from unscathed.campaigns.folder import claimed, new_run, other_work
+from unscathed.campaigns import plan
+from unscathed.campaigns.executors.execution import Execution, Spread
 from unscathed.campaigns.identity import sweep_sketch, trial_that_differs
-from unscathed.campaigns.results import Results, finish, ledgers
+from unscathed.campaigns.results import Results, finish, table_logs
 from unscathed.campaigns.rows import rows_to_score
+from unscathed.campaigns.store import tables
+from unscathed.campaigns.store.folder import claimed, new_run, other_work
 from unscathed.campaigns.trials import (
-    Piece,
-    Protocol,
+    InjectionPlan,
     Subject,
+    TrialChunk,
     append_trials,
     finished,
     network_row,
@@ -30,8 +31,8 @@ from unscathed.campaigns.trials import (
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.faults.base import FaultLike
 from unscathed.formats.model_file import fingerprint
-from unscathed.networks.bench import Bench, Measure
-from unscathed.networks.model import Model
+from unscathed.models.evaluator import Evaluator, Measure
+from unscathed.models.model import Model
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_number
 from unscathed.support.identity import digest
@@ -46,18 +47,18 @@ _FEW_PIECES = 16
 
 
 @dataclass
-class Benches:
+class Evaluators:
     """Models and their rows. Only those travel to a worker, which prepares them once."""
 
     models: dict[str, Model]
     data: Dataset
     device: str = "cpu"
     measure: Measure | None = None
-    _ready: dict[str, Bench] = field(default_factory=dict)
+    _ready: dict[str, Evaluator] = field(default_factory=dict)
 
-    def __getitem__(self, name: str) -> Bench:
+    def __getitem__(self, name: str) -> Evaluator:
         if name not in self._ready:
-            self._ready[name] = Bench(self.models[name], self.data, measure=self.measure, device=self.device)
+            self._ready[name] = Evaluator(self.models[name], self.data, measure=self.measure, device=self.device)
         return self._ready[name]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,23 +108,23 @@ def sweep(
     out
         A result folder. The same call again finishes what is missing there.
     """
-    protocol, execution = Protocol.of(fault, rates, seed, only), Execution(jobs, device, scheduler, shard)
+    injection, execution = InjectionPlan.of(fault, rates, seed, only), Execution(jobs, device, scheduler, shard)
     named = model if isinstance(model, Mapping) else {getattr(model, "method", ""): model}
     models = {tables.one_line(name): each for name, each in named.items()}
     if len(models) < max(1, len(named)):
         raise InputError("give at least one model, and each a name of its own.")
-    protocol.check_trials(trials, len(models))
+    injection.check_trials(trials, len(models))
     if precision is not None:
         check_number("precision", precision, 1e-4, 0.5)
     data = as_dataset(X, y)
     rows = rows_to_score(models.values(), data, classes=not measure).announce()
-    benches = Benches(models, rows.data, device, measure)
+    evaluators = Evaluators(models, rows.data, device, measure)
     work = max(trial_work(each.network, len(rows.data)) for each in models.values())
     with threads.limited(jobs, work):
         for name in models:
-            groups = protocol.fault.groups(benches[name].sites(protocol.fault, patterns(protocol.selections[0])))
+            groups = injection.fault.groups(evaluators[name].sites(injection.fault, patterns(injection.selections[0])))
     if per_layer:
-        protocol = replace(protocol, selections=tuple(glob.escape(g.name) for g in groups if "#" not in g.name))
+        injection = replace(injection, selections=tuple(glob.escape(g.name) for g in groups if "#" not in g.name))
     first = next(iter(models.values()))
     split = first.origin.split_seed if first.origin and rows.left_out else 0
     subjects = [Subject(tables.one_line(data.name), split, name, 0) for name in models]
@@ -132,7 +133,7 @@ def sweep(
         "command": "sweep",
         "data": {data.name: data.fingerprint},
         "methods": {name: {"fingerprint": prints[name], **each.network.settings} for name, each in models.items()},
-        **protocol.settings,
+        **injection.settings,
         "measure": getattr(measure, "__name__", type(measure).__name__) if measure else None,
         "shard": execution.share,
     }
@@ -144,69 +145,69 @@ def sweep(
         )
     folder = Path(out) if out else None
     with threads.limited(jobs, work):
-        sketches = {s.method: sweep_sketch(benches[s.method], protocol, s) for s in subjects if folder}
+        sketches = {s.method: sweep_sketch(evaluators[s.method], injection, s) for s in subjects if folder}
 
     with claimed(folder, new_run(settings, notes, sketches)) as run:
         notes = run["notes"]
-        trial_table, network_table = ledgers(folder, run)
+        trial_table, network_table = table_logs(folder, run)
         # Float sums can depend on the number of threads, so a folder keeps the number it began with.
         with threads.limited(notes["threads"], work):
             for subject in subjects if folder else ():
                 stored = trial_table.table()
-                if words := trial_that_differs(benches[subject.method], protocol, subject, stored, notes["batch"]):
+                if words := trial_that_differs(evaluators[subject.method], injection, subject, stored, notes["batch"]):
                     raise other_work(folder, words)
         if precision is not None:
             sized = notes.setdefault("trials for precision", {})
             if str(precision) not in sized:
-                sized[str(precision)] = _pilot(protocol, benches, subjects, notes["batch"], precision)
-            protocol.check_trials(trials := sized[str(precision)], len(models))
-        plan.ask_for(run, folder, trial_table.table(), locate=protocol.default_rates, trials=trials)
+                sized[str(precision)] = _pilot(injection, evaluators, subjects, notes["batch"], precision)
+            injection.check_trials(trials := sized[str(precision)], len(models))
+        plan.ask_for(run, folder, trial_table.table(), locate=injection.default_rates, trials=trials)
         known = set(network_table.table()["method"])
-        network_table.append("".join(network_row(benches[s.method], s) for s in subjects if s.method not in known))
+        network_table.append("".join(network_row(evaluators[s.method], s) for s in subjects if s.method not in known))
         marks = {subject: prints[subject.method] + data.fingerprint for subject in subjects}
-        _run_trials(protocol, benches, marks, execution, run, trial_table, work)
+        _run_trials(injection, evaluators, marks, execution, run, trial_table, work)
         return finish(trial_table, network_table, run)
 
 
 def _run_trials(
-    protocol: Protocol,
-    benches: Benches,
+    injection: InjectionPlan,
+    evaluators: Evaluators,
     marks: dict[Subject, str],
     execution: Execution,
     run: dict[str, Any],
-    table: tables.Ledger,
+    table: tables.TableLog,
     work: float,
 ) -> None:
     """Run this shard's missing trials. `marks` gives each network the fingerprint that its tasks are named by."""
     notes, (shard, shards) = run["notes"], execution.share
-    locate = protocol.default_rates and (
+    locate = injection.default_rates and (
         shards == 1 or (shard == 0 and notes["trials"] <= _FEW_PIECES * notes["batch"])
     )
-    others = tables.Ledger(None, table.columns, table.listed)
+    others = tables.TableLog(None, table.columns, table.listed)
 
-    def tasks(ledger: tables.Ledger) -> list[tuple[Subject, Piece, str]]:
-        done = finished(ledger.table())
+    def tasks(table_log: tables.TableLog) -> list[tuple[Subject, TrialChunk, str]]:
+        done = finished(table_log.table())
         return [
             (subject, piece, mark)
             for subject, mark in marks.items()
-            for number, piece in protocol.pieces(
+            for number, piece in injection.pieces(
                 subject, notes["trials"], notes["batch"], done, plan.added_rates(run, subject)
             )
-            if execution.owns(number) == (ledger is table)
+            if execution.owns(number) == (table_log is table)
         ]
 
     spread: Spread = "inline"
-    if all(each.network.engine == "event" for each in benches.models.values()):
+    if all(each.network.engine == "event" for each in evaluators.models.values()):
         total = plan.missing_trials(run, table.table()) / shards
         spread = "processes" if work < _KERNEL_BOUND and total > _WORTH_PROCESSES else "threads"
     else:
         execution = replace(execution, jobs=notes["threads"])
-    with execution.executor((protocol, benches), spread) as executor:
+    with execution.executor((injection, evaluators), spread) as executor:
 
         def complete() -> pd.DataFrame:
-            for ledger in (table, others) if locate and shards > 1 else (table,):
-                waiting = tasks(ledger)
-                append_trials(ledger, executor.map(_run_piece, waiting), sum(task[1].new for task in waiting))
+            for table_log in (table, others) if locate and shards > 1 else (table,):
+                waiting = tasks(table_log)
+                append_trials(table_log, executor.map(_run_piece, waiting), sum(task[1].new for task in waiting))
             return pd.concat([table.table(), others.table()]) if locate and shards > 1 else table.table()
 
         if locate:
@@ -215,19 +216,21 @@ def _run_trials(
             complete()
 
 
-def _run_piece(shared: tuple[Protocol, Benches], task: tuple[Subject, Piece, str]) -> str:
-    protocol, benches = shared
-    return protocol.run(benches[task[0].method], *task)
+def _run_piece(shared: tuple[InjectionPlan, Evaluators], task: tuple[Subject, TrialChunk, str]) -> str:
+    injection, evaluators = shared
+    return injection.run(evaluators[task[0].method], *task)
 
 
-def _pilot(protocol: Protocol, benches: Benches, subjects: list[Subject], size: int, precision: float) -> int:
+def _pilot(
+    injection: InjectionPlan, evaluators: Evaluators, subjects: list[Subject], size: int, precision: float
+) -> int:
     needed = 1
     for subject in subjects:
-        bench = benches[subject.method]
+        evaluator = evaluators[subject.method]
         scores: dict[tuple[str, float], list[float]] = {}
-        pieces = [piece for _, piece in protocol.pieces(subject, _PILOT_TRIALS, size, {}) if piece.rate > 0]
+        pieces = [piece for _, piece in injection.pieces(subject, _PILOT_TRIALS, size, {}) if piece.rate > 0]
         for number, piece in enumerate(pieces, 1):
-            found = bench.score(protocol.damages(bench, subject, piece, "pilot")).score
+            found = evaluator.score(injection.damages(evaluator, subject, piece, "pilot")).score
             scores.setdefault((piece.only, piece.rate), []).extend(found)
             advance("Pilot run", number, len(pieces))
         needed = max([needed, *(trials_for_precision(np.array(each), precision) for each in scores.values())])

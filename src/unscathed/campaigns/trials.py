@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from unscathed.campaigns.tables import NETWORKS, Ledger, line
+from unscathed.campaigns.store.tables import NETWORKS, TableLog, line
+from unscathed.engines.network import Network
 from unscathed.faults.base import Fault, FaultLike, as_fault
 from unscathed.faults.damage import Damage
-from unscathed.networks.bench import Bench
-from unscathed.networks.network import Network
+from unscathed.models.evaluator import Evaluator
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_count, check_number
 from unscathed.support.identity import digest, stream
@@ -31,7 +31,7 @@ class Subject(NamedTuple):
     network: int
 
 
-class Piece(NamedTuple):
+class TrialChunk(NamedTuple):
     """Trials `start` to `stop` at one rate. Those in `done` are drawn and run with the rest, but not reported."""
 
     only: str
@@ -55,7 +55,7 @@ def patterns(only: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Protocol:
+class InjectionPlan:
     """What each network is put through. With `default_rates`, more rates may be added to locate the tolerated one."""
 
     fault: Fault
@@ -67,7 +67,7 @@ class Protocol:
     @classmethod
     def of(
         cls, fault: FaultLike, rates: Sequence[float] | None, seed: int, only: str | Sequence[str] | None
-    ) -> "Protocol":
+    ) -> "InjectionPlan":
         fault = as_fault(fault)
         given = min(part.default_rates for part in fault.parts) if rates is None else np.ravel(rates).tolist()
         for rate in given:
@@ -94,15 +94,19 @@ class Protocol:
         total = trials * networks * len(self.rates) * len(self.selections)
         limits.check_limit("the number of trials in all", total, limits.TRIALS)
 
-    def damages(self, bench: Bench, subject: Subject, piece: Piece, purpose: str = "trial") -> list[Damage]:
+    def damages(
+        self, evaluator: Evaluator, subject: Subject, piece: TrialChunk, purpose: str = "trial"
+    ) -> list[Damage]:
         """The stream leaves out every name, so models of one shape meet the same damages and can be paired."""
         rng = stream(self.seed, purpose, subject.split, subject.network, str(self.fault), piece.rate)
         rng.bit_generator.advance(piece.start)  # type: ignore[attr-defined]
-        return self.fault.draw(bench.sites(self.fault, patterns(piece.only)), piece.rate, rng, piece.stop - piece.start)
+        return self.fault.draw(
+            evaluator.sites(self.fault, patterns(piece.only)), piece.rate, rng, piece.stop - piece.start
+        )
 
     def pieces(
         self, subject: Subject, trials: int, size: int, done: "Done", added: Sequence[tuple[str, float]] = ()
-    ) -> Iterator[tuple[int, Piece]]:
+    ) -> Iterator[tuple[int, TrialChunk]]:
         """The pieces that are not finished, each with a number that spreads them evenly over shards.
 
         Those at the `added` selections and rates all have the number 0.
@@ -116,20 +120,22 @@ class Protocol:
                 if len(found) < stop - start:
                     yield (
                         (place + start // size) * (place < len(points)),
-                        Piece(only, rate, start, stop, tuple(found.tolist())),
+                        TrialChunk(only, rate, start, stop, tuple(found.tolist())),
                     )
 
-    def run(self, bench: Bench, subject: Subject, piece: Piece, fingerprint: str) -> str:
+    def run(self, evaluator: Evaluator, subject: Subject, piece: TrialChunk, fingerprint: str) -> str:
         """A piece's rows of trials.csv."""
-        damages = self.damages(bench, subject, piece)
+        damages = self.damages(evaluator, subject, piece)
         point = (*subject, str(self.fault), piece.only, piece.rate)
         task, shared, samples, done = (
             digest(fingerprint, self.seed, point),
             line(point),
-            len(bench),
+            len(evaluator),
             set(piece.done),
         )
-        columns = zip(range(piece.start, piece.stop), damages, *(c.tolist() for c in bench.score(damages)), strict=True)
+        columns = zip(
+            range(piece.start, piece.stop), damages, *(c.tolist() for c in evaluator.score(damages)), strict=True
+        )
         return "".join(
             f"t{task}-{n},{shared},{n},{d.sites},{d.faulted},{altered},{samples},{correct},{changed},{nonfinite},{score!r}\n"
             for n, d, altered, correct, changed, nonfinite, score in columns
@@ -149,7 +155,7 @@ def finished(trials: pd.DataFrame) -> Done:
     return {key: np.unique(numbers[rows]) for key, rows in groups.items()}
 
 
-def append_trials(table: Ledger, pieces: Iterable[str], total: int) -> None:
+def append_trials(table: TableLog, pieces: Iterable[str], total: int) -> None:
     """Add the rows of each piece as it finishes, and show how many of the `total` trials are done."""
     count = 0
     for rows in pieces:
@@ -167,14 +173,14 @@ def piece_size(work: float) -> int:
     return int(np.clip(_WORK_A_PIECE // max(work, 1.0), 1, _LARGEST_PIECE))
 
 
-def network_row(bench: Bench, subject: Subject, seconds: float = np.nan) -> str:
+def network_row(evaluator: Evaluator, subject: Subject, seconds: float = np.nan) -> str:
     """A network's row of networks.csv."""
-    model = bench.model
+    model = evaluator.model
     biases = ["the biases"] if any(group.role == "bias" for group in model.network.sites) else []
     facts: dict[str, Any] = {
-        "accuracy": bench.clean_score,
+        "accuracy": evaluator.clean_score,
         "seconds": round(seconds, 3),
-        "baseline": bench.baseline,
+        "baseline": evaluator.baseline,
     }
-    facts |= {**subject._asdict(), **bench.costs(), "off_chip": "; ".join(model.off_chip + biases)}
+    facts |= {**subject._asdict(), **evaluator.costs(), "off_chip": "; ".join(model.off_chip + biases)}
     return line(facts.get(name) for name in NETWORKS) + "\n"

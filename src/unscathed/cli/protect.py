@@ -37,15 +37,15 @@ def protect(
     foreign: o.Foreign = o.NOT_FOREIGN,
 ) -> None:
     """Protect the synapses that matter most, within a budget, and show before and after."""
-    from unscathed.campaigns import written
+    from unscathed.campaigns.store import written
     from unscathed.campaigns.sweep import sweep
-    from unscathed.campaigns.trials import Protocol
+    from unscathed.campaigns.trials import InjectionPlan
     from unscathed.formats.model_file import save
     from unscathed.hardening import protect as hardening
 
-    protocol = Protocol.of(fault or "synapse-dead", rates, seed, only)
-    protocol.check_trials(trials, 2)
-    shared: dict[str, Any] = {"fault": protocol.fault, "only": only, "rates": rates, "jobs": jobs, "device": device}
+    injection = InjectionPlan.of(fault or "synapse-dead", rates, seed, only)
+    injection.check_trials(trials, 2)
+    shared: dict[str, Any] = {"fault": injection.fault, "only": only, "rates": rates, "jobs": jobs, "device": device}
     with writing(force, model, data, foreign.weights):
         out = model_output(out)
         if report:

@@ -26,9 +26,9 @@ def repair(
     foreign: o.Foreign = o.NOT_FOREIGN,
 ) -> None:
     """Fit a model to one chip's defects: move important neurons away from them, then retrain."""
-    from unscathed.campaigns import written
-    from unscathed.campaigns.folder import holds_a_run
     from unscathed.campaigns.rows import rows_to_score
+    from unscathed.campaigns.store import written
+    from unscathed.campaigns.store.folder import holds_a_run
     from unscathed.formats.defects import load_defects
     from unscathed.formats.model_file import save
     from unscathed.hardening import repair as hardening

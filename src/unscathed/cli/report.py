@@ -18,8 +18,8 @@ def report(
     json: o.Json = False,
 ) -> None:
     """Write the report of result folders, merging them if there are several."""
-    from unscathed.campaigns.folder import locked
     from unscathed.campaigns.merge import merge_into, read_results
+    from unscathed.campaigns.store.folder import locked
     from unscathed.studies.loading import report_for
 
     if out and any(out.resolve() == folder.resolve() for folder in folders):

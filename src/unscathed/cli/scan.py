@@ -29,9 +29,9 @@ def scan(
     running: o.Running = o.HERE,
 ) -> None:
     """Find the exact effect of every single fault."""
-    from unscathed.campaigns import scan as campaign
-    from unscathed.campaigns.executors import Execution
-    from unscathed.campaigns.worst_case import add_worst_case
+    from unscathed.campaigns.executors.execution import Execution
+    from unscathed.campaigns.scan import run as campaign
+    from unscathed.hardening.worst_case import add_worst_case
 
     if worst is not None:
         check_count("--worst", worst)

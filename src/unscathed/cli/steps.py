@@ -17,7 +17,7 @@ from unscathed.support.progress import log
 if TYPE_CHECKING:
     from unscathed.campaigns.results import Results
     from unscathed.data.dataset import Dataset
-    from unscathed.networks.model import Model
+    from unscathed.models.model import Model
 
 
 def read_data(source: str, table: Table, **wanted: Any) -> "Dataset":
@@ -75,7 +75,7 @@ def model_output(out: Path) -> Path:
 
 def page_for(results: Any, folder: Path) -> Path:
     """The folder's report, written anew only if its tables are newer."""
-    from unscathed.campaigns.folder import page_is_current
+    from unscathed.campaigns.store.folder import page_is_current
 
     if not page_is_current(folder):
         from unscathed.report.page import write_report
@@ -85,7 +85,7 @@ def page_for(results: Any, folder: Path) -> Path:
 
 
 def present(results: Any, page: Path | None, as_json: bool) -> None:
-    from unscathed.campaigns.scan_result import Scan
+    from unscathed.campaigns.scan.result import Scan
     from unscathed.report import answers
 
     if isinstance(results, Scan):

@@ -21,7 +21,7 @@ def study(
     running: o.Running = o.HERE,
 ) -> None:
     """Run one of the two papers, or a study file of your own."""
-    from unscathed.campaigns.executors import Execution
+    from unscathed.campaigns.executors.execution import Execution
     from unscathed.studies.loading import run_study
 
     with writing(force, name, data):

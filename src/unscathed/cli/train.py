@@ -27,12 +27,12 @@ def train(
     """Train one model on the training rows, and save it."""
     from unscathed.data.labels import never_seen
     from unscathed.formats.model_file import save
-    from unscathed.networks.bench import Bench
+    from unscathed.models.evaluator import Evaluator
     from unscathed.support import files, threads
     from unscathed.support.devices import check_device
     from unscathed.support.progress import log
     from unscathed.training import methods
-    from unscathed.training.journal import checkpoint_files
+    from unscathed.training.checkpoints import checkpoint_files
 
     with writing(force, data):
         out = model_output(out)
@@ -45,13 +45,15 @@ def train(
         model = methods.train(trainer, rows, split_seed, checkpoints)
         save(model, out)
         files.remove(checkpoint_files(checkpoints), within=out.parent)
-        bench = Bench(model, rows.take(rows.split(split_seed)[1]), device=device)
-    for warning in never_seen(bench.data.y, bench.truth >= len(model.labels)):
+        evaluator = Evaluator(model, rows.take(rows.split(split_seed)[1]), device=device)
+    for warning in never_seen(evaluator.data.y, evaluator.truth >= len(model.labels)):
         log.warning(warning)
-    costs = bench.costs()
+    costs = evaluator.costs()
     if json:
-        show_json(method=model.method, accuracy=bench.clean_score, held_out=len(bench), **costs, model=out)
+        show_json(method=model.method, accuracy=evaluator.clean_score, held_out=len(evaluator), **costs, model=out)
     else:
         size = f"{costs['neurons']:,} neurons, {costs['synapses']:,} synapses"
-        print(printable(f"{model.method}: {bench.clean_score:.1%} right on {len(bench):,} held-out rows; {size}."))
+        print(
+            printable(f"{model.method}: {evaluator.clean_score:.1%} right on {len(evaluator):,} held-out rows; {size}.")
+        )
     say(f"Model: {out}")

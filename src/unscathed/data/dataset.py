@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unscathed.data.frames import Frames
 from unscathed.data.labels import has_label, label_names
+from unscathed.data.speech.frames import Frames
 from unscathed.support.errors import InputError, check_count, listing
 from unscathed.support.identity import digest
 

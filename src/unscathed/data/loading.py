@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from unscathed.data.dataset import Dataset, as_dataset
-from unscathed.data.speech import read_corpus
-from unscathed.data.tables import Expected, read_table
+from unscathed.data.speech.corpus import read_corpus
+from unscathed.data.tables.reading import Expected, read_table
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, reading, unknown
 

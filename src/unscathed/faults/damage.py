@@ -104,7 +104,7 @@ def _removes(edit: Edit) -> bool:
     return edit.operation == "remove"
 
 
-def struck(size: int, edits: Iterable[Edit]) -> np.ndarray:
+def hit_mask(size: int, edits: Iterable[Edit]) -> np.ndarray:
     """A mask of the sites, out of `size`, that any of the edits hits."""
     mask = np.zeros(size, np.bool_)
     for edit in edits:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unscathed.data.cells import plain, text_rows
+from unscathed.data.tables.cells import plain, text_rows
 from unscathed.faults.damage import BIT_OPERATIONS, OPERATIONS, Damage, Edit
 from unscathed.faults.sampling import as_indices
 from unscathed.support import files, limits

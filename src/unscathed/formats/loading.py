@@ -11,11 +11,11 @@ import numpy as np
 
 from unscathed.data.dataset import Dataset, take
 from unscathed.data.outliers import find_limits, held_within
+from unscathed.engines.event.network import EventNetwork
 from unscathed.formats.model_file import read_header, read_model
 from unscathed.formats.tennlab import is_unchanged_tennlab, read_tennlab, write_tennlab
-from unscathed.networks.encoders import Columns, SpikeEncoder
-from unscathed.networks.event.network import EventNetwork
-from unscathed.networks.model import Model
+from unscathed.models.encoders import Columns, SpikeEncoder
+from unscathed.models.model import Model
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, check_number, reading
 from unscathed.support.progress import log

@@ -10,7 +10,7 @@ import safetensors.numpy
 from safetensors import safe_open
 
 from unscathed.formats.records import VERSION, check_version, from_record, surroundings, to_record
-from unscathed.networks.model import Model
+from unscathed.models.model import Model
 from unscathed.support import files
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest

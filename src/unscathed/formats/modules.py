@@ -13,12 +13,12 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from unscathed.engines.torch.calling import Calling
+from unscathed.engines.torch.module import ModuleNetwork
+from unscathed.engines.torch.snapshot import borrowed
 from unscathed.formats.model_file import header, read_header
 from unscathed.formats.records import from_surroundings, surroundings
-from unscathed.networks.model import Model
-from unscathed.networks.torch.calling import Calling
-from unscathed.networks.torch.loan import borrowed
-from unscathed.networks.torch.module import ModuleNetwork
+from unscathed.models.model import Model
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, listing, reading, unknown
 from unscathed.support.identity import digest
@@ -155,13 +155,13 @@ def weights_to_bytes(model: Model) -> bytes:
     """The module's state dict as safetensors, with the rest of the model in the header."""
     network = model.network
     assert isinstance(network, ModuleNetwork)
-    slots, tensors = network.slots, {}
+    handles, tensors = network.handles, {}
     with borrowed(network.module):
-        for name, slot in slots.items():
-            if slot.plain and slot.differs:
-                slot.install(slot.real(torch.tensor(slot.group.flat)))
-            elif not slot.plain and (slot.differs or not isinstance(slot.like, nn.Parameter)):
-                tensors[name + _CODES] = torch.tensor(slot.group.values).contiguous()
+        for name, handle in handles.items():
+            if handle.plain and handle.differs:
+                handle.install(handle.real(torch.tensor(handle.group.flat)))
+            elif not handle.plain and (handle.differs or not isinstance(handle.like, nn.Parameter)):
+                tensors[name + _CODES] = torch.tensor(handle.group.values).contiguous()
         for name, tensor in network.module.state_dict().items():
             if _is_plain(tensor):
                 tensors[name] = tensor.to_dense().cpu().clone(memory_format=torch.contiguous_format)
@@ -169,6 +169,6 @@ def weights_to_bytes(model: Model) -> bytes:
         "surroundings": surroundings(model),
         "options": {name: v for name, v in network.settings.items() if name in OPTIONS and name != "output"},
         "ranges": network.ranges,
-        "scales": {name: float(s.scale) for name, s in slots.items() if s.plain and s.scale is not None},
+        "scales": {name: float(s.scale) for name, s in handles.items() if s.plain and s.scale is not None},
     }
     return safetensors.torch.save(tensors, header(content))

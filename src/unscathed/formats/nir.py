@@ -9,13 +9,13 @@ from typing import Any
 import h5py
 import numpy as np
 
+from unscathed.engines.layered.nir.network import NirNetwork
+from unscathed.engines.layered.nir.nodes import ARRAYS, OPTIONS, NirNode, NirRules
+from unscathed.engines.layered.nir.sites import arrays_of
+from unscathed.engines.layered.nir.wiring import MOST_NODES, Edge
 from unscathed.formats.nir_export import as_nir
 from unscathed.formats.records import VERSION, check_version, from_surroundings, surroundings
-from unscathed.networks.model import Model
-from unscathed.networks.torch.nir_graph import NirNetwork
-from unscathed.networks.torch.nir_nodes import ARRAYS, OPTIONS, NirNode, NirRules
-from unscathed.networks.torch.nir_sites import arrays_of
-from unscathed.networks.torch.nir_wiring import MOST_NODES, Edge
+from unscathed.models.model import Model
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice
 from unscathed.support.identity import digest

@@ -9,14 +9,14 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from unscathed.networks.event.network import EventNetwork
-from unscathed.networks.fixed.network import FixedNetwork
-from unscathed.networks.model import Model
-from unscathed.networks.torch.dense import DenseNetwork
-from unscathed.networks.torch.nir_graph import OURS, NirNetwork
-from unscathed.networks.torch.nir_nodes import NirNode, NirRules
-from unscathed.networks.torch.nir_wiring import Edge, Wiring
-from unscathed.networks.torch.slayer import SlayerNetwork
+from unscathed.engines.event.network import EventNetwork
+from unscathed.engines.integer.network import FixedNetwork
+from unscathed.engines.layered.nir.network import OURS, NirNetwork
+from unscathed.engines.layered.nir.nodes import NirNode, NirRules
+from unscathed.engines.layered.nir.wiring import Edge, Wiring
+from unscathed.engines.layered.slayer.network import SlayerNetwork
+from unscathed.engines.torch.dense import DenseNetwork
+from unscathed.models.model import Model
 from unscathed.support import limits
 from unscathed.support.errors import InputError
 

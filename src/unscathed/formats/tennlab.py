@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from unscathed.engines.event.network import EventNetwork
+from unscathed.engines.event.processor import Processor
 from unscathed.faults.storage import Integer
 from unscathed.formats.model_file import KEY
 from unscathed.formats.records import VERSION, check_version, from_surroundings, surroundings
-from unscathed.networks.event.network import EventNetwork
-from unscathed.networks.event.processor import Processor
-from unscathed.networks.model import Model
+from unscathed.models.model import Model
 from unscathed.support import files
 from unscathed.support.errors import InputError, check_choice, check_count
 from unscathed.support.identity import digest

@@ -6,7 +6,7 @@ import numpy as np
 
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Damage
-from unscathed.networks.bench import Bench
+from unscathed.models.evaluator import Evaluator
 from unscathed.support.identity import stream
 from unscathed.support.progress import advance
 
@@ -18,7 +18,7 @@ _NO_LOSS = 0.002
 
 
 def helps(
-    plain: Bench, hardened: Bench, fault: Fault, only: str | Sequence[str] | None, rates: Sequence[float]
+    plain: Evaluator, hardened: Evaluator, fault: Fault, only: str | Sequence[str] | None, rates: Sequence[float]
 ) -> bool:
     """Whether the hardened model gets more answers right, at the lowest of the `rates` at which the two differ."""
     try:
@@ -33,7 +33,7 @@ def helps(
 
 
 def _gain(
-    plain: Bench, hardened: Bench, fault: Fault, only: str | Sequence[str] | None, rate: float
+    plain: Evaluator, hardened: Evaluator, fault: Fault, only: str | Sequence[str] | None, rate: float
 ) -> tuple[float, float]:
     """The mean gain in accuracy at one rate, and its standard error."""
     sites, known, rng = hardened.sites(fault, only), plain.sites(fault), stream(0, "benefit", rate)

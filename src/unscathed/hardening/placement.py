@@ -9,28 +9,28 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from unscathed.faults.damage import Damage, Edit, struck
+from unscathed.campaigns.scan.spot_check import checked_scan
+from unscathed.engines.event.network import EventNetwork
+from unscathed.engines.network import Network
+from unscathed.faults.damage import Damage, Edit, hit_mask
 from unscathed.faults.editing import damaged
 from unscathed.faults.neuron_faults import NeuronDead
 from unscathed.faults.sites import Group, Sites
 from unscathed.faults.synapse_faults import SynapseDead
-from unscathed.networks.bench import Bench
-from unscathed.networks.event.network import EventNetwork
-from unscathed.networks.network import Network
-from unscathed.networks.spot_check import checked_scan
+from unscathed.models.evaluator import Evaluator
 
 # The assignment's time grows with the cube of a layer's width.
 _WIDEST = 4096
 
 
-def placed(bench: Bench, damage: Damage) -> Network:
+def placed(evaluator: Evaluator, damage: Damage) -> Network:
     """The bench's network, rearranged for a chip with `damage`."""
-    network = bench.model.network
+    network = evaluator.model.network
     if isinstance(network, EventNetwork):
-        return _place_events(network, bench, damage.by_group())
-    sites, edits = bench.logical_sites(), damage.by_group()
+        return _place_events(network, evaluator, damage.by_group())
+    sites, edits = evaluator.logical_sites(), damage.by_group()
     values: dict[str, np.ndarray] = {}
-    for chain in network.chains(bench.inputs):
+    for chain in network.chains(evaluator.inputs):
         axes = dict.fromkeys(chain.rows, 0) | dict.fromkeys(chain.columns, 1)
         if not chain.rows or not chain.columns or any(sites[name].grid is not None for name in axes):
             continue
@@ -55,7 +55,7 @@ def _stuck(group: Group, edits: Sequence[Edit]) -> tuple[np.ndarray, np.ndarray]
     """Where the edits spoil a value, and what they make of it."""
     reach = 4 * max(map(abs, group.span))
     values = np.nan_to_num(damaged(group, edits).astype(float)).clip(-reach, reach)
-    return struck(group.size, edits).reshape(group.shape), values.reshape(group.shape)
+    return hit_mask(group.size, edits).reshape(group.shape), values.reshape(group.shape)
 
 
 def _best_order(
@@ -78,30 +78,30 @@ def _best_order(
             cost += errors * np.reshape(power[1 - axes[name]], (-1, 1))
         neurons = name.rpartition(".")[0]
         for edit in edits.get(neurons, ()) if axes[name] == 0 else ():
-            lost = struck(sites[neurons].size, [edit])
+            lost = hit_mask(sites[neurons].size, [edit])
             cost += np.outer(power[0] * power[1], lost.reshape(width, -1).mean(axis=1))
     # Among equally good orders, neurons stay where they are.
     return linear_sum_assignment(cost.T - 1e-9 * np.abs(cost).max() * np.eye(width))[1]
 
 
-def _harmless_first(bench: Bench, group: Group, edits: Sequence[Edit]) -> np.ndarray:
+def _harmless_first(evaluator: Evaluator, group: Group, edits: Sequence[Edit]) -> np.ndarray:
     """The order of a group's sites that puts the least critical ones in the places that the edits spoil."""
-    spoiled = struck(group.size, edits)
+    spoiled = hit_mask(group.size, edits)
     dead = NeuronDead() if group.kind == "neuron" else SynapseDead()
-    harm = checked_scan(bench, dead, group, np.arange(group.size)).changed[:, 0]
+    harm = checked_scan(evaluator, dead, group, np.arange(group.size)).changed[:, 0]
     order = np.empty(group.size, np.int64)
     order[np.argsort(~spoiled, kind="stable")] = np.lexsort((np.abs(group.flat), harm))
     return order
 
 
-def _place_events(network: EventNetwork, bench: Bench, edits: Mapping[str, list[Edit]]) -> EventNetwork:
+def _place_events(network: EventNetwork, evaluator: Evaluator, edits: Mapping[str, list[Edit]]) -> EventNetwork:
     """A sparse chip holds synapses and neurons in tables, so any entry can take any synapse or hidden neuron."""
     synapses, neurons = np.arange(len(network.weights)), np.arange(len(network.thresholds))
     if spoiling := [edit for name in edits if name.startswith("synapses") for edit in edits[name]]:
-        synapses = _harmless_first(bench, network.sites["synapses"], spoiling)
+        synapses = _harmless_first(evaluator, network.sites["synapses"], spoiling)
     if spoiling := [edit for name in edits if name.startswith("hidden") for edit in edits[name]]:
         hidden = network.members["hidden"]
-        neurons[hidden] = hidden[_harmless_first(bench, network.sites["hidden"], spoiling)]
+        neurons[hidden] = hidden[_harmless_first(evaluator, network.sites["hidden"], spoiling)]
     place = np.argsort(neurons)
     return replace(
         network,

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from unscathed.campaigns.rows import at_most, rows_to_choose_on
-from unscathed.campaigns.scan import one_fault
-from unscathed.campaigns.trials import Protocol
+from unscathed.campaigns.scan.run import one_fault
+from unscathed.campaigns.scan.spot_check import checked_scan
+from unscathed.campaigns.trials import InjectionPlan
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.faults.base import Fault, FaultLike
 from unscathed.faults.bit_faults import BitFault
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged
-from unscathed.faults.protection import SCHEMES, Protection, extra_bits
 from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Float
 from unscathed.faults.synapse_faults import SynapseDead, WeightStuck
 from unscathed.hardening.benefit import helps
-from unscathed.networks.bench import Bench
-from unscathed.networks.model import Model
-from unscathed.networks.spot_check import checked_scan
+from unscathed.hardware.protection import SCHEMES, Protection, extra_bits
+from unscathed.models.evaluator import Evaluator
+from unscathed.models.model import Model
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_choice, check_number
 from unscathed.support.identity import stream
@@ -79,7 +79,7 @@ def protect(
         )
     if scheme == "ecc" and not isinstance(kind, BitFault):
         raise InputError(f'error correction mends single bits, so it does not help against "{kind.name}". Use triple.')
-    rates = [rate for rate in Protocol.of(kind, rates, 0, only).rates if rate > 0]
+    rates = [rate for rate in InjectionPlan.of(kind, rates, 0, only).rates if rate > 0]
     if not rates:
         raise InputError("protection can help only at a rate above 0. Give one.")
     given, training, _ = rows_to_choose_on(model, as_dataset(X, y), split_seed)
@@ -87,7 +87,7 @@ def protect(
     groups = kind.groups(model.network.sites.select(only))
 
     def if_it_helps(hardened: Model, what: str) -> Model:
-        if helps(Bench(model, rows, device=device), Bench(hardened, rows, device=device), kind, only, rates):
+        if helps(Evaluator(model, rows, device=device), Evaluator(hardened, rows, device=device), kind, only, rates):
             return hardened
         log.warning(f"{what} does not help against {kind} on the {len(rows):,} rows chosen on, so it is left out.")
         return model
@@ -119,17 +119,17 @@ def criticality(model: Model, data: Dataset, fault: Fault, groups: list[Group], 
     fault costs there is what protecting that site saves.
     """
     rng = stream(0, "protect")
-    bench, sites = Bench(model, data, device=device), Sites(groups, chosen=True)
+    evaluator, sites = Evaluator(model, data, device=device), Sites(groups, chosen=True)
     for rate in fault.default_rates[1:]:
-        if bench.score(fault.draw(sites, rate, rng, 10)).changed.mean() >= _SHAKEN * len(bench):
+        if evaluator.score(fault.draw(sites, rate, rng, 10)).changed.mean() >= _SHAKEN * len(evaluator):
             break
     singles = {group.name: _scannable(fault, group).single(group, np.arange(group.size)) for group in groups}
-    work = sum(len(each) * len(each[0].index) for each in singles.values()) * len(bench) * model.network.work
+    work = sum(len(each) * len(each[0].index) for each in singles.values()) * len(evaluator) * model.network.work
     copies = fault.draw(sites, rate, rng, int(np.clip(_WORK // work, 2, _MOST_COPIES)))
     changed, lost = ({group.name: np.zeros(group.size) for group in groups} for _ in range(2))
     for number, damage in enumerate([Damage(), *copies]):
         values = {name: _tamed(sites[name], edits) for name, edits in damage.by_group().items()}
-        shaken = Bench(replace(model, network=model.network.with_values(values)), data, device=device)
+        shaken = Evaluator(replace(model, network=model.network.with_values(values)), data, device=device)
         for name in singles:
             group = shaken.model.network.sites[name]
             for block in np.array_split(np.arange(group.size), -(-group.size * len(singles[name]) // _BLOCK)):

@@ -10,12 +10,12 @@ from unscathed.campaigns.rows import at_most, rows_to_choose_on
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.faults.damage import Damage
 from unscathed.hardening.placement import placed
-from unscathed.networks.bench import Bench
-from unscathed.networks.model import Model
+from unscathed.models.evaluator import Evaluator
+from unscathed.models.model import Model
 from unscathed.support import threads
 from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError, check_count
-from unscathed.training.journal import Journal
+from unscathed.training.checkpoints import Checkpointer
 
 _JUDGING_ROWS = 10_000
 _BATCH = 256
@@ -47,27 +47,29 @@ def repair(
     judged = at_most(training, _JUDGING_ROWS)
 
     def better(old: Model, new: Model) -> Model:
-        return max((new, old), key=lambda each: Bench(each, judged, device=device).score([defects]).correct[0])
+        return max((new, old), key=lambda each: Evaluator(each, judged, device=device).score([defects]).correct[0])
 
     with threads.limited(jobs, model.network.work * _BATCH):
-        bench = Bench(model, judged, device=device)
-        defects.check(bench.logical_sites())
-        moved = better(model, replace(model, network=placed(bench, defects)))
+        evaluator = Evaluator(model, judged, device=device)
+        defects.check(evaluator.logical_sites())
+        moved = better(model, replace(model, network=placed(evaluator, defects)))
         best = better(
             moved,
             _retrained(
                 moved,
                 training,
-                bench.model.decoder(bench.clean_outputs).shape[1],
+                evaluator.model.decoder(evaluator.clean_outputs).shape[1],
                 defects,
-                Journal(seed),
+                Checkpointer(seed),
                 device,
             ),
         )
     return replace(best, method=model.method.removesuffix("+repaired") + "+repaired")
 
 
-def _retrained(model: Model, data: Dataset, classes: int, defects: Damage, journal: Journal, device: str) -> Model:
+def _retrained(
+    model: Model, data: Dataset, classes: int, defects: Damage, checkpointer: Checkpointer, device: str
+) -> Model:
     # Training is on the classes as they are before any fold.
     y = replace(model, fold={}).truth(data.y, classes)
     known = np.flatnonzero(y < classes)
@@ -77,22 +79,26 @@ def _retrained(model: Model, data: Dataset, classes: int, defects: Damage, journ
         case "EventNetwork":
             from unscathed.training import event_repair
 
-            network, decoder = event_repair.retrain_with_defects(network, model.decoder, inputs, y, defects, journal)
+            network, decoder = event_repair.retrain_with_defects(
+                network, model.decoder, inputs, y, defects, checkpointer
+            )
             return replace(model, network=network, decoder=decoder)
         case "FixedNetwork":
             from unscathed.training.fixed_point import retraining
 
-            network = retraining.retrain_with_defects(network, inputs, y, defects, journal, device=device)
+            network = retraining.retrain_with_defects(network, inputs, y, defects, checkpointer, device=device)
         case "SlayerNetwork":
-            from unscathed.training import slayer
+            from unscathed.training.slayer import trainer as slayer
 
-            network = slayer.retrain_with_defects(network, inputs, y, defects, journal, device=device)
+            network = slayer.retrain_with_defects(network, inputs, y, defects, checkpointer, device=device)
         case "NirNetwork":
             raise InputError("a NIR graph does not say how to train it. Repair the PyTorch module that it came from.")
         case _:
-            from unscathed.training import own_loop
+            from unscathed.training.gradient import own_loop
 
-            network = own_loop.retrain_with_defects(network, inputs, y, model.decoder, defects, journal, device=device)
+            network = own_loop.retrain_with_defects(
+                network, inputs, y, model.decoder, defects, checkpointer, device=device
+            )
     return replace(model, network=network)
 
 
@@ -104,7 +110,7 @@ def before_and_after(before: Model, after: Model, rows: Dataset, defects: Damage
         ("defective chip", before, defects),
         ("repaired", after, defects),
     ):
-        bench = Bench(model, rows, device=device)
-        table.append({"model": name, "accuracy": bench.score([damage]).score[0], **bench.costs()})
+        evaluator = Evaluator(model, rows, device=device)
+        table.append({"model": name, "accuracy": evaluator.score([damage]).score[0], **evaluator.costs()})
     outcome = pd.DataFrame(table)
     return outcome.assign(share_of_clean=outcome["accuracy"] / outcome["accuracy"][0])

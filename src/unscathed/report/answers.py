@@ -5,7 +5,7 @@ import pandas as pd
 
 from unscathed.analysis.tolerance import ToleratedRate
 from unscathed.campaigns.results import TOLERATED, Results
-from unscathed.campaigns.scan_result import Scan
+from unscathed.campaigns.scan.result import Scan
 from unscathed.report.sections import interval, number
 
 

@@ -7,10 +7,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from unscathed import __version__
-from unscathed.campaigns import written
+from unscathed.analysis.figures.style import render
 from unscathed.campaigns.results import Results
-from unscathed.campaigns.scan_result import Scan
-from unscathed.plots.style import render
+from unscathed.campaigns.scan.result import Scan
+from unscathed.campaigns.store import written
 from unscathed.report import scans, sweeps
 from unscathed.report.sections import Section, settings_section
 from unscathed.support import files

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from unscathed.campaigns.scan_result import Scan
-from unscathed.plots import criticality
-from unscathed.plots.curves import worst_against_random
+from unscathed.analysis.figures import criticality
+from unscathed.analysis.figures.curves import worst_against_random
+from unscathed.campaigns.scan.result import Scan
 from unscathed.report import answers
 from unscathed.report.sections import Section
 from unscathed.support.errors import listing

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from unscathed.analysis import curves
+from unscathed.analysis.figures import curves as plots
 from unscathed.analysis.tolerance import DROP
 from unscathed.campaigns.results import Results
 from unscathed.faults.base import CATALOGUE
-from unscathed.plots import curves as plots
 from unscathed.report import answers
 from unscathed.report.sections import Section, interval, number
 from unscathed.support.errors import listing

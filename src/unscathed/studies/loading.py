@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from unscathed.campaigns.executors import Execution
+from unscathed.campaigns.executors.execution import Execution
 from unscathed.campaigns.results import Results
-from unscathed.campaigns.scan_result import Scan
+from unscathed.campaigns.scan.result import Scan
 from unscathed.report.page import write_report
-from unscathed.studies import spiking_report
+from unscathed.studies.spiking import report as spiking_report
 from unscathed.support import files
 from unscathed.support.errors import InputError, check_choice, reading
 
@@ -32,7 +32,7 @@ def run_study(name: str, out: Path, execution: Execution, *, quick: bool = False
         text = path.read_text("utf-8-sig")
         content = tomllib.loads(text) | {key: value for key, value in changes.items() if value is not None}
         check_choice("kind of study", content.get("kind"), _KINDS)
-        module = import_module(f"unscathed.studies.{content['kind']}")
+        module = import_module(f"unscathed.studies.{content['kind']}.study")
         try:
             study = getattr(module, _KINDS[content["kind"]]).model_validate(content)
         except ValidationError as error:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unscathed.networks.encoders import power_of_two_near
+from unscathed.models.encoders import power_of_two_near
 
 BLUR = 1.2
 

@@ -5,13 +5,13 @@ from math import ceil, floor
 
 import numpy as np
 
+from unscathed.data.spike_trains import SpikeTrains
+from unscathed.engines.event.inputs import Packed
+from unscathed.engines.event.network import EventNetwork
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.storage import Integer
-from unscathed.networks.decoders import Decoder, Readout
-from unscathed.networks.encoders import SpikeTrains
-from unscathed.networks.event.inputs import Packed
-from unscathed.networks.event.network import EventNetwork
-from unscathed.training.journal import Journal
+from unscathed.models.decoders import Decoder, Readout
+from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.reservoir import fit_readout
 from unscathed.training.spike_margin import MARGIN, mean_credit
 
@@ -26,7 +26,7 @@ def retrain_with_defects(
     inputs: SpikeTrains | np.ndarray,
     y: np.ndarray,
     damage: Damage,
-    journal: Journal,
+    checkpointer: Checkpointer,
 ) -> tuple[EventNetwork, Decoder]:
     """A network and a decoder that answer better on the chip that has `damage`.
 
@@ -40,11 +40,11 @@ def retrain_with_defects(
     """
     damage.check(network.sites)
     classes = decoder(np.zeros(len(network.outputs))).size
-    rows = journal.rng("repair rows").permutation(np.flatnonzero((y >= 0) & (y < classes)))
+    rows = checkpointer.rng("repair rows").permutation(np.flatnonzero((y >= 0) & (y < classes)))
     if isinstance(decoder, Readout):
         return network, fit_readout(network.respond(network.prepare(inputs[rows]), damage), y[rows], classes)
     rows = rows[:_MOST_ROWS]
-    return _climb(network, decoder, network.prepare(inputs[rows]), y[rows], damage, journal), decoder
+    return _climb(network, decoder, network.prepare(inputs[rows]), y[rows], damage, checkpointer), decoder
 
 
 def _ranges(network: EventNetwork) -> tuple[np.ndarray, np.ndarray]:
@@ -66,7 +66,7 @@ def _ranges(network: EventNetwork) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _climb(
-    network: EventNetwork, decoder: Decoder, inputs: Packed, y: np.ndarray, damage: Damage, journal: Journal
+    network: EventNetwork, decoder: Decoder, inputs: Packed, y: np.ndarray, damage: Damage, checkpointer: Checkpointer
 ) -> EventNetwork:
     values, synapses = np.concatenate([network.weights, network.thresholds]), len(network.weights)
     low, high = _ranges(network)
@@ -80,7 +80,7 @@ def _climb(
         edits = [Edit(name, np.arange(len(at)), "set", candidate[at]) for name, at in places.items() if len(at)]
         return Damage(tuple(edits)) + damage
 
-    for _, rng in journal.rounds("repair", _ROUNDS, {"values": values}):
+    for _, rng in checkpointer.rounds("repair", _ROUNDS, {"values": values}):
         candidates = np.repeat(values[None], 1 + _CANDIDATES, axis=0)
         for changes in (1, 2, 4):
             rows = np.arange(changes, 1 + _CANDIDATES, changes)

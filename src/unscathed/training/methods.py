@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unscathed.data.dataset import Dataset, take
-from unscathed.data.seen import SeenRows
-from unscathed.networks.model import Model, Origin
+from unscathed.data.seen.records import SeenRows
+from unscathed.models.model import Model, Origin
 from unscathed.support.errors import check_choice
 
 if TYPE_CHECKING:
-    from unscathed.training.base import Trainer
+    from unscathed.training.trainer import Trainer
 
 METHODS = {
     "eons": "eons.trainer:EONS",
     "reservoir": "reservoir:Reservoir",
-    "whetstone": "whetstone:Whetstone",
-    "slayer": "slayer:Slayer",
+    "whetstone": "whetstone.trainer:Whetstone",
+    "slayer": "slayer.trainer:Slayer",
     "fixed-point": "fixed_point.trainer:FixedPoint",
-    "compact": "compact:Compact",
+    "compact": "compact.trainer:Compact",
 }
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from unscathed.networks.decoders import Readout
-from unscathed.networks.encoders import SpikeEncoder
-from unscathed.networks.event.network import EventNetwork
+from unscathed.engines.event.network import EventNetwork
+from unscathed.models.decoders import Readout
+from unscathed.models.encoders import SpikeEncoder
 from unscathed.support import limits
 from unscathed.support.errors import check_choice, check_count, check_number
-from unscathed.training.base import Learned, Lesson, Trainer
 from unscathed.training.blur import blurred
+from unscathed.training.trainer import Learned, Trainer, TrainingSet
 
 PENALTY = 0.03
 _MOST_ROWS = 2**14
@@ -148,27 +148,27 @@ class Reservoir(Trainer):
         check_number("penalty", self.penalty, 1e-9, 1e9)
         check_number("omega", self.omega, 0, 1)
 
-    def learn(self, lesson: Lesson) -> Learned:
+    def learn(self, training: TrainingSet) -> Learned:
         encoder = SpikeEncoder.fit(
-            lesson.X, spikes=self.spikes, gap=self.gap, ranges=self.ranges, complement=self.complement
+            training.X, spikes=self.spikes, gap=self.gap, ranges=self.ranges, complement=self.complement
         )
         sizes = (encoder.width, self.hidden, self.outputs, self.synapses, self.steps)
-        network = random_reservoir(lesson.journal.rng("wiring"), *map(int, sizes))
-        X, y = lesson.shuffled(_MOST_ROWS)
+        network = random_reservoir(training.checkpointer.rng("wiring"), *map(int, sizes))
+        X, y = training.shuffled(_MOST_ROWS)
         spikes = encoder(X)
-        if not lesson.aware:
+        if not training.aware:
             counts = network.respond(network.prepare(spikes))
-            return Learned(encoder, network, fit_readout(counts, y, lesson.classes, self.penalty))
+            return Learned(encoder, network, fit_readout(counts, y, training.classes, self.penalty))
 
-        rng, rows = lesson.journal.rng("damage"), len(y)
+        rng, rows = training.checkpointer.rng("damage"), len(y)
         # Damage pulls the boundary right up to the sound rows. Blurring them keeps it off their like too.
         samples, labels = blurred(np.asarray(X, np.float64), y, max(rows, _BLURRED_ROWS), rng)
         each = min(rows, _MOST_DAMAGED_ROWS // self.copies)
         picks = np.arange(self.copies * each).reshape(self.copies, each) % rows
-        damages = lesson.aware.draw(network.sites, rng, self.copies)
+        damages = training.aware.draw(network.sites, rng, self.copies)
         runs = [(encoder(samples), None), *zip((spikes[pick] for pick in picks), damages, strict=True)]
         counts = np.concatenate([network.respond(network.prepare(given), damage) for given, damage in runs])
         shares = np.array([len(labels), picks.size])
         emphasis = np.repeat(rows * np.array([self.omega, 1 - self.omega]) / shares, shares)
         labels = np.concatenate([labels, y[picks.ravel()]])
-        return Learned(encoder, network, fit_readout(counts, labels, lesson.classes, self.penalty, emphasis))
+        return Learned(encoder, network, fit_readout(counts, labels, training.classes, self.penalty, emphasis))

@@ -5,7 +5,7 @@ from typing import Any
 
 from unscathed.data.dataset import as_dataset
 from unscathed.faults.base import FaultLike, as_fault
-from unscathed.networks.bench import Bench
+from unscathed.models.evaluator import Evaluator
 from unscathed.support.errors import check_count, check_number
 from unscathed.support.identity import stream
 from unscathed.training.aware import DEFAULT_RATE, Aware
@@ -32,6 +32,6 @@ def resilience_scorer(
 def _score(aware: Aware, omega: float, copies: int, seed: int, estimator: Any, X: Any, y: Any) -> float:
     while hasattr(estimator, "named_steps"):
         X, estimator = estimator[:-1].transform(X) if len(estimator) > 1 else X, estimator[-1]
-    bench = Bench(estimator.model_, as_dataset(X, y))
-    damages = aware.draw(bench.sites(aware.fault), stream(seed, "scorer"), copies)
-    return omega * bench.clean_score + (1 - omega) * float(bench.score(damages).score.mean())
+    evaluator = Evaluator(estimator.model_, as_dataset(X, y))
+    damages = aware.draw(evaluator.sites(aware.fault), stream(seed, "scorer"), copies)
+    return omega * evaluator.clean_score + (1 - omega) * float(evaluator.score(damages).score.mean())

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numba import njit
 
+from unscathed.engines.event import kernel, wiring
+from unscathed.engines.event.circuit import lane_type
+from unscathed.engines.event.inputs import Packed
+from unscathed.engines.event.lanes import LANES
 from unscathed.faults.damage import Damage
 from unscathed.faults.sampling import keyed, settle_count, uniform
 from unscathed.faults.synapse_faults import SynapseDead
-from unscathed.networks.event import kernel, wiring
-from unscathed.networks.event.circuit import lane_type
-from unscathed.networks.event.inputs import Packed
-from unscathed.networks.event.lanes import LANES
 from unscathed.support import threads
 from unscathed.training.aware import Aware
 from unscathed.training.eons.genomes import DELAY, SOURCE, TARGET, TOP, WEIGHT, Frame, Genomes, as_network
@@ -45,10 +45,10 @@ def _in_use(frame: Frame, genomes: Genomes, member: int) -> tuple:
 
 @njit(cache=True, nogil=True)
 def _score_dead_synapses(
-    frame: Frame, genomes: Genomes, bounds: tuple, lesson: tuple, fault: tuple, scores: np.ndarray
+    frame: Frame, genomes: Genomes, bounds: tuple, training: tuple, fault: tuple, scores: np.ndarray
 ) -> None:
     """Fill `scores[member, copy]`. Copy 0 is sound, and each other copy has a key for its dead synapses."""
-    masks, amounts, steps, y, credit = lesson
+    masks, amounts, steps, y, credit = training
     keys, rate, exact = fault
     counts, effects = np.empty((len(y), frame.outputs), np.int32), np.empty(0, wiring.EFFECT)
     for member in range(bounds[0], bounds[1]):
@@ -117,9 +117,9 @@ class Fitness:
     def _compiled(self, genomes: Genomes, fault: tuple, scores: np.ndarray) -> None:
         # Between steps a charge is within ±TOP, and a step adds an input and each synapse at most once.
         lane = lane_type(max(TOP * (2 + int(genomes.sizes.max())), self.steps), whole=True)
-        lesson = (self.inputs.masks, self.inputs.amounts_as(lane), self.steps, self.y, self.credit)
+        training = (self.inputs.masks, self.inputs.amounts_as(lane), self.steps, self.y, self.credit)
         threads.spread(
-            lambda *bounds: _score_dead_synapses(self.frame, genomes, bounds, lesson, fault, scores),
+            lambda *bounds: _score_dead_synapses(self.frame, genomes, bounds, training, fault, scores),
             len(scores),
         )
 

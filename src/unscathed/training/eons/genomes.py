@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from unscathed.networks.event.network import EventNetwork
-from unscathed.networks.event.processor import Processor
+from unscathed.engines.event.network import EventNetwork
+from unscathed.engines.event.processor import Processor
 
 # RISP-127's range for weights, thresholds and the floor.
 TOP = 127

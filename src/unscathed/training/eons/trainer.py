@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.networks.encoders import SpikeEncoder
-from unscathed.networks.event.inputs import pack
-from unscathed.networks.event.processor import Processor
+from unscathed.engines.event.inputs import pack
+from unscathed.engines.event.processor import Processor
+from unscathed.models.encoders import SpikeEncoder
 from unscathed.support import limits
 from unscathed.support.errors import check_choice, check_count, check_number
-from unscathed.training.base import Learned, Lesson, Trainer
 from unscathed.training.eons.breeding import Rules, breed, start_afresh
 from unscathed.training.eons.fitness import Fitness
 from unscathed.training.eons.genomes import TOP, Frame, Genomes, as_network, blank
 from unscathed.training.spike_margin import ACCURACY, MARGIN
+from unscathed.training.trainer import Learned, Trainer, TrainingSet
 
 _MOST_ROWS = 2**16
 # The last choice is made on this many times the rows and the damaged copies, so that luck does not make it.
@@ -128,32 +128,32 @@ class EONS(Trainer):
         check_number("crossover + merge", self.crossover + self.merge, 0, 1)
         check_number("elites + fresh", self.elites + self.fresh, 0, 1)
 
-    def learn(self, lesson: Lesson) -> Learned:
+    def learn(self, training: TrainingSet) -> Learned:
         encoder = SpikeEncoder.fit(
-            lesson.X, spikes=self.spikes, gap=self.gap, ranges=self.ranges, complement=self.complement
+            training.X, spikes=self.spikes, gap=self.gap, ranges=self.ranges, complement=self.complement
         )
-        evolution = self.start(lesson, encoder)
+        evolution = self.start(training, encoder)
         warm_up = self.generations * (self.fitness == "margin") if self.warm_up is None else self.warm_up
-        warm_up *= lesson.aware is not None
-        rounds = lesson.journal.rounds("evolution", warm_up + self.generations, evolution.genomes._asdict())
+        warm_up *= training.aware is not None
+        rounds = training.checkpointer.rounds("evolution", warm_up + self.generations, evolution.genomes._asdict())
         for number, rng in rounds:
             evolution.advance(rng, damage=number >= warm_up)
-        best = evolution.best(lesson.journal.rng("choice"))
+        best = evolution.best(training.checkpointer.rng("choice"))
         return Learned(encoder, as_network(evolution.fitness.frame, evolution.genomes, best, int(self.steps)))
 
-    def start(self, lesson: Lesson, encoder: SpikeEncoder) -> "Evolution":
+    def start(self, training: TrainingSet, encoder: SpikeEncoder) -> "Evolution":
         """The first, random generation."""
-        frame = Frame(*map(int, (encoder.width, lesson.classes, self.hidden, self.synapses, self.max_delay)))
+        frame = Frame(*map(int, (encoder.width, training.classes, self.hidden, self.synapses, self.max_delay)))
         genes = self.population * (frame.inputs + frame.outputs + frame.hidden + 4 * frame.synapses)
         limits.check_limit("the population's size in bytes", 8 * genes, limits.ARRAY_BYTES)
-        X, y = lesson.shuffled(_MOST_ROWS)
+        X, y = training.shuffled(_MOST_ROWS)
         fitness = Fitness(
             frame,
             pack(encoder(X), Processor(), encoder.width),
             y,
             int(self.steps),
             ACCURACY if self.fitness == "accuracy" else MARGIN,
-            lesson.aware,
+            training.aware,
             self.omega,
             self.copies,
             self.size_penalty,
@@ -161,7 +161,7 @@ class EONS(Trainer):
         shares = (self.elites, self.fresh, self.tournament)
         elites, fresh, entrants = (int(np.ceil(share * self.population - 1e-9)) for share in shares)
         rules = Rules(elites, fresh, max(1, entrants), float(self.crossover), float(self.merge), int(self.mutations))
-        genomes, rng = blank(frame, self.population), lesson.journal.rng("start")
+        genomes, rng = blank(frame, self.population), training.checkpointer.rng("start")
         for member in range(self.population):
             start_afresh(rng, frame, genomes, member)
         return Evolution(genomes, fitness, rules, self.batch)

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy, linear
 
+from unscathed.engines.integer.network import FixedNetwork
+from unscathed.engines.tensors import damage_outputs, substitute, under_edits
+from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sampling import fill_mask
 from unscathed.faults.sites import Group, Sites
-from unscathed.networks.fixed.network import FixedNetwork
-from unscathed.networks.torch.dense import DenseNetwork
-from unscathed.networks.torch.injury import injure_outputs, substitute
 from unscathed.support.errors import InputError
-from unscathed.training.descent import Adam, batches, under_edits
+from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.fixed_point.quantising import Grid
 from unscathed.training.fixed_point.recipe import Recipe
-from unscathed.training.journal import Journal
+from unscathed.training.gradient.descent import Adam, batches
 
 Harm = Callable[[Sites, np.random.Generator], Damage]
 
@@ -96,7 +96,7 @@ class Learner:
             if hidden and grid:
                 signals = substitute(signals, signals.detach().mul(grid.top).round_().mul_(one))
             if name in edits:
-                signals = injure_outputs(signals / one, sites[name], edits[name], rows) * one
+                signals = damage_outputs(signals / one, sites[name], edits[name], rows) * one
             if hidden:
                 signals = _dropout(signals, recipe.unit_dropout, rng)
         return signals.float()
@@ -108,14 +108,14 @@ class Learner:
         y: np.ndarray,
         epochs: int,
         rate: float,
-        journal: Journal,
+        checkpointer: Checkpointer,
         harm: Harm | None = None,
     ) -> None:
         """Minimise the cross-entropy, under a damage from `harm` in each step."""
         recipe = self.recipe
         optimiser = Adam(self.masters) if recipe.optimiser == "adam" else Momentum(self.masters)
         steps = ceil(len(y) / recipe.batch_size)
-        for epoch, rng in journal.rounds(stage, epochs, optimiser.state):
+        for epoch, rng in checkpointer.rounds(stage, epochs, optimiser.state):
             sites = self.network().sites
             for step, rows in enumerate(batches(len(y), recipe.batch_size, rng), epoch * steps + 1):
                 logits = self.logits(inputs(rows), rows, sites, harm(sites, rng) if harm else Damage(), rng)

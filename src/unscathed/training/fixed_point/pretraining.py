@@ -8,9 +8,9 @@ from torch.nn.functional import linear
 
 from unscathed.faults.sampling import uniform_table
 from unscathed.support.errors import InputError
-from unscathed.training.descent import batches
+from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.fixed_point.recipe import Recipe
-from unscathed.training.journal import Journal
+from unscathed.training.gradient.descent import batches
 
 # The paper's settings. Its Gaussian machine also runs for twice the epochs of the others.
 _GAUSSIAN_RATE, _MOMENTUM, _BATCH = 0.005, 0.9, 128
@@ -22,7 +22,7 @@ def pretrain(
     rows: int,
     widths: list[int],
     recipe: Recipe,
-    journal: Journal,
+    checkpointer: Checkpointer,
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """The weights and biases of each hidden layer. `widths` starts with that of `inputs(rows)`."""
     done: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -35,7 +35,7 @@ def pretrain(
         return signals
 
     for depth in range(len(widths) - 1):
-        weights, bias = _machine(visible, rows, (widths[depth + 1], widths[depth]), depth, recipe, journal)
+        weights, bias = _machine(visible, rows, (widths[depth + 1], widths[depth]), depth, recipe, checkpointer)
         if not weights.isfinite().all():
             raise InputError("pre-training diverged on this data. Set pretraining_epochs=0.")
         done.append((weights.to(recipe.dtype), bias.to(recipe.dtype)))
@@ -49,16 +49,16 @@ def _machine(
     shape: tuple[int, int],
     depth: int,
     recipe: Recipe,
-    journal: Journal,
+    checkpointer: Checkpointer,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One-step contrastive divergence. The first machine's visible units are Gaussian, of variance 1."""
     stage, gaussian = f"Pre-training fc{depth + 1}", depth == 0
-    start = journal.rng(stage).normal(0, shape[1] ** -0.5, shape)
+    start = checkpointer.rng(stage).normal(0, shape[1] ** -0.5, shape)
     values = [torch.tensor(v, dtype=torch.float32, device=recipe.device) for v in (start, *map(np.zeros, shape))]
     speeds = [torch.zeros_like(each) for each in values]
     state = {str(place): each for place, each in enumerate(values + speeds)}
     rate, units = _GAUSSIAN_RATE if gaussian else recipe.pretraining_rate, np.arange(shape[0])
-    for _, rng in journal.rounds(stage, recipe.pretraining_epochs * (1 + gaussian), state):
+    for _, rng in checkpointer.rounds(stage, recipe.pretraining_epochs * (1 + gaussian), state):
         for batch in batches(rows, max(_BATCH, recipe.batch_size), rng):
             weights, hidden_bias, visible_bias = (each.to(recipe.dtype) for each in values)
             data = visible(batch)

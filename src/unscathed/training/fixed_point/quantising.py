@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from unscathed.networks.fixed.levels import sigmoid_thresholds
-from unscathed.networks.fixed.network import FixedNetwork
+from unscathed.engines.integer.levels import sigmoid_thresholds
+from unscathed.engines.integer.network import FixedNetwork
 
 # Tried around the step of least squared error, nearest first, so that a tie keeps the nearest.
 _FACTORS = [1.15**power for power in (-1, 1, -2, 2, -3, 3, 4, 5)]

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from unscathed.engines.integer.network import FixedNetwork
+from unscathed.engines.integer.validation import check_inputs
 from unscathed.faults.damage import Damage
-from unscathed.networks.fixed.network import FixedNetwork
-from unscathed.networks.fixed.validation import check_inputs
+from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.fixed_point.backpropagation import Learner
 from unscathed.training.fixed_point.quantising import Grid
 from unscathed.training.fixed_point.recipe import Recipe
 from unscathed.training.fixed_point.trainer import FixedPoint
-from unscathed.training.journal import Journal
 
 # Adam's rate, as a share of the largest weight: the codes start half a step from any change.
 _RATE = 0.02
@@ -23,7 +23,7 @@ def retrain_with_defects(
     inputs: np.ndarray,
     y: np.ndarray,
     damage: Damage,
-    journal: Journal,
+    checkpointer: Checkpointer,
     *,
     epochs: int | None = None,
     device: str = "cpu",
@@ -48,6 +48,6 @@ def retrain_with_defects(
         return torch.from_numpy(rows[batch]).to(device) * grid.input_step
 
     rate = _RATE * float(np.median(grid.steps)) * (grid.levels // 2)
-    learner.learn("Repairing", real, np.asarray(y), recipe.epochs, rate, journal, lambda sites, rng: damage)
+    learner.learn("Repairing", real, np.asarray(y), recipe.epochs, rate, checkpointer, lambda sites, rng: damage)
     repaired = learner.network()
     return replace(network, weights=repaired.weights, biases=repaired.biases)

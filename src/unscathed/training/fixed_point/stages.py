@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from unscathed.engines.integer.network import FixedNetwork
+from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.damage import Damage
 from unscathed.faults.neuron_faults import NeuronDead
 from unscathed.faults.sites import Sites
 from unscathed.faults.synapse_faults import ColumnDead, RowDead, SynapseDead
-from unscathed.networks.encoders import Standardiser
-from unscathed.networks.fixed.network import FixedNetwork
-from unscathed.networks.torch.dense import DenseNetwork
-from unscathed.training.base import Lesson
+from unscathed.models.encoders import Standardiser
 from unscathed.training.fixed_point.backpropagation import Learner
 from unscathed.training.fixed_point.pretraining import pretrain
 from unscathed.training.fixed_point.quantising import Grid, least_squares_step, search_steps
 from unscathed.training.fixed_point.recipe import Recipe
+from unscathed.training.trainer import TrainingSet
 
 # Eight bits then span four standard deviations either way.
 INPUT_STEP = 1 / 32
@@ -31,7 +31,7 @@ _SOUND_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Stages:
-    lesson: Lesson
+    training: TrainingSet
     recipe: Recipe
     encoder: Standardiser
 
@@ -40,20 +40,20 @@ class Stages:
         return replace(self.encoder, step=INPUT_STEP)
 
     def _real_inputs(self, rows: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(self.encoder(self.lesson.X[rows])).to(self.recipe.device)
+        return torch.from_numpy(self.encoder(self.training.X[rows])).to(self.recipe.device)
 
     def _rounded_inputs(self, rows: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(self.integer_encoder(self.lesson.X[rows])).to(self.recipe.device) * INPUT_STEP
+        return torch.from_numpy(self.integer_encoder(self.training.X[rows])).to(self.recipe.device) * INPUT_STEP
 
     def _harm(self, sites: Sites, rng: np.random.Generator) -> Damage:
-        aware = self.lesson.aware
+        aware = self.training.aware
         return aware.draw(sites, rng)[0] if aware and rng.random() >= _SOUND_SHARE else Damage()
 
     def pretrained(self) -> DenseNetwork:
         """Hidden layers from Boltzmann machines (random, given no epochs) under a random last layer."""
-        lesson, recipe = self.lesson, self.recipe
-        widths = [self.encoder.width, *[recipe.width] * recipe.depth, lesson.classes]
-        rng = lesson.journal.rng("start")
+        training, recipe = self.training, self.recipe
+        widths = [self.encoder.width, *[recipe.width] * recipe.depth, training.classes]
+        rng = training.checkpointer.rng("start")
         layers = []
         for depth, (inputs, outputs) in enumerate(pairwise(widths)):
             # A sigmoid's slope is a quarter, and its output is a half on average: the bias cancels that.
@@ -61,38 +61,38 @@ class Stages:
             weights = rng.normal(0, gain * inputs**-0.5, (outputs, inputs)).astype(np.float32)
             layers.append((weights, weights.sum(axis=1) * (-0.5 if depth else 0)))
         if recipe.pretraining_epochs:
-            layers[:-1] = pretrain(self._real_inputs, len(lesson.y), widths[:-1], recipe, lesson.journal)
+            layers[:-1] = pretrain(self._real_inputs, len(training.y), widths[:-1], recipe, training.checkpointer)
         return DenseNetwork(*zip(*layers, strict=True))
 
     def fine_tuned(self, start: DenseNetwork, *, final: bool = False) -> DenseNetwork:
         """The float network. Unless it is `final`, it meets only faults that mean the same for integers."""
-        lesson, recipe = self.lesson, self.recipe
+        training, recipe = self.training, self.recipe
         removals = SynapseDead | NeuronDead | RowDead | ColumnDead
-        aware = lesson.aware and (final or all(isinstance(f, removals) for f in lesson.aware.fault.parts))
+        aware = training.aware and (final or all(isinstance(f, removals) for f in training.aware.fault.parts))
         learner = Learner(start.weights, start.biases, recipe)
         learner.learn(
-            "Fine-tuning", self._real_inputs, lesson.y, recipe.epochs, recipe.learning_rate, lesson.journal,
+            "Fine-tuning", self._real_inputs, training.y, recipe.epochs, recipe.learning_rate, training.checkpointer,
             self._harm if aware else None,
         )  # fmt: skip
         return _as(DenseNetwork, learner.network())
 
     def direct(self, real: DenseNetwork) -> FixedNetwork:
         """The float network rounded, with the steps that do best on a sample of the training rows."""
-        lesson, recipe = self.lesson, self.recipe
+        training, recipe = self.training, self.recipe
         steps = tuple(least_squares_step(weights, recipe.levels) for weights in real.weights)
-        rows = lesson.journal.rng("search").permutation(len(lesson.y))[:_SEARCH_ROWS]
+        rows = training.checkpointer.rng("search").permutation(len(training.y))[:_SEARCH_ROWS]
         grid = Grid(steps, INPUT_STEP, recipe.levels, recipe.signal_bits, recipe.encoding)
-        grid = search_steps(grid, real.weights, real.biases, self.integer_encoder(lesson.X[rows]), lesson.y[rows])
+        grid = search_steps(grid, real.weights, real.biases, self.integer_encoder(training.X[rows]), training.y[rows])
         return grid.network(real.weights, real.biases)
 
     def retrained(self, real: DenseNetwork, direct: FixedNetwork) -> FixedNetwork:
         """The float network trained on through the quantisers of `direct`."""
-        lesson, recipe = self.lesson, self.recipe
+        training, recipe = self.training, self.recipe
         learner = Learner(real.weights, real.biases, recipe, Grid.of(direct))
         rate = recipe.learning_rate * _RETRAINING_SHARE
-        harm = self._harm if lesson.aware else None
+        harm = self._harm if training.aware else None
         learner.learn(
-            "Retraining", self._rounded_inputs, lesson.y, recipe.retraining_epochs, rate, lesson.journal, harm
+            "Retraining", self._rounded_inputs, training.y, recipe.retraining_epochs, rate, training.checkpointer, harm
         )
         return _as(FixedNetwork, learner.network())
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from unscathed.engines.integer.validation import check_levels
 from unscathed.faults.storage import ENCODINGS
-from unscathed.networks.encoders import Standardiser
-from unscathed.networks.fixed.validation import check_levels
+from unscathed.models.encoders import Standardiser
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_choice, check_count, check_number
-from unscathed.training.base import Learned, Lesson, Trainer
 from unscathed.training.fixed_point.recipe import Recipe
 from unscathed.training.fixed_point.stages import Stages
+from unscathed.training.trainer import Learned, Trainer, TrainingSet
 
 
 class FixedPoint(Trainer):
@@ -124,11 +124,11 @@ class FixedPoint(Trainer):
         recipe = Recipe.suiting(rows, self.get_params())
         return 3.0 * recipe.batch_size * recipe.width * (features + recipe.depth * recipe.width)
 
-    def learn(self, lesson: Lesson) -> Learned:
-        recipe = Recipe.suiting(len(lesson.y), self.get_params())
-        fan_ins = lesson.X.shape[1] + (recipe.depth - 1) * recipe.width + lesson.classes
+    def learn(self, training: TrainingSet) -> Learned:
+        recipe = Recipe.suiting(len(training.y), self.get_params())
+        fan_ins = training.X.shape[1] + (recipe.depth - 1) * recipe.width + training.classes
         limits.check_limit("the number of weights", fan_ins * recipe.width, limits.WEIGHTS)
-        stages = Stages(lesson, recipe, Standardiser.fit(lesson.X))
+        stages = Stages(training, recipe, Standardiser.fit(training.X))
         real = stages.fine_tuned(stages.pretrained(), final=self.stage == "float")
         if self.stage == "float":
             return Learned(stages.encoder, real)

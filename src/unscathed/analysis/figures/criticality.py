@@ -1,0 +1,124 @@
+"""Figures of scans."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize, PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.patches import Circle, FancyArrowPatch
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from unscathed.analysis.figures.style import COLOURS, legend, look, panels, styled, text
+
+# Light for harmless and dark for critical, which survives printing in grey.
+_HEAT = ListedColormap(colormaps["magma_r"](np.linspace(0.0, 0.92, 256)))
+_CHANGED = "predictions changed by the worst value"
+_CRITICAL = "faults that change a prediction"
+_MOST_PIXELS = 256
+_MOST_ARROWS = 600
+
+
+@styled
+def by_layer(table: pd.DataFrame) -> Figure:
+    figure, (axes,) = panels(height=0.9 + 0.3 * len(table))
+    reach = (table["critical"] - table["low"], table["high"] - table["critical"])
+    axes.barh(range(len(table)), table["critical"], 0.6, xerr=reach if np.nansum(reach) else None, color=COLOURS[0])
+    axes.set_yticks(range(len(table)), [text(name) for name in table["group"]])
+    axes.invert_yaxis()
+    axes.grid(axis="y", visible=False)
+    axes.set(xlabel=_CRITICAL, xlim=(0, None))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+@styled
+def by_bit(table: pd.DataFrame) -> Figure:
+    figure, (axes,) = panels()
+    groups = list(table.groupby("group", sort=False))
+    handles = [axes.plot(rows["bit"], rows["critical"], **look(n))[0] for n, (_, rows) in enumerate(groups)]
+    axes.set(xlabel="bit position (0 is the least significant)", ylabel=_CRITICAL)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    legend(figure, handles, [name for name, _ in groups])
+    return figure
+
+
+def _scale(largest: float) -> Normalize:
+    return PowerNorm(0.5, 0, max(1, largest))
+
+
+@styled
+def heat_maps(layers: dict[str, np.ndarray]) -> Figure:
+    """A map of each matrix. Where one is too large to show whole, a pixel is the worst of its sites."""
+    figure, axes = panels(len(layers), height=3.0, across=2)
+    scale = _scale(max(matrix.max() for matrix in layers.values()))
+    for panel, (name, matrix) in zip(axes, layers.items(), strict=True):
+        shown = matrix
+        for axis, length in enumerate(matrix.shape):
+            shown = np.maximum.reduceat(shown, np.arange(0, length, -(-length // _MOST_PIXELS)), axis)
+        extent = (-0.5, matrix.shape[1] - 0.5, matrix.shape[0] - 0.5, -0.5)
+        panel.imshow(shown, cmap=_HEAT, norm=scale, aspect="auto", interpolation="none", extent=extent)
+        panel.set(title=text(name), xlabel="source", ylabel="target")
+        panel.grid(visible=False)
+        for ticks in (panel.xaxis, panel.yaxis):
+            ticks.set_major_locator(MaxNLocator(5, integer=True))
+    figure.colorbar(
+        ScalarMappable(scale, _HEAT),
+        ax=axes,
+        label=_CHANGED,
+        ticks=MaxNLocator(6, integer=True),
+        shrink=min(1.0, 2.4 / len(layers)),
+    )
+    return figure
+
+
+@styled
+def graph(wiring: dict[str, np.ndarray], changed: np.ndarray) -> Figure:
+    """Inputs on the left, outputs on the right and hidden neurons in a ring, with the most critical synapses."""
+    drawn = np.argsort(changed, kind="stable")[-_MOST_ARROWS:]
+    sources, targets = wiring["sources"][drawn], wiring["targets"][drawn]
+    used = np.union1d(sources, targets)
+    outputs = wiring["outputs"]
+    inputs = np.setdiff1d(np.intersect1d(wiring["inputs"], used), outputs)
+    hidden = np.setdiff1d(used, np.union1d(inputs, outputs))
+    turn = 2 * np.pi * (np.arange(len(hidden)) + 0.25) / max(1, len(hidden))
+    places = {"hidden": (hidden, np.cos(turn), np.sin(turn))}
+    for role, neurons, x in (("input", inputs, -1.7), ("output", outputs, 1.7)):
+        places[role] = neurons, np.full(len(neurons), x), np.linspace(1.2, -1.2, len(neurons) + 2)[1:-1]
+    at: dict[int, Any] = {n: (x, y) for role in places.values() for n, x, y in zip(*role, strict=True)}
+
+    figure, (axes,) = panels(width=7.2, height=4.4)
+    scale = _scale(changed.max())
+    for source, target, count in zip(sources, targets, changed[drawn], strict=True):
+        style: Any = {
+            "color": _HEAT(scale(count)) if count else "#d4d4d4",
+            "linewidth": 0.5 + 1.3 * scale(count),
+        }
+        if source == target:
+            axes.add_patch(Circle((at[source][0], at[source][1] + 0.06), 0.06, fill=False, **style))
+        else:
+            bend: Any = {"connectionstyle": "arc3,rad=0.12", "shrinkA": 4, "shrinkB": 4, "mutation_scale": 7}
+            axes.add_patch(FancyArrowPatch(at[source], at[target], arrowstyle="-|>", **bend, **style))
+    roles = [role for role in ("input", "hidden", "output") if len(places[role][0])]
+    dots = {"linestyle": "none", "markersize": 6 if len(at) < 60 else 3.5, "zorder": 3}
+    handles = [axes.plot(*places[role][1:], **look(2 * n, **dots))[0] for n, role in enumerate(roles)]
+    for neuron, (x, y) in at.items() if len(at) <= 60 else ():
+        axes.annotate(
+            str(neuron),
+            (x, y),
+            (-6 if x < 0 else 6, 0),
+            textcoords="offset points",
+            fontsize=7,
+            va="center",
+            ha="right" if x < 0 else "left",
+        )
+    axes.set(xlim=(-1.95, 1.95), ylim=(-1.25, 1.25), aspect="equal")
+    axes.set_axis_off()
+    figure.legend(handles, roles, loc="outside lower center", ncols=3)
+    figure.colorbar(
+        ScalarMappable(scale, _HEAT), ax=axes, label=_CHANGED, ticks=MaxNLocator(6, integer=True), shrink=0.8
+    )
+    return figure

@@ -1,0 +1,1 @@
+"""The effect of every single fault."""

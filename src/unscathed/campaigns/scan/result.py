@@ -1,0 +1,221 @@
+"""The results of a scan."""
+
+import io
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unscathed.analysis.intervals import Estimate, share_interval
+from unscathed.analysis.sample_sizes import faults_for_margin
+from unscathed.campaigns.store import tables, written
+from unscathed.campaigns.store.folder import unfinished
+from unscathed.support import files, limits
+from unscathed.support.errors import InputError
+
+NOT_SCANNED = -1
+CRITICAL = {"group": "category", "site": "int64", "position": "str", "variant": "int64"}
+CRITICAL |= {"value": "float64", "becomes": "float64", "changed": "int64", "gained": "int64"}
+WORST_CASE = {"faults": "int64", "group": "category", "site": "int64", "variant": "int64"}
+WORST_CASE |= dict.fromkeys(("accuracy", "random", "low", "high"), "float64")
+
+
+@dataclass(frozen=True, eq=False)
+class GroupScan:
+    """The single faults of one group. `shape` is the group's, and an axis of the values that a site can take.
+
+    `changed` and `gained` are flat. They cover every fault, or those at the ascending flat positions `faults`.
+    `bits` names the last axis for a bit fault.
+    """
+
+    shape: tuple[int, ...]
+    changed: np.ndarray
+    gained: np.ndarray
+    faults: np.ndarray | None = None
+    bits: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, ...], parts: list[tuple[np.ndarray, ...]], bits: tuple[int, ...] | None
+    ) -> "GroupScan":
+        """From parts of (faults, changed, gained), in any order and perhaps overlapping."""
+        faults, changed, gained = (
+            np.concatenate(each) for each in zip(*parts, (np.empty(0, np.int32),) * 3, strict=True)
+        )
+        if np.any(faults[1:] <= faults[:-1]):
+            faults, first = np.unique(faults, return_index=True)
+            changed, gained = changed[first], gained[first]
+        return cls(shape, changed, gained, None if len(faults) == prod(shape) else faults, bits)
+
+    def positions(self, places: np.ndarray | None = None) -> np.ndarray:
+        places = np.arange(len(self.changed)) if places is None else places
+        return places if self.faults is None else self.faults[places]
+
+    def dense(self, values: np.ndarray, blank: int) -> np.ndarray:
+        if self.faults is not None:
+            limits.check_limit("the size of the full array in bytes", 4 * prod(self.shape), limits.ARRAY_BYTES)
+            values, known = np.full(prod(self.shape), blank, np.int32), values
+            values[self.faults] = known
+        return values.reshape(self.shape)
+
+    def worst(self, count: int) -> np.ndarray:
+        """The places of the `count` faults that lose most right answers, then change most predictions."""
+        places = np.flatnonzero(self.changed)
+        return places[np.lexsort((-self.changed[places], self.gained[places]))[:count]]
+
+    def critical_share(self, which: np.ndarray | slice = slice(None)) -> Estimate:
+        """The share of faults that change any prediction: exact, or with an interval where they were sampled."""
+        changed = self.changed[which]
+        if not len(changed):
+            return Estimate(np.nan)
+        share = share_interval(int(np.count_nonzero(changed)), len(changed))
+        return share if self.faults is not None else Estimate(share, share, share)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan:
+    """The effect of single faults.
+
+    Attributes
+    ----------
+    critical
+        The hundred worst faults: where each is, what it does to the value, and its effect.
+    graph
+        For an event network: its `sources`, `targets`, `inputs` and `outputs`, for drawing it.
+    worst_case
+        The table of `worst_case`, if that search was asked for.
+    """
+
+    groups: dict[str, GroupScan]
+    critical: pd.DataFrame
+    run: dict[str, Any]
+    graph: dict[str, np.ndarray] = field(default_factory=dict)
+    worst_case: pd.DataFrame | None = None
+
+    @property
+    def samples(self) -> int:
+        return int(self.run["notes"]["samples"])
+
+    @property
+    def _planned(self) -> int:
+        margin, sizes = self.run["settings"]["margin"], (prod(group.shape) for group in self.groups.values())
+        return sum(faults_for_margin(size, margin) if margin else size for size in sizes)
+
+    @property
+    def missing(self) -> int:
+        """How many of the faults to be scanned these results lack, because they fall to other shards."""
+        return self._planned - sum(len(group.changed) for group in self.groups.values())
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader of these results must know first, such as that they are unfinished."""
+        found = [unfinished(self.run, self.missing, self._planned, "faults")] if self.missing else []
+        return found + self.run["notes"].get("warnings", [])
+
+    @cached_property
+    def changed(self) -> dict[str, np.ndarray]:
+        """Predictions changed: each group's shape and an axis of fault values. −1 marks a fault not sampled."""
+        return {name: group.dense(group.changed, NOT_SCANNED) for name, group in self.groups.items()}
+
+    @cached_property
+    def gained(self) -> dict[str, np.ndarray]:
+        """Right answers gained, negative for lost, shaped as `changed`."""
+        return {name: group.dense(group.gained, 0) for name, group in self.groups.items()}
+
+    @cached_property
+    def accuracy_change(self) -> dict[str, np.ndarray]:
+        """The change in accuracy, shaped as `changed`. NaN marks a fault not sampled."""
+        return {n: np.where(self.changed[n] < 0, np.nan, g / self.samples) for n, g in self.gained.items()}
+
+    def table(self) -> pd.DataFrame:
+        """A row a group: the share of its faults that are critical, that is, change any prediction."""
+        rows = []
+        for name, group in self.groups.items():
+            share, count = group.critical_share(), max(1, len(group.changed))
+            if self.missing and group.faults is not None:
+                # A shard's faults are neighbours, not a random sample, so they give no interval.
+                share = Estimate(share)
+            rows.append(
+                {
+                    "group": name,
+                    "faults": prod(group.shape),
+                    "scanned": len(group.changed),
+                    "critical": float(share),
+                    "low": share.low,
+                    "high": share.high,
+                    "mean_changed": group.changed.sum(dtype=np.int64) / count / self.samples,
+                    "most_lost": -int(group.gained.min(initial=0)) / self.samples,
+                }
+            )
+        return pd.DataFrame(rows)
+
+    def by_bit(self) -> pd.DataFrame:
+        """For a bit fault: the critical share of each group and bit position."""
+        rows = []
+        for name, group in self.groups.items():
+            variants = None if group.faults is None else group.faults % group.shape[-1]
+            for place, bit in enumerate(group.bits or ()):
+                share = group.critical_share(
+                    slice(place, None, group.shape[-1]) if variants is None else variants == place
+                )
+                rows.append((name, bit, float(share), share.low, share.high))
+        return pd.DataFrame(rows, columns=["group", "bit", "critical", "low", "high"])
+
+    def write(self, folder: Path) -> None:
+        """scan.npz comes last: its presence marks the scan as finished."""
+        written.write(folder, "summary.csv", tables.to_csv(self.table()))
+        written.write(folder, "critical.csv", tables.to_csv(self.critical))
+        if self.worst_case is not None:
+            written.write(folder, "worst_case.csv", tables.to_csv(self.worst_case))
+        arrays: dict[str, Any] = {f"graph/{name}": values for name, values in self.graph.items()}
+        arrays["groups"] = json.dumps({name: [group.shape, group.bits] for name, group in self.groups.items()})
+        for name, group in self.groups.items():
+            shape = group.shape if group.faults is None else -1
+            arrays |= {
+                f"changed/{name}": group.changed.reshape(shape),
+                f"gained/{name}": group.gained.reshape(shape),
+            }
+            arrays |= {} if group.faults is None else {f"faults/{name}": group.faults}
+        np.savez_compressed(content := io.BytesIO(), **arrays)
+        written.write(folder, "scan.npz", content.getvalue())
+
+    def __repr__(self) -> str:
+        return "\n".join([f"Scan on {self.samples:,} samples", *self.warnings, self.table().to_string(index=False)])
+
+
+def most_critical(parts: list[pd.DataFrame]) -> pd.DataFrame:
+    table = pd.concat(parts).drop_duplicates(["group", "site", "variant"])
+    return (
+        table.sort_values(["gained", "changed", "group", "site"], ascending=[True, False, True, True])
+        .head(100)
+        .reset_index(drop=True)
+    )
+
+
+def read_scan(folders: list[Path], run: dict[str, Any]) -> Scan:
+    parts: dict[str, list[tuple[np.ndarray, ...]]] = {}
+    critical, worst = [], None
+    for folder in folders:
+        if not (folder / "scan.npz").exists():
+            raise InputError(f"the scan in {folder} is not finished. Run its command again.")
+        files.check_unpacked_size(folder / "scan.npz", limits.ARRAY_BYTES)
+        with np.load(folder / "scan.npz", allow_pickle=False) as arrays:
+            layout = json.loads(arrays["groups"].item())
+            graph = {name.removeprefix("graph/"): arrays[name] for name in arrays if name.startswith("graph/")}
+            for name in layout:
+                changed, gained = arrays[f"changed/{name}"].ravel(), arrays[f"gained/{name}"].ravel()
+                parts.setdefault(name, []).append(
+                    (arrays.get(f"faults/{name}", np.arange(len(changed))), changed, gained)
+                )
+        critical.append(tables.parse((folder / "critical.csv").read_bytes(), CRITICAL, folder).astype({"group": str}))
+        if (path := folder / "worst_case.csv").exists():
+            worst = tables.parse(path.read_bytes(), WORST_CASE, path).astype({"group": str})
+    groups = {
+        name: GroupScan.of(tuple(shape), parts[name], bits and tuple(bits)) for name, (shape, bits) in layout.items()
+    }
+    return Scan(groups, most_critical(critical), run, graph, worst)

@@ -1,0 +1,299 @@
+"""The effect of every single fault."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from unscathed.analysis.sample_sizes import faults_for_margin
+from unscathed.campaigns.executors.execution import Execution, Spread
+from unscathed.campaigns.identity import sketch
+from unscathed.campaigns.rows import ScoredRows, rows_to_score
+from unscathed.campaigns.scan.parts import Part, Parts, kept
+from unscathed.campaigns.scan.result import CRITICAL, GroupScan, Scan, most_critical, read_scan
+from unscathed.campaigns.scan.spot_check import is_confirmed, scan_edits, warn_of_whole_runs
+from unscathed.campaigns.store.folder import claimed, new_run, other_work, write_run
+from unscathed.campaigns.sweep import Evaluators
+from unscathed.campaigns.trials import selection
+from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.engines.event.network import EventNetwork
+from unscathed.engines.single_faults import Effects
+from unscathed.faults.base import Fault, FaultLike, as_fault
+from unscathed.faults.bit_faults import BitFault
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.editing import damaged, forced_outputs
+from unscathed.faults.sites import Group
+from unscathed.formats.model_file import fingerprint
+from unscathed.models.evaluator import Evaluator
+from unscathed.models.model import Model
+from unscathed.support import threads
+from unscathed.support.errors import InputError, check_count, check_number
+from unscathed.support.identity import stream
+from unscathed.support.progress import advance, log
+
+_BLOCK_SECONDS = 1.0
+_LARGEST_BLOCK = 2**19
+_LONG_SECONDS = 30
+
+
+class Block(NamedTuple):
+    """Some sites of a group, under one variant of the fault or, for None, under all. `plain` runs each whole."""
+
+    group: str
+    sites: np.ndarray
+    variant: int | None = None
+    plain: bool = False
+
+
+def scan(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    fault: FaultLike = "synapse-dead",
+    only: str | Sequence[str] | None = None,
+    margin: float | None = None,
+    seed: int = 0,
+    out: str | Path | None = None,
+    jobs: int | None = None,
+    device: str = "cpu",
+    scheduler: str | None = None,
+    shard: str | None = None,
+) -> Scan:
+    """For every site, and every value that the fault can give it, count the predictions that change.
+
+    Parameters
+    ----------
+    margin
+        Sample each group's faults instead, enough for its critical share to be within ± this much.
+
+    The other parameters are those of `sweep`.
+    """
+    fault, execution, data = one_fault(fault), Execution(jobs, device, scheduler, shard), as_dataset(X, y)
+    rows = rows_to_score([model], data).announce()
+    return scan_rows(model, data, rows, fault, only, margin, seed, execution, Path(out) if out else None)
+
+
+def scan_rows(
+    model: Model,
+    data: Dataset,
+    rows: ScoredRows,
+    fault: Fault,
+    only: str | Sequence[str] | None,
+    margin: float | None,
+    seed: int,
+    execution: Execution,
+    out: Path | None = None,
+) -> Scan:
+    """`scan`, on those `rows` of the data that were chosen already."""
+    check_count("seed", seed, 0)
+    if margin is not None:
+        check_number("margin", margin, 1e-5, 0.5)
+    evaluators = Evaluators({"": model}, rows.data, execution.device)
+    with threads.limited(execution.jobs, model.network.work * len(rows.data)):
+        evaluator = evaluators[""]
+        groups = fault.groups(evaluator.logical_sites(fault).select(only))
+        shapes = {group.name: (*group.shape, len(fault.single(group, np.arange(1)))) for group in groups}
+        settings = {
+            "command": "scan",
+            "data": {data.name: data.fingerprint},
+            "methods": {model.method: {"fingerprint": fingerprint(model), **model.network.settings}},
+            "fault": str(fault),
+            "only": [selection(only)],
+            "margin": margin,
+            "seed": seed,
+            "shard": execution.share,
+        }
+        notes = rows.notes | {"samples": len(evaluator), "accuracy": evaluator.clean_score, "device": execution.device}
+        sketches = {model.method: sketch(evaluator, Damage(tuple(fault.single(groups[0], np.arange(1)))))}
+        with claimed(out, new_run(settings, notes | {"off_chip": model.off_chip}, sketches)) as run:
+            stored = read_scan([out], run) if out and (out / "scan.npz").exists() else None
+            if out:
+                _check_stored(out, run, stored, evaluator, fault, groups)
+                write_run(out, run)
+            if stored and (not stored.missing or execution.share[1] > 1):
+                return stored
+            with kept(out) as parts:
+                # A folder that was merged from some of the shards goes on from what they found.
+                for name, each in stored.groups.items() if stored else ():
+                    parts.append((name, each.positions(), each.changed, each.gained))
+                found = _scan_groups(groups, shapes, (fault, evaluators), margin, seed, execution, parts)
+            result = _assemble(evaluator, fault, groups, found, run)
+            if out:
+                result.write(out)
+                parts.remove_checkpoints()
+            return result
+
+
+def _scan_groups(
+    groups: list[Group],
+    shapes: dict[str, tuple[int, ...]],
+    shared: tuple[Fault, Evaluators],
+    margin: float | None,
+    seed: int,
+    execution: Execution,
+    parts: Parts,
+) -> dict[str, GroupScan]:
+    """Scan what `parts` lacks. A group whose results whole runs contradict is scanned again, the plain way."""
+    fault, evaluator = shared[0], shared[1][""]
+
+    def work_on(chosen: list[Group], plain: bool) -> dict[str, GroupScan]:
+        blocks = [
+            block._replace(plain=plain)
+            for group in chosen
+            for block in _to_do(
+                group.name, shapes[group.name], margin, stream(seed, "scan", groups.index(group)), execution, parts
+            )
+        ]
+        _work_through(blocks, shapes, shared, execution, parts)
+        return {group.name: _gathered(fault, group, shapes[group.name], parts) for group in chosen}
+
+    found = work_on(groups, plain=False)
+    wrong = [group for group in groups if not _is_confirmed(evaluator, fault, group, found[group.name])]
+    for group in wrong:
+        warn_of_whole_runs(group)
+        parts.discard(group.name)
+    return found | work_on(wrong, plain=True)
+
+
+def _is_confirmed(evaluator: Evaluator, fault: Fault, group: Group, found: GroupScan) -> bool:
+    return is_confirmed(evaluator, fault, group, found.faults, Effects(found.changed, found.gained))
+
+
+def _check_stored(
+    out: Path, run: dict[str, Any], stored: Scan | None, evaluator: Evaluator, fault: Fault, groups: list[Group]
+) -> None:
+    """Refuse a folder whose results are not those that the model gives now."""
+    samples, accuracy = run["notes"]["samples"], run["notes"]["accuracy"]
+    if samples != len(evaluator) or abs(accuracy - evaluator.clean_score) > 5e-4:
+        now = f"{evaluator.clean_score:.4g} on {len(evaluator):,}"
+        raise other_work(out, f"the undamaged model (it scored {accuracy:.4g} on {samples:,} rows, and now {now})")
+    for group in groups if stored else ():
+        if stored and not _is_confirmed(evaluator, fault, group, stored.groups[group.name]):
+            raise other_work(out, f'the effects of faults in "{group.name}", which come out otherwise now')
+
+
+def one_fault(fault: FaultLike) -> Fault:
+    if len((fault := as_fault(fault)).parts) > 1:
+        raise InputError("a scan tries one fault at a time. Scan each of these on its own.")
+    return fault
+
+
+def _to_do(
+    name: str,
+    shape: tuple[int, ...],
+    margin: float | None,
+    rng: np.random.Generator,
+    execution: Execution,
+    parts: Parts,
+) -> list[Block]:
+    """This shard's faults of one group, less those that are finished."""
+    (shard, shards), variants = execution.share, shape[-1]
+    done = np.concatenate([np.empty(0, np.int64), *(part[1] for part in parts if part[0] == name)])
+    if margin is None:
+        sites = np.array_split(np.arange(prod(shape[:-1])), shards)[shard]
+        return [Block(name, sites[~np.isin(sites, done[::variants] // variants)])]
+    sampled = np.sort(rng.choice(prod(shape), faults_for_margin(prod(shape), margin), replace=False))
+    faults = np.setdiff1d(np.array_split(sampled, shards)[shard], done)
+    return [Block(name, faults[faults % variants == each] // variants, each) for each in range(variants)]
+
+
+def _work_through(
+    blocks: list[Block],
+    shapes: dict[str, tuple[int, ...]],
+    shared: tuple[Fault, Evaluators],
+    execution: Execution,
+    parts: Parts,
+) -> None:
+    """Time the first faults of each group, say how long the rest will take, and run them in pieces of a second."""
+    pace: dict[str, float] = {}
+    pieces, expected = [], 0.0
+    for block in blocks:
+        shape, size = shapes[block.group], 2
+        variants, row = shape[-1] if block.variant is None else 1, prod(shape[1:-1])
+        while len(block.sites) and block.group not in pace:
+            size = size if size < row else size // row * row
+            began = time.perf_counter()
+            parts.add(_run_block(shared, block._replace(sites=block.sites[:size])))
+            took, count = time.perf_counter() - began, len(block.sites[:size])
+            block = block._replace(sites=block.sites[size:])
+            # The first call also compiles kernels and runs the undamaged network, so it tells nothing.
+            if size > 2 and (took > _BLOCK_SECONDS / 10 or size * variants >= _LARGEST_BLOCK):
+                pace[block.group] = took / count
+            size *= 8
+        if len(block.sites):
+            size = int(np.clip(_BLOCK_SECONDS / pace[block.group], 1, max(1, _LARGEST_BLOCK // variants)))
+            size = size if size < row else size // row * row
+            pieces += [block._replace(sites=block.sites[at : at + size]) for at in range(0, len(block.sites), size)]
+            expected += pace[block.group] * len(block.sites)
+    if expected > _LONG_SECONDS:
+        wait = f"{expected / 3600:.1f} hours" if expected > 5400 else f"{expected / 60:.1f} minutes"
+        log.warning(f"This scan will take about {wait}. --margin samples the faults instead; --only selects groups.")
+    if pieces:
+        network = shared[1].models[""].network
+        spread: Spread = "threads" if isinstance(network, EventNetwork) else "inline"
+        with execution.executor(shared, spread, network.work * len(shared[1].data)) as executor:
+            for number, part in enumerate(executor.map(_run_block, pieces), 1):
+                parts.add(part)
+                advance("Scanning", number, len(pieces))
+
+
+def _run_block(shared: tuple[Fault, Evaluators], block: Block) -> Part:
+    fault, evaluator = shared[0], shared[1][""]
+    group = evaluator.logical_sites(fault)[block.group]
+    variants = fault.single(group, block.sites)
+    chosen = np.arange(len(variants)) if block.variant is None else np.array([block.variant])
+    effects = scan_edits(evaluator, group, [variants[each] for each in chosen], plain=block.plain)
+    protection = evaluator.model.protection
+    if protection and group.name in protection.sites and (protection.scheme == "triple" or isinstance(fault, BitFault)):
+        # One fault is outvoted, and one wrong bit is corrected.
+        for counts in effects:
+            counts[np.isin(block.sites, protection.sites[group.name])] = 0
+    return (
+        block.group,
+        (block.sites[:, None] * len(variants) + chosen).ravel(),
+        effects.changed.ravel(),
+        effects.gained.ravel(),
+    )
+
+
+def single_edit(fault: Fault, group: Group, site: int, variant: int) -> Edit:
+    return fault.single(group, np.array([site]))[variant]
+
+
+def _critical(fault: Fault, group: Group, found: GroupScan) -> pd.DataFrame:
+    places = found.worst(100)
+    sites, variants = np.divmod(found.positions(places), found.shape[-1])
+    rows = []
+    for place, site, variant in zip(places, sites, variants, strict=True):
+        edit, old = single_edit(fault, group, site, variant), group.flat[site]
+        if group.kind == "neuron":
+            old, new = np.nan, forced_outputs(edit, group, np.arange(1))[0, 0]
+        else:
+            new = damaged(replace(group, values=group.flat[site : site + 1]), [replace(edit, index=np.arange(1))])[0]
+        if group.grid is None:
+            position = ", ".join(map(str, np.unravel_index(site, group.shape)))
+        else:
+            position = f"{group.grid[1][site]} → {group.grid[0][site]}"
+        rows.append((group.name, site, position, variant, old, new, found.changed[place], found.gained[place]))
+    return pd.DataFrame(rows, columns=list(CRITICAL)).astype(CRITICAL | {"group": "str"})
+
+
+def _gathered(fault: Fault, group: Group, shape: tuple[int, ...], parts: Parts) -> GroupScan:
+    bits = tuple(fault.positions(group).tolist()) if isinstance(fault, BitFault) else None
+    mine = sorted((part[1:] for part in parts if part[0] == group.name), key=lambda part: part[0][:1].sum())
+    return GroupScan.of(shape, list(mine), bits)
+
+
+def _assemble(
+    evaluator: Evaluator, fault: Fault, groups: list[Group], found: dict[str, GroupScan], run: dict[str, Any]
+) -> Scan:
+    network = evaluator.model.network
+    names = ("sources", "targets", "inputs", "outputs") if isinstance(network, EventNetwork) else ()
+    critical = most_critical([_critical(fault, group, found[group.name]) for group in groups])
+    return Scan(found, critical, run, {name: getattr(network, name) for name in names})

@@ -1,0 +1,1 @@
+"""Recognising the rows that a model has learned from."""

@@ -1,0 +1,188 @@
+"""A table as a Dataset: which column is the label, and which are features."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unscathed.data.dataset import Dataset
+from unscathed.data.tables.categories import why_no_categories
+from unscathed.data.tables.cells import LABEL_NAMES, Cells, filled, is_missing, plain, read_cells
+from unscathed.data.tables.columns import Column, decimal_marks
+from unscathed.support.errors import InputError, listing, unknown
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a model wants of a table. Without `features`, it wants `width` columns by position."""
+
+    width: int | None = None
+    features: tuple[str, ...] = ()
+    text: tuple[str, ...] = ()
+    target: str | None = None
+    header: tuple[str, ...] = ()
+    classes: tuple[Any, ...] = ()
+
+    def joined(self, others: Sequence["Expected"]) -> "Expected":
+        """This, with the further columns that other models want. Columns by position stay as they are."""
+        if not self.features:
+            return self
+        named = [self, *(each for each in others if not all(map(str.isdecimal, each.features)))]
+        features, text = (
+            dict.fromkeys(n for each in named for n in getattr(each, part)) for part in ("features", "text")
+        )
+        return replace(self, features=tuple(features), text=tuple(text))
+
+
+def _find(name: str, names: list[str]) -> str:
+    """A column by its name or, failing that, its number from 1."""
+    for each in names:
+        if plain(each) == plain(name):
+            return each
+    number = plain(name).removeprefix("column ")
+    if number.isdecimal() and 1 <= int(number) <= len(names):
+        return names[int(number) - 1]
+    raise unknown("column", name, names)
+
+
+def _columns(cells: Cells, names: list[str], keep: Sequence[int] | None = None) -> dict[str, Column]:
+    rows = cells.rows if keep is None else [cells.rows[place] for place in keep]
+    lines = cells.lines if keep is None else [cells.lines[place] for place in keep]
+    marks = decimal_marks([cell for row in rows[: 1 + 5000 // len(names)] for cell in row])
+    return {
+        name: Column(name, column, lines, marks) for name, column in zip(names, zip(*rows, strict=True), strict=True)
+    }
+
+
+def _guess_target(columns: list[Column]) -> str:
+    named = [column for column in columns if plain(column.name) in LABEL_NAMES]
+    if len(named) > 1 or (named and plain(named[0].name) == "y"):
+        named = [column for column in named if column.is_categorical]
+    candidates = named or [column for column in columns if column.is_categorical and column.varies]
+    words = [column for column in candidates if not column.is_numeric]
+    first, last = columns[0], columns[-1]
+    if len(named) == 1 or not candidates:
+        return (named or [last])[0].name
+    if not named and last in candidates and (not words or (last in words and first not in words)):
+        return last.name
+    # A numeric last column may be a continuous target, so only labels in front are taken unasked.
+    if candidates == [first] or (words == [first] == candidates[:1] and last not in candidates):
+        return first.name
+    raise InputError(
+        f"the label column is ambiguous: it could be {listing(c.name for c in candidates)}"
+        + ("" if last in candidates else f' ("{last.name}" has too many values)')
+        + ". Name it with --target."
+    )
+
+
+def _names(cells: Cells, expected: Expected) -> list[str]:
+    """The file's column names or, where it or the model's own table had none, the model's by position."""
+    unnamed = all(name.startswith("column ") for name in expected.features)
+    if expected.features and (unnamed or not cells.has_header):
+        without_label = [name for name in expected.header if name != expected.target]
+        for layout in (expected.header, without_label, expected.features):
+            if len(layout) == len(cells.names):
+                return list(layout)
+    return cells.names
+
+
+def read_table(
+    path: Path,
+    target: str | None = None,
+    ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
+    expected: Expected | None = None,
+    labelled: bool = True,
+) -> Dataset:
+    """Read a table. Without `labelled`, every row is kept and no labels are returned."""
+    expected = expected or Expected()
+    cells = read_cells(path, {plain(name) for name in (target or "", *expected.features) if name})
+    names = _names(cells, expected)
+    own_name = dict(zip(cells.names, names, strict=True))
+    ignored, kept = ({own_name[_find(name, cells.names)] for name in given} for given in (ignore, keep))
+    usable = [name for name in names if name not in ignored]
+    if not usable:
+        raise InputError("--ignore leaves no column.")
+    notes = [f'left out "{name}"' for name in names if name in ignored]
+    columns = _columns(cells, names)
+
+    if target is not None:
+        target = own_name[_find(target, cells.names)]
+    elif labelled and expected.target:
+        target = _find(expected.target, names)
+    elif labelled or (not expected.features and expected.width not in (None, len(usable))):
+        wanted = set(map(plain, expected.features))
+        target = _guess_target([columns[n] for n in usable if plain(n) not in wanted] or [columns[names[-1]]])
+
+    labels = None
+    if labelled and target is not None:
+        place = names.index(target)
+        # A model may know a class that is spelled as a gap is, such as NA for North America.
+        gaps = {
+            cell for cell in set(columns[target].cells) if is_missing(cell) and cell.strip() not in expected.classes
+        }
+        rows = [n for n, row in enumerate(cells.rows) if row[place] not in gaps and _has_features(row, place)]
+        if not rows:
+            raise InputError(f'no row has both features and a label in "{target}".')
+        if len(rows) < len(cells.rows):
+            marks = "".join(f' ("{cell}" is no label)' for cell in sorted({gap.strip() for gap in gaps} - {""}))
+            notes.append(f"left out {len(cells.rows) - len(rows):,} rows without a label or without features{marks}")
+            columns = _columns(cells, names, rows)
+        labels = columns[target].labels(target in kept or target == expected.target, expected.classes)
+
+    if expected.features:
+        features = _expected_features(columns, expected)
+    else:
+        features = _features([columns[name] for name in usable if name != target], names[0], kept, notes)
+    X = pd.DataFrame(features)
+    if missing := int(X.isna().sum().sum()):
+        notes.append(f"{missing:,} missing values, filled from training rows")
+    return Dataset(X, labels, path.stem, target=target if labelled else None, header=tuple(names), notes=tuple(notes))
+
+
+def _has_features(row: list[str], label: int) -> bool:
+    return bool(row[label - 1].strip()) or filled(row) > 1
+
+
+def _expected_features(columns: dict[str, Column], expected: Expected) -> dict[str, np.ndarray]:
+    by_name = {plain(name): column for name, column in columns.items()}
+    if absent := [name for name in expected.features if plain(name) not in by_name]:
+        raise InputError(f"the model needs the columns {listing(absent)}, but the table has {listing(columns)}.")
+    found = {name: by_name[plain(name)] for name in expected.features}
+    return {name: column.texts if name in expected.text else column.numbers for name, column in found.items()}
+
+
+def _features(columns: list[Column], first: str, kept: set[str], notes: list[str]) -> dict[str, Any]:
+    """The columns to learn from. Text is marked as categorical, so that no trainer judges it again."""
+    features = {}
+    for column in columns:
+        if column.name in kept:
+            features[column.name] = _kept(column)
+        elif reason := _why_left_out(column, column.name == first):
+            notes.append(f'left out "{column.name}", which {reason} (--keep uses it)')
+        else:
+            features[column.name] = column.numbers if column.is_numeric else pd.Categorical(column.texts)
+    if not features:
+        remedy = "; ".join(notes) or "Separate columns by commas, semicolons, tabs or spaces"
+        raise InputError(f"it has no feature columns. {remedy[0].upper()}{remedy[1:]}.")
+    if words := [name for name, values in features.items() if values.dtype != np.float64]:
+        notes.append(f"one-hot encoded {listing(words, 6)}")
+    return features
+
+
+def _why_left_out(column: Column, first: bool) -> str | None:
+    if column.looks_like_id(first):
+        return "looks like a row id"
+    return None if column.is_numeric else why_no_categories(column.name, column.texts)
+
+
+def _kept(column: Column) -> np.ndarray | pd.Categorical:
+    """Numbers, if the column holds nothing else, and otherwise text."""
+    with suppress(InputError):
+        if column.is_numeric:
+            return column.numbers
+    return pd.Categorical(column.texts)

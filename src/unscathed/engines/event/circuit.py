@@ -1,0 +1,111 @@
+"""A network and its damages in the form that the kernel takes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from unscathed.engines.event import wiring
+from unscathed.engines.event.inputs import Packed
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.editing import apply_edit, forced_outputs
+from unscathed.faults.sampling import count_of
+from unscathed.faults.sites import Group
+
+if TYPE_CHECKING:
+    from unscathed.engines.event.network import EventNetwork
+
+
+class Damaged(NamedTuple):
+    """A batch of damages. Each of the `values` has a row a damage, or one row for all."""
+
+    weights: np.ndarray
+    delays: np.ndarray
+    alive: np.ndarray
+    levels: np.ndarray
+    effects: np.ndarray
+    altered: np.ndarray
+
+    @property
+    def values(self) -> tuple[np.ndarray, ...]:
+        return self[:4]
+
+
+def lane_type(bound: float, whole: bool) -> type:
+    """The narrowest type that holds every number up to `bound` in magnitude."""
+    return np.float64 if not whole or bound >= 2**31 else np.int32 if bound >= 2**15 else np.int16
+
+
+class Circuit:
+    def __init__(self, network: "EventNetwork") -> None:
+        self.network, processor = network, network.processor
+        # Longest delay first: the order in which RISP adds simultaneous events, which floats can tell.
+        self._order = order = np.argsort(-network.delays, kind="stable")
+        leaky = network.leaky.copy()
+        if processor.leak_mode != "configurable":
+            leaky[:] = processor.leak_mode == "all"
+        channels = np.full(len(leaky), -1, np.int32)
+        channels[network.inputs] = np.arange(len(network.inputs))
+        ends = (network.sources[order], network.targets[order])
+        rules = (float(processor.min_potential), int(processor.fire_like_ravens))
+        self.layout = (*ends, leaky, channels, network.outputs.copy(), *rules)
+        self._fan_in = int(np.bincount(network.targets, minlength=1).max())
+        self._whole = processor.discrete and not any(v % 1 for v in (processor.min_potential, *processor.weights))
+
+    def wire(self, hurt: Damaged, whole: int, lane: type) -> tuple[np.ndarray, np.ndarray]:
+        """The plan under the first damage."""
+        values = tuple(rows[0] for rows in hurt.values)
+        return wiring.wire(self.layout, values, hurt.effects[0], whole, np.empty(0, lane))
+
+    def lane(self, packed: Packed, length: int, batches: Sequence[Damaged]) -> type:
+        """A type that holds every charge and count, even where one damage takes over from another."""
+        level = max(np.abs(hurt.levels).max() for hurt in batches)
+        weight = max(np.abs(hurt.weights).max(initial=0) for hurt in batches)
+        # Between steps a charge lies between the floor and the threshold; a step adds each synapse once.
+        bound = max(-self.network.processor.min_potential, level) + self._fan_in * weight + packed.largest
+        return lane_type(max(bound, length), self._whole and packed.whole)
+
+    def damaged(self, damages: Sequence[Damage]) -> Damaged:
+        network, processor = self.network, self.network.processor
+        sites, count = network.sites, len(damages)
+        kinds = {sites[name].kind for name in {edit.group for damage in damages for edit in damage.edits}}
+
+        def rows(clean: np.ndarray, kind: str) -> np.ndarray:
+            return np.repeat(clean[None], count if kind in kinds else 1, axis=0)
+
+        weights, delays = rows(network.weights, "synapse"), rows(network.delays, "delay")
+        alive = rows(np.ones(len(network.weights), np.bool_), "synapse")
+        thresholds = rows(network.thresholds, "threshold")
+        effects = np.zeros((count, len(network.thresholds) if "neuron" in kinds else 0), wiring.EFFECT)
+        altered = np.zeros(count, np.int64)
+        for row, damage in enumerate(damages):
+            for edit in (edit for edits in damage.by_group().values() for edit in edits):
+                group = sites[edit.group]
+                if group.kind == "neuron":
+                    _set_effect(effects[row], network.members[group.role][edit.index], edit, group)
+                    altered[row] += count_of(edit.index)
+                elif group.kind == "threshold":
+                    values = thresholds[row, network.members[group.role]]
+                    altered[row] += apply_edit(values, edit, group)
+                    thresholds[row, network.members[group.role]] = values
+                else:
+                    altered[row] += apply_edit((delays if group.kind == "delay" else weights)[row], edit, group)
+                    if edit.operation == "remove":
+                        alive[row][edit.index] = False
+        if "delay" in kinds:
+            delays = delays.clip(1, processor.max_delay)
+        weights, delays, alive = (
+            each.take(self._order, axis=1) for each in (processor.delivered(weights), delays, alive)
+        )
+        return Damaged(weights, delays, alive, processor.firing_levels(thresholds), effects, altered)
+
+
+def _set_effect(effects: np.ndarray, neurons: np.ndarray, edit: Edit, group: Group) -> None:
+    if edit.operation == "drop":
+        effects["drop"][neurons] = 1 - (1 - effects["drop"][neurons]) * (1 - np.asarray(edit.operand))
+        effects["drop_key"][neurons] = edit.key
+    elif edit.operation == "random":
+        effects["force"][neurons], effects["force_key"][neurons] = wiring.RANDOM, edit.key
+    else:
+        fires = forced_outputs(edit, group, np.arange(1))[0] > 0
+        effects["force"][neurons] = np.where(fires, wiring.SATURATED, wiring.SILENT)

@@ -1,0 +1,215 @@
+"""A sparse recurrent network with delays."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from unscathed.engines.event import kernel
+from unscathed.engines.event.circuit import Circuit
+from unscathed.engines.event.full_run import Run, State, run_in_full
+from unscathed.engines.event.inputs import Packed, pack
+from unscathed.engines.event.lanes import LANES
+from unscathed.engines.event.processor import Processor
+from unscathed.engines.event.pruning import can_matter
+from unscathed.engines.event.validation import check_network
+from unscathed.engines.network import Network, Outputs, Size, chunks
+from unscathed.engines.single_faults import Effects, Scorer, one_by_one
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.editing import count_altered
+from unscathed.faults.sites import Group, Sites
+from unscathed.faults.storage import Float, Integer
+from unscathed.support import limits, threads
+from unscathed.support.errors import InputError, check_count
+
+# Visits to a synapse or neuron that take some ten times as long as starting a thread.
+_WORTH_A_THREAD = 1_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class EventNetwork(Network):
+    """Neurons are numbered from 0; `ids` and `names` hold what a TENNLab file called them.
+
+    `inputs` and `outputs` list neurons by channel. `steps` is how long a model runs each sample; without
+    it, as long as the input lasts.
+    """
+
+    engine = "event"
+
+    thresholds: np.ndarray
+    leaky: np.ndarray
+    sources: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+    delays: np.ndarray
+    inputs: np.ndarray
+    outputs: np.ndarray
+    processor: Processor = field(default_factory=Processor)
+    steps: int | None = None
+    ids: np.ndarray | None = None
+    names: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name, array in check_network(vars(self)).items():
+            object.__setattr__(self, name, array)
+
+    @cached_property
+    def members(self) -> dict[str, np.ndarray]:
+        """The neurons of the groups "input", "hidden" and "output". One that is both counts as an output."""
+        role = np.ones(len(self.thresholds), np.int8)
+        role[self.inputs], role[self.outputs] = 0, 2
+        return {name: np.flatnonzero(role == code) for code, name in enumerate(("input", "hidden", "output"))}
+
+    @cached_property
+    def sites(self) -> Sites:
+        processor, grid = self.processor, (self.targets, self.sources)
+        groups = [
+            Group("synapses", "synapse", self.weights, processor.weight_storage, timed=True, grid=grid),
+            Group("synapses.delay", "delay", self.delays, Integer(1, processor.max_delay), timed=True, grid=grid),
+        ]
+        for role, neurons in self.members.items():
+            thresholds = self.thresholds[neurons]
+            groups += [
+                Group(role, "neuron", np.ones(len(neurons)), Integer(0, 1), role, spiking=True, timed=True),
+                Group(f"{role}.threshold", "threshold", thresholds, Float("float64"), role, timed=True),
+            ]
+        return Sites(groups)
+
+    def with_values(self, values: Mapping[str, np.ndarray]) -> "EventNetwork":
+        return replace(self, weights=values.get("synapses", self.weights))
+
+    def size(self, inputs: Any = None) -> Size:
+        return Size(len(self.thresholds), len(self.weights), len(self.inputs))
+
+    @property
+    def work(self) -> float:
+        # One vector operation serves many samples.
+        return 0.4 * (len(self.thresholds) + len(self.weights)) * (self.steps or 100)
+
+    @property
+    def input_width(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def output_width(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"steps": self.steps, **asdict(self.processor)}
+
+    def input_spikes(self, inputs: Packed) -> float:
+        return int(np.bitwise_count(inputs.masks).sum()) / inputs.samples
+
+    def prepare(self, inputs: Any, *, device: str = "cpu", raw: bool = False) -> Packed:
+        """Pack `spikes[sample, step, input]`, in 0..1 with 0 for none. The engine always runs on the CPU.
+
+        With `raw`, the values are added to the charge as they are, and NaN stands for none.
+        """
+        return pack(inputs, self.processor, len(self.inputs), raw)
+
+    def run(
+        self,
+        spikes: Any,
+        steps: int | None = None,
+        *,
+        damage: Damage | None = None,
+        raster: bool = False,
+        charges: bool = False,
+        state: State | bool = False,
+    ) -> Run:
+        """Run every sample for `steps` steps.
+
+        Parameters
+        ----------
+        spikes
+            Shape (samples, steps, inputs), in 0..1 with 0 for none; or the result of `prepare`.
+        raster, charges
+            Also return every neuron's spikes, or its charge at the end.
+        state
+            True also returns the state at the end. A state from an earlier run carries on from there.
+        """
+        packed = spikes if type(spikes) is Packed else self.prepare(spikes)
+        if damage is not None or raster or charges or state:
+            self._check_inputs(packed)
+            if damage is not None:
+                damage.check(self.sites)
+            length = self._length(packed, steps)
+            return run_in_full(self._circuit, packed, length, damage or Damage(), raster, charges, state)
+        # A small network runs in microseconds, so all that can be is looked up rather than worked out.
+        ready = packed.ready
+        if ready[0] is not self or ready[1] != steps or type(steps) is not int:
+            ready = packed.ready = self._ready(packed, steps)
+        _, _, table, numbers, amounts, length, threaded = ready
+        counts = np.empty((packed.samples, len(self.outputs)), np.int32)
+        if threaded:
+            _count_on_threads(table, numbers, packed, length, counts)
+        else:
+            kernel.count_spikes(table, numbers, packed.masks, amounts, length, counts)
+        return tuple.__new__(Run, (counts, None, None, None))
+
+    def evaluate(self, inputs: Packed, damages: Sequence[Damage]) -> Iterator[Outputs]:
+        self._check_inputs(inputs)
+        length = self._length(inputs, None)
+        bytes_each = 16 * inputs.samples * len(self.outputs) + 32 * (len(self.weights) + len(self.thresholds))
+        for batch in chunks(damages, bytes_each):
+            counts = np.empty((len(batch), inputs.samples, len(self.outputs)), np.int32)
+            if any(damage.windowed for damage in batch):
+                counts[:] = [run_in_full(self._circuit, inputs, length, damage).counts for damage in batch]
+                groups = [damage.by_group().items() for damage in batch]
+                altered = [sum(count_altered(self.sites[name], edits) for name, edits in each) for each in groups]
+                yield Outputs(counts, np.array(altered))
+                continue
+            hurt, layout = self._circuit.damaged(batch), self._circuit.layout
+            amounts = inputs.amounts_as(self._circuit.lane(inputs, length, [hurt]))
+            kernel.run_damaged(layout, hurt.values, hurt.effects, inputs.masks, amounts, length, counts)
+            yield Outputs(counts, hurt.altered)
+
+    def scan(self, inputs: Packed, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
+        self._check_inputs(inputs)
+        needed = can_matter(self._circuit, inputs, self._length(inputs, None), group, variants)
+        return one_by_one(lambda damages: self.evaluate(inputs, damages), variants, scorer, needed)
+
+    @cached_property
+    def _circuit(self) -> Circuit:
+        return Circuit(self)
+
+    def _check_inputs(self, packed: Packed) -> None:
+        if packed.masks.shape[2] != len(self.inputs) or (
+            packed.processor is not self.processor and packed.processor.input_rules != self.processor.input_rules
+        ):
+            raise InputError("these inputs were prepared for another network. Prepare them with this one.")
+
+    def _length(self, packed: Packed, steps: int | None) -> int:
+        steps = (self.steps or packed.steps) if steps is None else steps
+        if type(steps) is not int or not 0 <= steps <= limits.STEPS:
+            check_count("steps", steps, 0, limits.STEPS)
+        return int(steps) + self.processor.run_time_inclusive
+
+    @cached_property
+    def _plans(self) -> dict[tuple, tuple]:
+        return {}
+
+    def _ready(self, packed: Packed, steps: int | None) -> tuple:
+        self._check_inputs(packed)
+        length = self._length(packed, steps)
+        key = (length, packed.largest, packed.whole)
+        if key not in self._plans:
+            if len(self._plans) > 8:
+                self._plans.clear()
+            clean = self._circuit.damaged([Damage()])
+            lane = self._circuit.lane(packed, length, [clean])
+            self._plans[key] = (*self._circuit.wire(clean, 0, lane), lane)
+        table, numbers, lane = self._plans[key]
+        threaded = packed.samples > LANES and len(numbers) * length * len(packed.masks) > _WORTH_A_THREAD
+        return self, steps, table, numbers, packed.amounts_as(lane), length, threaded
+
+
+def _count_on_threads(table: np.ndarray, numbers: np.ndarray, packed: Packed, steps: int, out: np.ndarray) -> None:
+    def run_blocks(start: int, stop: int) -> None:
+        masks, amounts = packed.masks[start:stop], packed.amounts_from(start, numbers.dtype.type)
+        kernel.count_spikes(table, numbers, masks, amounts, steps, out[start * LANES : stop * LANES])
+
+    threads.spread(run_blocks, len(packed.masks))

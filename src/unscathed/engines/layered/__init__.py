@@ -1,0 +1,1 @@
+"""The layered engine: spiking layers that run over time."""

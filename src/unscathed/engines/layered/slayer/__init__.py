@@ -1,0 +1,1 @@
+"""SLAYER's spike-response networks."""

@@ -1,0 +1,1 @@
+"""What must be known of other libraries' layers: one adapter a file."""

@@ -1,0 +1,1 @@
+"""Finding a module's neurons, and changing their outputs."""

@@ -1,0 +1,226 @@
+"""A module's neurons: where their outputs can be read and changed while it runs.
+
+A layer's neurons end at its activation, which may be a shared module or a plain function. So the layer's
+output is followed from call to call, by the identity of the tensor.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from unscathed.engines.tensors import damage_outputs
+from unscathed.engines.torch.eager import EagerMode
+from unscathed.faults.damage import Edit
+from unscathed.faults.sites import Group
+
+# A submodule, or the name of a torch function.
+Call = nn.Module | str
+
+
+class Route(NamedTuple):
+    """The calls from a layer to its activation, and whether the last of them overwrites its input."""
+
+    calls: tuple[Call, ...]
+    in_place: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationHook:
+    """The neurons whose outputs appear at the end of a route, which starts at their layer.
+
+    A layer that runs several times takes its `routes` in turn; None marks a call that serves another group.
+    The group's shape is that of the last axes. `batch_axis` holds the samples; in a `sequence`, axis 0 holds
+    the time steps.
+    """
+
+    group: Group
+    routes: tuple[Route | None, ...]
+    batch_axis: int = 0
+    sequence: bool = False
+
+    @cached_property
+    def layer(self) -> Call:
+        return next(route.calls[0] for route in self.routes if route)
+
+    def damage(self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int) -> torch.Tensor:
+        if self.sequence:
+            steps = [self._damage(each, 0, edits, samples, at) for at, each in enumerate(outputs, step)]
+            return torch.stack(steps)
+        return self._damage(outputs, self.batch_axis, edits, samples, step)
+
+    def _damage(
+        self, outputs: torch.Tensor, axis: int, edits: Sequence[Edit], samples: np.ndarray, step: int
+    ) -> torch.Tensor:
+        rows = outputs.movedim(axis, 0)
+        if prod(rows.shape[: rows.ndim - len(self.group.shape)]) % len(samples):
+            # A layer that runs once for the whole batch.
+            samples = np.zeros(1, np.int64)
+        flat = rows.reshape(len(samples), -1, self.group.size)
+        return damage_outputs(flat, self.group, edits, samples, step).reshape(rows.shape).movedim(0, axis)
+
+
+def clip(outputs: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    return outputs.nan_to_num(0.0).clamp(low, high)
+
+
+def signal(value: Any) -> torch.Tensor | None:
+    """The tensor that a call takes or gives: itself, or the first part of a tuple."""
+    while isinstance(value, tuple) and value:
+        value = value[0]
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _with_signal(value: Any, tensor: torch.Tensor) -> Any:
+    if not isinstance(value, tuple):
+        return tensor
+    if hasattr(value, "set"):
+        return value.set(value=tensor)
+    parts = (_with_signal(value[0], tensor), *value[1:])
+    return type(value)(*parts) if hasattr(value, "_fields") else parts
+
+
+def function_name(function: Any) -> str:
+    return getattr(function, "__name__", str(function)).strip("_")
+
+
+class Listener(EagerMode):
+    """Hears the calls of some submodules, each as a whole, and of the torch functions between them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._depth = 0
+
+    def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
+        """Told before a call. Returns the tensor to give to it."""
+        raise NotImplementedError
+
+    def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+        """Told after a call. Returns the tensor to go on with."""
+        raise NotImplementedError
+
+    def _pass_on(self, value: Any, tell: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """A call's arguments or its output, with what `tell` makes of the signal. Its own calls are not heard."""
+        tensor = signal(value)
+        if self._depth or tensor is None:
+            return value
+        self._depth += 1
+        try:
+            changed = tell(tensor)
+            return value if changed is tensor else _with_signal(value, changed)
+        finally:
+            self._depth -= 1
+
+    def _enter(self, module: nn.Module, arguments: tuple) -> tuple:
+        arguments = self._pass_on(arguments, partial(self.expect, module))
+        self._depth += 1
+        return arguments
+
+    def _leave(self, module: nn.Module, arguments: tuple, output: Any) -> Any:
+        self._depth -= 1
+        return self._pass_on(output, partial(self.heard, module, signal(arguments)))
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._depth:
+            return func(*args, **kwargs)
+        name = function_name(func)
+        args = self._pass_on(args, partial(self.expect, name))
+        result = func(*args, **kwargs)
+        output = self._pass_on(result, partial(self.heard, name, signal(args)))
+        # The caller may go on with the tensor that it passed as `out`.
+        return result.copy_(output) if output is not result and result is kwargs.get("out") else output
+
+    @contextmanager
+    def attached(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(module.register_forward_pre_hook(self._enter))
+                stack.enter_context(module.register_forward_hook(self._leave))
+            with self:
+                yield
+
+
+@dataclass(eq=False)
+class _Progress:
+    """One call of a layer on its way to the activation: `tensor` has come out of the first `done` calls."""
+
+    hook: ActivationHook
+    route: Route
+    earlier_calls: int
+    tensor: torch.Tensor
+    done: int = 1
+    # The tensor that the module expects an in-place activation to overwrite.
+    target: torch.Tensor | None = None
+
+    def awaits(self, call: Call, given: torch.Tensor | None) -> bool:
+        return self.tensor is given and call == self.route.calls[self.done]
+
+
+class HookRunner(Listener):
+    """Replaces the outputs at each tap by `change(tap, outputs, number of earlier calls)`."""
+
+    def __init__(
+        self, hooks: Iterable[ActivationHook], change: Callable[[ActivationHook, torch.Tensor, int], torch.Tensor]
+    ) -> None:
+        super().__init__()
+        self._hooks, self._change = list(hooks), change
+        self._layer_calls: Counter[Call] = Counter()
+        self._calls: Counter[ActivationHook] = Counter()
+        self._under_way: list[_Progress] = []
+
+    def active(self) -> Any:
+        calls = {call for hook in self._hooks for route in hook.routes if route for call in route.calls}
+        return self.attached(call for call in calls if isinstance(call, nn.Module))
+
+    def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
+        for each in self._under_way:
+            if each.route.in_place and each.done == len(each.route.calls) - 1 and each.awaits(call, given):
+                # An activation keeps its output for the backward pass, so in training it overwrites a copy.
+                each.target, each.tensor = given, given.clone() if given.requires_grad else given
+                return each.tensor
+        return given
+
+    def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+        arrived = [each for each in self._under_way if each.awaits(call, given)]
+        for each in arrived:
+            self._under_way.remove(each)
+            each.done += 1
+        if isinstance(call, nn.Module):
+            arrived += self._started(call, result)
+        for each in arrived:
+            if each.done < len(each.route.calls):
+                each.tensor = result
+                self._under_way.append(each)
+                continue
+            if result.shape[-len(each.hook.group.shape) :] == each.hook.group.shape:
+                result = self._changed(each.hook, result, each.earlier_calls)
+            # After `x.relu_()` the module reads `x`, and not what the call returned.
+            if each.target is not None and result is not each.target:
+                result = each.target.copy_(result)
+        return result
+
+    def _started(self, layer: nn.Module, result: torch.Tensor) -> Iterator[_Progress]:
+        turn = self._layer_calls[layer]
+        self._layer_calls[layer] += 1
+        for hook in self._hooks:
+            if hook.layer is layer and (route := hook.routes[turn % len(hook.routes)]):
+                yield _Progress(hook, route, self._calls[hook], result)
+                self._calls[hook] += 1
+
+    def _changed(self, hook: ActivationHook, result: torch.Tensor, earlier_calls: int) -> torch.Tensor:
+        changed = self._change(hook, result.dequantize() if result.is_quantized else result, earlier_calls)
+        if result.is_quantized:
+            return torch.quantize_per_tensor(changed, result.q_scale(), result.q_zero_point(), result.dtype)
+        cell = hook.layer
+        if hook.group.spiking and isinstance(cell, nn.Module) and "spk" in cell._buffers:
+            # A recurrent snnTorch layer feeds back its own copy of the spikes.
+            cell._buffers["spk"] = changed
+        return changed

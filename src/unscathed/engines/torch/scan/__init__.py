@@ -1,0 +1,1 @@
+"""The single-fault shortcut for modules that can be traced."""

@@ -1,0 +1,73 @@
+"""What a scan keeps of a module's undamaged run."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import fx
+from torch.nn import functional
+
+from unscathed.engines.torch.scan.graph import Graph, Values
+from unscathed.engines.torch.scan.margins import neuron_radii, radii
+
+# How many activations stay in memory from one call to the next.
+_KEPT = 2**27
+
+
+class Block:
+    """The undamaged run on some samples. Margins count only where the class is `by_highest` output."""
+
+    def __init__(self, graph: Graph, rows: np.ndarray, by_highest: bool) -> None:
+        self.graph, self.rows = graph, rows
+        self.clean = graph.run(rows)
+        self.radii = radii(graph, self.clean) if by_highest else {}
+        self._sums: Values = {}
+        self._feed: Values = {}
+        self._neuron_radii: Values = {}
+        # How many pairs of a fault and a sample have been followed from each node.
+        self.followed: Counter[fx.Node] = Counter()
+
+    def sums(self, layer: fx.Node) -> torch.Tensor:
+        """A layer's outputs before any clipping."""
+        if layer in self.graph.clips and layer not in self._sums:
+            self._sums[layer] = self.graph.modules[layer](self.clean[layer.all_input_nodes[0]])
+        return (self._sums if layer in self._sums else self.clean)[layer]
+
+    def feed(self, layer: fx.Node) -> torch.Tensor:
+        """A layer's padded inputs, shape (channels, samples, ...). Only the last layer's are kept."""
+        if layer not in self._feed:
+            padding = getattr(self.graph.modules[layer], "_reversed_padding_repeated_twice", ())
+            inputs = functional.pad(self.clean[layer.all_input_nodes[0]], padding)
+            self._feed = {layer: inputs.transpose(0, 1).contiguous()}
+        return self._feed[layer]
+
+    def radius(self, node: fx.Node) -> torch.Tensor:
+        """For each sample, a length of change at `node` that leaves the highest output the highest."""
+        return self.radii[node] if node in self.radii else self.clean[node].new_zeros(len(self.rows))
+
+    def radius_of_unit(self, node: fx.Node, own: slice, reader: fx.Node | None) -> torch.Tensor:
+        """The same for a change in the columns `own` alone, which are one neuron or channel."""
+        radius = self.radius(node)
+        if reader not in self.radii or self.clean[node].ndim != 2:
+            return radius
+        assert reader
+        columns = self.graph.weight(reader)[:, own]
+        radius = torch.maximum(radius, (self.radii[reader] / columns.norm()).nan_to_num(0.0))
+        # The tighter bound is worked out once doing without it has cost as much.
+        if node not in self._neuron_radii and self.followed[node] > self.clean[self.graph.nodes[-1]].numel():
+            self._neuron_radii[node] = neuron_radii(self.graph, self.clean, self.radii, node)
+        tight = self._neuron_radii.get(node)
+        return radius if tight is None or columns.shape[1] > 1 else torch.maximum(radius, tight[own.start])
+
+
+def blocks(graph: Graph, by_highest: bool) -> Iterator[Block]:
+    """The undamaged run on all samples. As much of it as memory allows is kept for the next call."""
+    samples, kept = len(graph.runner.inputs), graph.runner.memo.setdefault(("blocks", by_highest), {})
+    sizes = [value[0].numel() for node, value in graph.example.items() if graph.per_sample(node, value)]
+    size = min(max(16, 2**22 // max(sizes)), 4096)
+    for start in range(0, samples, size):
+        block = kept.get(start) or Block(graph, np.arange(start, min(start + size, samples)), by_highest)
+        if (start + size) * sum(sizes) <= _KEPT or not start:
+            kept[start] = block
+        yield block

@@ -1,0 +1,93 @@
+"""Many damages of a small module in one call, so that Python's overhead does not rule."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from unscathed.engines.torch.runner import Runner
+from unscathed.faults.damage import Damage
+from unscathed.faults.editing import apply_edit
+
+# Above this many products for all samples, a trial outweighs the calls that make it.
+_SMALL = 4_000_000
+_STACK_VALUES = 2**18
+FEWEST = 4
+
+
+def can_stack(runner: Runner, damage: Damage) -> bool:
+    return all(edit.group in runner.handles and not edit.window for edit in damage.edits)
+
+
+def stack_size(runner: Runner) -> int:
+    """How many damages the lent module takes at once: 0 where it is too large, or fails a trial of it."""
+    if "stack" not in runner.memo:
+        runner.memo["stack"] = _tried_size(runner)
+    return runner.memo["stack"]
+
+
+def _tried_size(runner: Runner) -> int:
+    handles, samples = runner.handles.values(), len(runner.inputs)
+    weights = sum(handle.group.size for handle in handles)
+    flat = all(handle.plain and handle.like.ndim <= 2 for handle in handles)
+    if not flat or not weights or runner.ranges or weights * samples > _SMALL:
+        return 0
+    plain = np.empty((samples, *runner.output_shape), np.float32)
+    runner.run(Damage(), plain)
+    try:
+        with _without_loops():
+            stacked = _run(runner, _clean_stacks(runner, runner.handles, 2))
+    except Exception:
+        return 0
+    if not np.allclose(stacked, plain, rtol=1e-4, atol=1e-5):
+        return 0
+    widest = max(len(handle.like) if handle.like.ndim else 1 for handle in handles)
+    return max(FEWEST, _STACK_VALUES // max(weights, samples * widest))
+
+
+@contextmanager
+def _without_loops() -> Iterator[None]:
+    """Make vmap raise where it would fall back to a loop, which gains nothing and warns on every call."""
+    switch = torch._C._functorch._set_vmap_fallback_enabled  # type: ignore[attr-defined]
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
+def _run(runner: Runner, values: dict[str, np.ndarray]) -> np.ndarray:
+    def one(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+        for name, tensor in tensors.items():
+            runner.handles[name].install(tensor)
+        return torch.cat([runner.forward(rows) for rows in runner.batches()])
+
+    with runner.lent():
+        stacks = {name: runner.tensor(runner.handles[name], stack) for name, stack in values.items()}
+        return torch.vmap(one)(stacks).cpu().numpy()
+
+
+def run_stacked(runner: Runner, damages: Sequence[Damage]) -> tuple[np.ndarray, np.ndarray]:
+    """The outputs under each damage, and how many sites each changed."""
+    names = frozenset(edit.group for damage in damages for edit in damage.edits) or {next(iter(runner.handles))}
+    values = _clean_stacks(runner, names, len(damages))
+    altered = np.zeros(len(damages), np.int64)
+    for place, damage in enumerate(damages):
+        altered[place] = sum(
+            apply_edit(values[name][place], edit, runner.handles[name].group)
+            for name, edits in damage.by_group().items()
+            for edit in edits
+        )
+    if "stack all" not in runner.memo:
+        try:
+            return _run(runner, values), altered
+        except RuntimeError:
+            # In `out += skip(x)` with only `skip` damaged, `out` has no room for a result under each damage.
+            # With every group stacked it has, as `stack_size` found.
+            runner.memo["stack all"] = True
+    return _run(runner, _clean_stacks(runner, runner.handles.keys() - names, len(damages)) | values), altered
+
+
+def _clean_stacks(runner: Runner, names: Iterable[str], count: int) -> dict[str, np.ndarray]:
+    return {name: np.tile(runner.handles[name].group.flat, (count, 1)) for name in names}

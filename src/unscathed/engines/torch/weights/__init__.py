@@ -1,0 +1,1 @@
+"""Where a module keeps its weights, and how faults reach them."""

@@ -1,0 +1,156 @@
+"""The few faults that together hurt most."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unscathed.analysis.intervals import bounded_interval
+from unscathed.campaigns.executors.execution import Execution
+from unscathed.campaigns.rows import ScoredRows, at_most, rows_to_choose_on
+from unscathed.campaigns.scan.result import WORST_CASE, Scan
+from unscathed.campaigns.scan.run import one_fault, scan_rows, single_edit
+from unscathed.campaigns.store.folder import locked, other_work, write_run
+from unscathed.campaigns.trials import patterns
+from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.faults.base import Fault, FaultLike
+from unscathed.faults.damage import Damage
+from unscathed.models.evaluator import Evaluator
+from unscathed.models.model import Model
+from unscathed.support import threads
+from unscathed.support.errors import check_count
+from unscathed.support.identity import stream
+from unscathed.support.progress import advance
+
+_SEARCH_ROWS = 1000
+_CANDIDATES = 150
+_RANDOM_TRIALS = 100
+
+Single = tuple[str, int, int]
+
+
+def worst_case(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    faults: int = 10,
+    fault: FaultLike = "synapse-dead",
+    only: str | Sequence[str] | None = None,
+    margin: float | None = None,
+    seed: int = 0,
+    split_seed: int = 0,
+    jobs: int | None = None,
+    device: str = "cpu",
+) -> pd.DataFrame:
+    """Search greedily on training rows for the `faults` single faults that hurt most together.
+
+    Returns
+    -------
+    A row for each number of faults from 0: the `group`, `site` and `variant` added, the `accuracy` on
+    held-out rows with all so far, and the accuracy under as many `random` faults, from `low` to `high`.
+    """
+    _, training, scored = rows_to_choose_on(model, as_dataset(X, y), split_seed)
+    return _search(model, training, scored, faults, one_fault(fault), only, margin, seed, Execution(jobs, device))
+
+
+def add_worst_case(
+    found: Scan, out: Path, model: Model, data: Dataset, faults: int, split_seed: int, execution: Execution
+) -> Scan:
+    """The scan in the folder `out`, with the worst case of its fault. The search is skipped where it is stored."""
+    _, training, scored = rows_to_choose_on(model, data, split_seed)
+    settings, notes = found.run["settings"], found.run["notes"]
+    searched = {"rows": scored.words, "fingerprint": scored.data.fingerprint}
+    if notes.get("worst case", searched) != searched:
+        raise other_work(out, "the rows that its worst case was searched and scored on, as another --split-seed gives")
+    if "worst case" in notes and found.worst_case is not None and len(found.worst_case) == faults + 1:
+        return found
+    what = one_fault(settings["fault"]), patterns(settings["only"][0]), settings["margin"], settings["seed"]
+    found = replace(found, worst_case=_search(model, training, scored, faults, *what, execution))
+    with locked(out):
+        found.write(out)
+        notes["worst case"] = searched
+        write_run(out, found.run)
+    return found
+
+
+def _search(
+    model: Model,
+    training: Dataset,
+    scored: ScoredRows,
+    faults: int,
+    kind: Fault,
+    only: str | Sequence[str] | None,
+    margin: float | None,
+    seed: int,
+    execution: Execution,
+) -> pd.DataFrame:
+    check_count("the number of faults", faults, 1, 10_000)
+    scored.announce()
+    training = at_most(training, _SEARCH_ROWS)
+    found = scan_rows(model, training, ScoredRows(training, "training rows"), kind, only, margin, seed, execution)
+    with threads.limited(execution.jobs, model.network.work * len(training)):
+        search, test = (Evaluator(model, rows, device=execution.device) for rows in (training, scored.data))
+        sites = search.logical_sites(kind)
+
+        def damage_of(singles: Sequence[Single]) -> Damage:
+            return Damage(tuple(single_edit(kind, sites[name], site, variant) for name, site, variant in singles))
+
+        candidates = {each: damage_of([each]) for each in _candidates(found, search, max(_CANDIDATES, 3 * faults))}
+        chosen: list[Single] = []
+        while candidates and len(chosen) < faults:
+            so_far = damage_of(chosen)
+            best = list(candidates)[int(np.argmin(_standing(search, [so_far + each for each in candidates.values()])))]
+            chosen.append(best)
+            candidates = {each: damage for each, damage in candidates.items() if each[:2] != best[:2]}
+            advance("Searching", len(chosen), faults)
+
+        rng = stream(seed, "random singles")
+        draws = [damage_of(_random_singles(found, rng, len(chosen))).edits for _ in range(_RANDOM_TRIALS)]
+        rows = [(0, "", -1, -1, *[test.clean_score] * 4)]
+        for count, single in enumerate(chosen, 1):
+            chance = bounded_interval(test.score([Damage(edits[:count]) for edits in draws]).score)
+            worst = test.score([damage_of(chosen[:count])]).score[0]
+            rows.append((count, *single, worst, float(chance), chance.low, chance.high))
+    return pd.DataFrame(rows, columns=list(WORST_CASE))
+
+
+def _candidates(found: Scan, evaluator: Evaluator, count: int) -> list[Single]:
+    """The faults that do most harm alone. Among those that do none, the ones at the largest values."""
+    ranked, known = [], evaluator.model.network.sites
+    for name, group in found.groups.items():
+        sites, variants = np.divmod(group.positions(), group.shape[-1])
+        size = np.abs(known[name].flat[sites]) if name in known else np.zeros(len(sites))
+        for place in np.lexsort((-size, -group.changed, group.gained))[:count]:
+            harm = (group.gained[place], -group.changed[place], -size[place] / (size.max() or 1))
+            ranked.append((harm, (name, int(sites[place]), int(variants[place]))))
+    return [single for _, single in sorted(ranked)[:count]]
+
+
+def _standing(evaluator: Evaluator, damages: list[Damage]) -> np.ndarray:
+    """Right answers under each damage, plus a fraction for how safe they are, which breaks ties."""
+    model, found = evaluator.model, []
+    rows = np.flatnonzero(evaluator.clean == evaluator.truth)
+    scale = float(np.std(model.decoder(evaluator.clean_outputs))) or 1.0
+    for chunk in model.network.evaluate(evaluator.inputs, [model.logical(damage) for damage in damages]):
+        scores = np.nan_to_num(model.decoder(chunk.values)[:, rows].astype(np.float64), posinf=0, neginf=0)
+        own = scores[:, np.arange(len(rows)), evaluator.truth[rows]]
+        scores[:, np.arange(len(rows)), evaluator.truth[rows]] = -np.inf
+        safety = np.tanh(np.maximum(own - scores.max(axis=2), 0) / scale).sum(axis=1) / (len(rows) + 1)
+        found.append(evaluator.tally(*chunk).correct + safety)
+    return np.concatenate(found)
+
+
+def _random_singles(found: Scan, rng: np.random.Generator, count: int) -> list[Single]:
+    names = list(found.groups)
+    bounds = np.cumsum([0, *(prod(group.shape[:-1]) for group in found.groups.values())])
+    sites = rng.choice(bounds[-1], count, replace=False)
+    places = bounds.searchsorted(sites, "right") - 1
+    return [
+        (names[place], int(site - bounds[place]), int(rng.integers(found.groups[names[place]].shape[-1])))
+        for site, place in zip(sites, places, strict=True)
+    ]

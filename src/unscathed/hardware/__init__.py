@@ -1,0 +1,1 @@
+"""How a network's sites are laid out on a chip."""

@@ -1,0 +1,1 @@
+"""A model, what it is scored by, and scoring it under damage."""

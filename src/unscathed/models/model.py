@@ -1,0 +1,210 @@
+"""A model: raw rows in, labels out."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unscathed.data.dataset import as_dataset, blocks
+from unscathed.data.labels import UNKNOWN, match_labels
+from unscathed.data.outliers import Limit, held_within
+from unscathed.data.seen.records import SeenRows
+from unscathed.data.tables.reading import Expected
+from unscathed.engines.network import Network
+from unscathed.faults.damage import Damage
+from unscathed.faults.sites import Sites
+from unscathed.hardware.protection import Protection
+from unscathed.models.decoders import Decoder, Readout, Votes
+from unscathed.models.encoders import Columns, Encoder
+from unscathed.support.errors import InputError, check_count
+
+NO_ANSWER = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The data that a model was made from, and the rows of it that were held out."""
+
+    data: str
+    fingerprint: str
+    held_out: np.ndarray
+    split_seed: int = 0
+    target: str | None = None
+    header: tuple[str, ...] = ()
+
+
+# A model read from a file can hold anything.
+_PARTS: dict[str, Any] = {
+    "method": str,
+    "classes": tuple | None,
+    "columns": Columns | None,
+    "encoder": Encoder | None,
+    "decoder": Decoder,
+    "fold": dict,
+    "origin": Origin | None,
+    "protection": Protection | None,
+    "seen": tuple,
+    "limits": tuple,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Input preparation, a network, a decoder and class names.
+
+    Attributes
+    ----------
+    classes
+        The label of each class; None where the labels are the outputs' numbers.
+    fold
+        Classes that are scored as another class, or not at all where that is None.
+    seen
+        The rows that it learned from or was tuned on, a record for each data set.
+    limits
+        (feature, lowest, highest) for each feature that had wild values in training, and is held to that range.
+    """
+
+    network: Network
+    method: str = "model"
+    classes: tuple[Any, ...] | None = None
+    columns: Columns | None = None
+    encoder: Encoder | None = None
+    decoder: Decoder = field(default_factory=Votes)
+    fold: dict[str, str | None] = field(default_factory=dict)
+    origin: Origin | None = None
+    protection: Protection | None = None
+    seen: tuple[SeenRows, ...] = ()
+    limits: tuple[Limit, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, kind in _PARTS.items():
+            if not isinstance(part := getattr(self, name), kind):
+                raise InputError(f"a model's {name} cannot be of type {type(part).__name__}.")
+        if not all(np.isscalar(label) for label in self.classes or ()):
+            raise InputError("a model's classes must be numbers or text.")
+        if not all(isinstance(record, SeenRows) for record in self.seen):
+            raise InputError("a model's seen must hold records of rows.")
+        for feature, _, _ in self.limits:
+            check_count("a limited feature", feature, 0, (self.encoder.features if self.encoder else 0) - 1)
+        inputs, outputs = self.network.input_width, self.network.output_width
+        if self.encoder and inputs not in (None, self.encoder.width):
+            raise InputError(f"the encoder gives {self.encoder.width} inputs, but the network takes {inputs}.")
+        if self.classes is not None and outputs not in (None, self.decoder.outputs_for(len(self.classes))):
+            raise InputError(f"the network's {outputs} outputs do not fit {len(self.classes)} classes.")
+        if self.protection:
+            self.protection.check(self.network.sites)
+
+    def predict(self, X: Any, *, damage: Damage | None = None, device: str = "cpu") -> np.ndarray:
+        """The label of each row of `X`, on a chip with `damage` if given.
+
+        A row whose output is NaN or infinite gets None.
+        """
+        inputs = self.prepare(X, device)
+        if damage is not None:
+            damage.check(self.physical(self.network.sites_on(inputs)))
+            damage = self.logical(damage)
+        codes = self.decode(self.network.respond(inputs, damage))
+        labels = np.array(self.labels)[codes] if self.classes is not None else codes
+        if np.any(codes == NO_ANSWER):
+            labels = labels.astype(object)
+            labels[codes == NO_ANSWER] = None
+        return labels
+
+    def encode(self, X: Any) -> Any:
+        """Raw rows as the network's inputs."""
+        rows = self.numbers(X)
+        if self.encoder is None:
+            return rows
+        if prod(rows.shape[1:]) != self.encoder.features:
+            raise InputError(
+                f"the model takes {self.encoder.features} features, but the data has {prod(rows.shape[1:])}."
+            )
+        check_finite(rows)
+        return self.encoder(held_within(rows, self.limits))
+
+    def numbers(self, X: Any) -> Any:
+        """Raw rows as numbers, with text one-hot encoded and gaps filled."""
+        rows = as_dataset(X).X
+        if self.columns:
+            return self.columns(rows)
+        if not isinstance(rows, pd.DataFrame):
+            return rows
+        if words := list(rows.select_dtypes(exclude=["number", "bool"])):
+            raise InputError(f'the model takes numbers only, but column "{words[0]}" holds text.')
+        check_finite(rows := rows.to_numpy(np.float64, na_value=np.nan))
+        return rows
+
+    def prepare(self, X: Any, device: str = "cpu") -> Any:
+        return self.network.prepare(self.encode(X), device=device)
+
+    @cached_property
+    def labels(self) -> list[Any]:
+        """What each class is called once folded."""
+        return [self.fold.get(label) or label for label in self.classes or ()]
+
+    @cached_property
+    def folding(self) -> np.ndarray | None:
+        """For each class, the first class with the same folded label; None without a fold."""
+        return np.array([self.labels.index(label) for label in self.labels]) if self.fold else None
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        """The class of each output vector (the last axis), or NO_ANSWER where it is not finite."""
+        codes = self.decoder(outputs).argmax(axis=-1)
+        if self.folding is not None:
+            codes = self.folding[codes]
+        if outputs.dtype.kind == "f" and not (finite := np.isfinite(outputs)).all():
+            codes[~finite.all(axis=-1)] = NO_ANSWER
+        return codes
+
+    def truth(self, y: np.ndarray, classes: int) -> np.ndarray:
+        """Labels as `decode` numbers them. One that the model lacks gets a number that it never gives."""
+        codes, labels = pd.factorize(y, use_na_sentinel=False)
+        known = self.labels if self.classes is not None else range(classes)
+        places = match_labels([self.fold.get(label) or label for label in labels.tolist()], known)
+        return np.where(places == UNKNOWN, classes + np.arange(len(places)), places)[codes]
+
+    def physical(self, sites: Sites) -> Sites:
+        return self.protection.expand(sites) if self.protection else sites
+
+    def logical(self, damage: Damage) -> Damage:
+        return self.protection.reduce(damage, self.network.sites) if self.protection else damage
+
+    @property
+    def bits(self) -> int:
+        """The bits that store the synapses' weights, protection included."""
+        sites = self.network.sites
+        extra = self.protection.overhead_bits(sites) if self.protection else 0
+        return sum(group.size * group.storage.bits for group in sites.synapses()) + extra
+
+    @property
+    def off_chip(self) -> list[str]:
+        """The parts that no fault can reach."""
+        parts = ["the input encoder"] if self.encoder else []
+        parts += ["the linear readout"] if isinstance(self.decoder, Readout) else []
+        return parts + (["the voters and error decoders"] if self.protection else [])
+
+    @property
+    def expected(self) -> Expected:
+        """What this model wants of a table."""
+        target, header = (self.origin.target, self.origin.header) if self.origin else (None, ())
+        classes = self.classes or ()
+        if not self.columns or (all(name.isdecimal() for name in self.columns.names) and not header):
+            return Expected(self.encoder.features if self.encoder else self.network.input_width, classes=classes)
+        names = self.columns.names
+        text = tuple(name for name, kinds in zip(names, self.columns.categories, strict=True) if kinds is not None)
+        return Expected(len(names), names, text, target, header, classes)
+
+
+def check_finite(rows: Any) -> None:
+    start = 0
+    for block in blocks(rows):
+        if not np.isfinite(block).all():
+            row, feature = np.argwhere(~np.isfinite(block))[0]
+            raise InputError(
+                f"row {start + row + 1}, feature {feature + 1} is {block[row, feature]}. Only a model trained on a "
+                "table, or on rows with gaps, fills missing values; none takes infinite ones."
+            )
+        start += len(block)

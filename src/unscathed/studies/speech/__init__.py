@@ -1,0 +1,1 @@
+"""The study of Lee, Hwang and Sung (2014)."""

@@ -1,0 +1,165 @@
+"""Training the speech study's networks: each stage once, saved as it finishes."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unscathed.campaigns.executors.execution import Execution
+from unscathed.campaigns.store import written
+from unscathed.data.dataset import Dataset
+from unscathed.data.seen.records import SeenRows
+from unscathed.formats.model_file import read_model, to_bytes
+from unscathed.models.encoders import Standardiser
+from unscathed.models.evaluator import Evaluator
+from unscathed.models.model import Model
+from unscathed.studies.speech.settings import CONVENTIONAL, DEPLOYED, SpeechStudy
+from unscathed.support import files
+from unscathed.support.errors import reading
+from unscathed.support.progress import advance
+from unscathed.training.aware import Aware
+from unscathed.training.checkpoints import Checkpointer, checkpoint_files
+from unscathed.training.fixed_point.recipe import Recipe
+from unscathed.training.fixed_point.stages import Stages
+from unscathed.training.fixed_point.trainer import FixedPoint
+from unscathed.training.methods import remembering
+from unscathed.training.trainer import TrainingSet
+
+_STAGES = {
+    "pretrained": "Pre-training",
+    "float": "Fine-tuning",
+    "direct": "Quantising",
+    "retrained": "Retraining",
+}
+# Float inputs for this many frames take 56 MB.
+_SCORED_AT_ONCE = 2**15
+
+
+class Entry(NamedTuple):
+    """One network of the study."""
+
+    stage: str
+    width: int
+    method: str = CONVENTIONAL
+    levels: int = DEPLOYED[0]
+    bits: int = DEPLOYED[1]
+
+    def __str__(self) -> str:
+        method = "" if self.stage == "pretrained" else f"-{self.method}"
+        grid = f"-m{self.levels}-b{self.bits}" if self.stage in ("direct", "retrained") else ""
+        return f"{self.width}{method}-{self.stage}{grid}"
+
+    @property
+    def file(self) -> str:
+        """Where the result folder keeps its model."""
+        return f"models/{self}.safetensors"
+
+    @property
+    def needs(self) -> list["Entry"]:
+        """The networks that this one is made from."""
+        real = Entry("float", self.width, self.method)
+        return {
+            "pretrained": [],
+            "float": [Entry("pretrained", self.width)],
+            "direct": [real],
+            "retrained": [real, self._replace(stage="direct")],
+        }[self.stage]
+
+
+def entries(study: SpeechStudy) -> list[Entry]:
+    """Every network, after those that it needs."""
+    found = [Entry("retrained", *network) for network in reversed(study.networks)]
+    found += [Entry("retrained", study.widest, CONVENTIONAL, *c) for c in product(study.levels, study.signal_bits)]
+    for entry in found:
+        found += [need for need in entry.needs if need not in found]
+    return sorted(dict.fromkeys(found), key=lambda entry: list(_STAGES).index(entry.stage))
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all of a study's training shares."""
+
+    study: SpeechStudy
+    data: Dataset
+    out: Path
+    device: str = "cpu"
+
+    def path(self, entry: Entry) -> Path:
+        return self.out / entry.file
+
+    def load(self, entry: Entry) -> Model:
+        with reading(self.path(entry), "model file"):
+            return read_model(self.path(entry))
+
+    @cached_property
+    def test(self) -> Dataset:
+        return self.data.take(self.data.split()[1])
+
+    def train_all(self, execution: Execution) -> None:
+        """Train what the folder lacks. Networks of one stage train side by side, each on one thread."""
+        missing = [entry for entry in entries(self.study) if not written.is_ours(self.out, entry.file)]
+        if not missing:
+            return
+        with execution.executor(self, "processes" if self.device == "cpu" else "inline") as executor:
+            for stage, title in _STAGES.items():
+                wave = [entry for entry in missing if entry.stage == stage]
+                needed = {need: self.load(need) for need in {need for entry in wave for need in entry.needs}}
+                tasks = [(entry, [needed[need] for need in entry.needs]) for entry in wave]
+                advance(title, 0, len(tasks))
+                for done, (entry, model) in enumerate(executor.map(_train, tasks), 1):
+                    written.write(self.out, entry.file, to_bytes(model))
+                    advance(title, done, len(tasks))
+        for entry in entries(self.study):
+            files.remove(checkpoint_files(self.out / "checkpoints" / str(entry)), within=self.out)
+
+    def errors(self, entry: Entry) -> np.ndarray:
+        """The wrong frames and the scored frames of each test recording, shape (2, recordings)."""
+        path = self.out / (name := f"models/{entry}.errors.json")
+        if not written.is_ours(self.out, name):
+            model, wrong, starts = self.load(entry), [], []
+            for rows in np.array_split(np.arange(len(self.test)), -(-len(self.test) // _SCORED_AT_ONCE)):
+                evaluator = Evaluator(model, self.test.take(rows), device=self.device)
+                wrong.append(evaluator.clean != evaluator.truth)
+                starts.append(evaluator.data.X.bounds[evaluator.data.X.rows, 0])
+            _, recording, frames = np.unique(np.concatenate(starts), return_inverse=True, return_counts=True)
+            counts = np.bincount(recording, np.concatenate(wrong)).astype(int)
+            written.write(self.out, name, json.dumps({"wrong": counts.tolist(), "frames": frames.tolist()}))
+        with reading(path, "list of errors"):
+            saved = json.loads(path.read_bytes())
+            return np.array([saved["wrong"], saved["frames"]])
+
+
+def _train(workshop: Workshop, task: tuple[Entry, list[Model]]) -> tuple[Entry, Model]:
+    (entry, parents), study, data = task, workshop.study, workshop.data
+    own = {"width": entry.width, "levels": entry.levels, "signal_bits": entry.bits, "device": workshop.device}
+    trainer = FixedPoint().set_params(**study.training, **study.methods[entry.method], **own)
+    rows = data.split()[0]
+    classes, y = np.unique(data.y[rows], return_inverse=True)
+    # A cluster's worker can keep checkpoints only where it sees the result folder.
+    checkpointer = Checkpointer(
+        study.seed, workshop.out / "checkpoints" / str(entry) if workshop.out.is_dir() else None
+    )
+    training = TrainingSet(
+        data.X[rows], y, len(classes), Aware.parse(trainer.aware) if trainer.aware else None, checkpointer
+    )
+    encoder: Any = parents[0].encoder if parents else Standardiser.fit(training.X)
+    stages = Stages(training, Recipe.suiting(len(y), trainer.get_params()), encoder)
+    make: Any = {
+        "pretrained": stages.pretrained,
+        "float": stages.fine_tuned,
+        "direct": stages.direct,
+        "retrained": stages.retrained,
+    }[entry.stage]
+    network = make(*(parent.network for parent in parents))
+    encoder = stages.integer_encoder if network.engine == "fixed" else encoder
+    name = trainer.method + ("+aware" if trainer.aware else "")
+    if parents:
+        return entry, replace(parents[0], network=network, method=name, encoder=encoder)
+    model = Model(
+        network, name, tuple(classes.tolist()), encoder=encoder, seen=(SeenRows.of(training.X, data.y[rows]),)
+    )
+    return entry, remembering(model, data, 0)

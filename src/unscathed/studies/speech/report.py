@@ -1,0 +1,116 @@
+"""Tables 1–2 and Figures 1–4 of Lee, Hwang and Sung (2014), from our own runs."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from unscathed.analysis.figures.style import COLOURS, GREY, legend, look, panels, styled
+from unscathed.campaigns.store import written
+from unscathed.campaigns.store.tables import to_csv
+from unscathed.data.dataset import Dataset
+from unscathed.engines.integer.network import FixedNetwork
+from unscathed.models.model import Model
+from unscathed.report.page import write_page
+from unscathed.report.sections import Section, interval, settings_section
+from unscathed.studies.speech.findings import MODEST, NEGLIGIBLE, Findings
+from unscathed.studies.speech.settings import CONVENTIONAL, FAULTS
+
+_WEIGHT_FAULTS, _UNIT_FAULTS = FAULTS[:2], FAULTS[2:]
+
+
+def level_shares(model: Model, frames: Dataset) -> np.ndarray:
+    """How often the undamaged network's hidden neurons output each level."""
+    network = model.network
+    assert isinstance(network, FixedNetwork)
+    counts = network.level_counts(model.prepare(frames.X))
+    return counts / counts.sum()
+
+
+@styled
+def _levels(shares: np.ndarray) -> Figure:
+    figure, (axes,) = panels(height=2.4)
+    axes.bar(np.linspace(0, 1, len(shares)), 100 * shares, width=0.7 / len(shares), color=COLOURS[0])
+    axes.set(xlabel="output of a hidden unit", ylabel="share of outputs (%)")
+    axes.grid(axis="x", visible=False)
+    return figure
+
+
+@styled
+def _curves(findings: Findings, faults: tuple[str, ...], networks: Mapping[str, tuple[int, str]]) -> Figure:
+    """A panel a fault and a line a network, in a band from its best trial to its worst."""
+    figure, every = panels(len(faults), height=2.7, across=2, sharey=True)
+    for place, (axes, fault) in enumerate(zip(every, faults, strict=True)):
+        handles = []
+        for number, network in enumerate(networks.values()):
+            errors = findings.curve(fault, *network)
+            rates, style = 100 * errors.columns, look(number)
+            handles += axes.plot(rates, errors.mean(), **style)
+            axes.fill_between(rates, errors.min(), errors.max(), color=style["color"], alpha=0.15, lw=0)
+        handles.append(axes.axhline(100 * (1 - findings.baseline), color=GREY, linestyle=":", linewidth=1.2))
+        axes.set(title=fault, xlabel="fault rate (%)", ylabel="" if place % 2 else "frame error (%)")
+    legend(figure, handles, [*networks, "majority class"])
+    return figure
+
+
+def _worded(table: pd.DataFrame, estimate: str | None = None) -> pd.DataFrame:
+    """Numbers as text, with the columns "low" and "high" joined to the column `estimate`."""
+    if estimate:
+        texts = [interval(mean, low, high, ".2f") for mean, low, high in table[[estimate, "low", "high"]].values]
+        table = table.drop(columns=["low", "high"]).assign(**{estimate: texts})
+    return table.map(lambda cell: f"{cell:.2f}" if isinstance(cell, float) else cell)
+
+
+def _sections(findings: Findings, tables: dict[str, pd.DataFrame], shares: np.ndarray) -> Iterator[Section]:
+    study, wide = findings.study, findings.study.widest
+    swept = f"{study.trials} trials a rate on {findings.trials['samples'].max():,} test frames"
+    claims = _worded(tables["claims"], "points")
+    claims["claim"] += ": " + claims.pop("measured")
+    yield Section(
+        "The paper's claims",
+        "Differences of frame error in points, with 95% intervals. Each is conditional on one trained "
+        f"network of each kind. Those over trials ({swept}) are Student's: they also take the test frames "
+        "as given, and do not allow for rare catastrophic damages, as those in each sweep's summary.csv do. "
+        f"Those over recordings are bootstrap intervals. “Barely” is read as within {NEGLIGIBLE:g} point, "
+        f"and “modest” as under {MODEST:g}. Faults reach neither the input encoder nor the biases.",
+        claims,
+    )
+    yield Section(
+        "Table 1: weight levels and signal bits",
+        f"Frame error (%) of the conventional {wide}-unit network on all test frames.",
+        _worded(tables["table-1"]),
+    )
+    yield Section(
+        "Table 2: width and training method",
+        "Frame error (%) on all test frames. Fixed point is ternary weights with 3-bit signals, retrained. "
+        "The interval of its loss is a bootstrap over test recordings.",
+        _worded(tables["table-2"], "loss"),
+    )
+    yield Section("Figure 1: outputs of the hidden units", figures={"speech-1": _levels(shares)})
+    bands = f"Means of {swept}. A band spans the trials."
+    widths = {f"{width} units": (width, method) for width, method in study.networks if method == CONVENTIONAL}
+    methods = {method: (wide, method) for method in study.methods}
+    for number, title, faults, networks in (
+        (2, "conventional networks by width", FAULTS, widths),
+        (3, "unit faults by training method", _UNIT_FAULTS, methods),
+        (4, "weight faults by training method", _WEIGHT_FAULTS, methods),
+    ):
+        figures = {f"speech-{number}": _curves(findings, faults, networks)}
+        yield Section(f"Figure {number}: {title}", bands, figures=figures)
+    if "hardening" in tables:
+        words = f"Frame error (%) under the fault that the aware network trained against, over {swept}."
+        yield Section(f"Training against {study.aware}", words, _worded(tables["hardening"], "rise"))
+
+
+def write_report(findings: Findings, shares: np.ndarray, out: Path, run: dict[str, Any]) -> Path:
+    """The page, its figures, and each table as CSV."""
+    tables = {"table-1": findings.table_1(), "table-2": findings.table_2(), "claims": findings.claims()}
+    if not (hardening := findings.hardening()).empty:
+        tables["hardening"] = hardening
+    for name, table in tables.items():
+        written.write(out, f"{name}.csv", to_csv(table))
+    title = f"Fault tolerance of fixed-point speech networks on {next(iter(run['settings']['data']))}"
+    return write_page(out, title, [*_sections(findings, tables, shares), settings_section(run)])

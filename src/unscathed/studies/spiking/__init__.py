@@ -1,0 +1,1 @@
+"""The study of Schuman et al. (2020)."""

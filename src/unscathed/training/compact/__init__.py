@@ -1,0 +1,1 @@
+"""Small event networks that are built to survive the loss of synapses."""

@@ -1,0 +1,1 @@
+"""What every method that uses gradients shares."""

@@ -1,0 +1,50 @@
+"""What Whetstone and SLAYER share: their layers' widths, and descent under any damage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from unscathed.engines.tensors import under_edits
+from unscathed.faults.damage import Edit
+from unscathed.faults.sites import Group
+from unscathed.support import limits
+from unscathed.support.errors import InputError, check_count
+
+Hidden = int | Sequence[int] | None
+
+
+def hidden_widths(hidden: Hidden, classes: int) -> list[int]:
+    """The hidden layers. By default there is one, of the paper's 20 neurons for up to three classes."""
+    if hidden is None:
+        return [int(np.clip(6 * classes, 20, 256))]
+    widths: list[Any] = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
+    for width in widths:
+        check_count("hidden", width, 1, limits.NEURONS)
+    return widths
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be true or false, not {value!r}.")
+
+
+def check_layers(widths: Sequence[int]) -> None:
+    limits.check_limit("the number of weights", float(np.dot(widths[:-1], widths[1:])), limits.WEIGHTS)
+
+
+def under_bounded(master: torch.Tensor, group: Group, edits: Sequence[Sequence[Edit]]) -> torch.Tensor:
+    """`under_edits`, with what a flipped exponent gives held to a size that leaves the gradient of use."""
+    if not any(edits):
+        return master[None]
+    whole = as_array(master).astype(group.values.dtype) if group.kind == "delay" else None
+    used = under_edits(master, group, edits, whole)
+    if not any(edit.operation in ("and", "or", "xor") for each in edits for edit in each):
+        return used
+    bound = 8 * float(master.detach().abs().max())
+    return used.nan_to_num().clamp(-bound, bound)
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy().copy()

@@ -1,0 +1,1 @@
+"""SLAYER (Shrestha and Orchard, 2018)."""

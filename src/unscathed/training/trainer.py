@@ -1,0 +1,151 @@
+"""What every trainer shares: scikit-learn's contract, and the way from raw rows to a model."""
+
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from unscathed.data.dataset import as_dataset
+from unscathed.data.outliers import Limit, find_limits, held_within
+from unscathed.data.seen.records import SeenRows
+from unscathed.engines.network import Network
+from unscathed.models.decoders import Decoder, Votes
+from unscathed.models.encoders import Columns, Encoder
+from unscathed.models.model import Model, check_finite
+from unscathed.support import limits, threads
+from unscathed.support.devices import check_device
+from unscathed.support.errors import InputError, check_count, listing
+from unscathed.support.identity import digest
+from unscathed.support.progress import log
+from unscathed.training.aware import Aware
+from unscathed.training.checkpoints import Checkpointer
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """What to learn: finite numeric rows `X` (an array, or lazy speech frames) and classes `y` from 0."""
+
+    X: Any
+    y: np.ndarray
+    classes: int
+    aware: Aware | None
+    checkpointer: Checkpointer
+
+    def shuffled(self, most: int) -> tuple[Any, np.ndarray]:
+        """At most so many of the rows and their classes, in a random order."""
+        rows = self.checkpointer.rng("rows").permutation(len(self.y))[:most]
+        return self.X[rows], self.y[rows]
+
+
+class Learned(NamedTuple):
+    encoder: Encoder
+    network: Network
+    decoder: Decoder = Votes()
+
+
+class Trainer(ClassifierMixin, BaseEstimator):
+    """A subclass stores its settings, `aware` and `random_state` among them, and defines `learn`.
+
+    Attributes
+    ----------
+    model_
+        The trained model.
+    """
+
+    method: ClassVar[str]
+    aware: str | None
+    random_state: Any
+
+    def check(self) -> None:
+        """Refuse settings that cannot be trained with. Subclasses add their own."""
+        check_device(getattr(self, "device", "cpu"))
+        if self.aware is not None:
+            Aware.parse(self.aware)
+        if self.random_state is not None and not isinstance(self.random_state, np.random.RandomState):
+            check_count("random_state", self.random_state, 0)
+
+    def step_work(self, rows: int, features: int) -> float:
+        """About how many operations one gradient step takes, which decides whether threads can help."""
+        return 128.0 * features * float(np.max(getattr(self, "hidden", None) or 100))
+
+    def learn(self, training: TrainingSet) -> Learned:
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any, *, checkpoints: str | Path | None = None) -> Self:
+        """Train on rows `X`, shape (samples, features), and labels `y`.
+
+        Text columns are one-hot encoded, gaps filled, and wild values moved to the edge of their feature's
+        range. Long training saves its state in the folder `checkpoints`, if given, and goes on from there
+        when it is given the same rows and settings again.
+        """
+        self.check()
+        data = as_dataset(X, y)
+        self.classes_, codes = _classes(data.y)
+        rows, columns = data.X, None
+        if isinstance(rows, np.ndarray) and rows.ndim == 2 and np.isnan(rows).any():
+            rows = pd.DataFrame(rows)
+        if isinstance(rows, pd.DataFrame):
+            columns = Columns.fit(rows)
+            rows = columns(rows)
+        self.n_features_in_ = prod(data.X.shape[1:])
+        check_count("the number of features", prod(rows.shape[1:]))
+        check_finite(rows)
+        seen = SeenRows.of(rows, data.y)
+        bounds: tuple[Limit, ...] = ()
+        if isinstance(rows, np.ndarray):
+            rows = rows.reshape(len(rows), -1)
+            rows = held_within(rows, bounds := _limits(rows, codes, columns))
+
+        seed = self.random_state
+        if seed is None or isinstance(seed, np.random.RandomState):
+            seed = check_random_state(seed).randint(2**31)
+        # Named by all that fixes the training, so that no other training goes on from these checkpoints.
+        settings = self.get_params() | {"random_state": None if self.random_state is None else int(seed)}
+        folder = Path(checkpoints, digest(self.method, settings, data.fingerprint)) if checkpoints else None
+        checkpointer = Checkpointer(int(seed), folder)
+        aware = None if self.aware is None else Aware.parse(self.aware)
+        with threads.limited(None, self.step_work(*rows.shape)):
+            encoder, network, decoder = self.learn(TrainingSet(rows, codes, len(self.classes_), aware, checkpointer))
+        name = self.method + ("+aware" if aware else "")
+        self.model_ = Model(
+            network, name, tuple(self.classes_.tolist()), columns, encoder, decoder, seen=(seen,), limits=bounds
+        )
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.model_.predict(X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+def _limits(rows: np.ndarray, y: np.ndarray, columns: Columns | None) -> tuple[Limit, ...]:
+    if found := find_limits(rows, y):
+        count = sum(np.count_nonzero((rows[:, at] < low) | (rows[:, at] > high)) for at, low, high in found)
+        names = [f'"{columns.name_of(at)}"' if columns else f"feature {at + 1}" for at, _, _ in found]
+        log.warning(
+            f"{count:,} training values lie far from all others, in {listing(names, 6)}. "
+            "The model takes such values as lying just outside the others' range."
+        )
+    return found
+
+
+def _classes(y: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    if y is None or y.ndim != 1 or pd.isna(y).any():
+        raise InputError("training needs one label for each row, and none may be missing.")
+    classes, codes = np.unique(y, return_inverse=True)
+    if len(classes) < 2:
+        raise InputError(f'training needs at least two classes, but the training rows hold one class, "{classes[0]}".')
+    if y.dtype.kind == "f" and np.any(classes % 1) and len(classes) > min(20, len(y) // 4):
+        raise InputError(f"the labels are continuous ({len(classes):,} values in {len(y):,} rows), not classes.")
+    limits.check_limit("the number of classes", len(classes), limits.CLASSES)
+    return classes, codes

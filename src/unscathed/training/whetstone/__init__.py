@@ -1,0 +1,1 @@
+"""Whetstone (Severa et al., 2019)."""

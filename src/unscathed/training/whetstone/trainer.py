@@ -1,0 +1,187 @@
+"""Whetstone (Severa et al., 2019): bounded ReLUs are sharpened into steps, one layer after another."""
+
+from collections.abc import Sequence
+from itertools import chain, islice, pairwise, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from unscathed.engines.tensors import damage_outputs
+from unscathed.engines.torch.dense import DenseNetwork
+from unscathed.faults.damage import Damage
+from unscathed.faults.editing import damaged
+from unscathed.faults.sites import Sites
+from unscathed.models.decoders import Votes
+from unscathed.models.encoders import Standardiser
+from unscathed.support.errors import check_count, check_number
+from unscathed.training.gradient.descent import Adam, batches
+from unscathed.training.gradient.layers import (
+    Hidden,
+    as_array,
+    check_flag,
+    check_layers,
+    hidden_widths,
+    under_bounded,
+)
+from unscathed.training.trainer import Learned, Trainer, TrainingSet
+from unscathed.training.whetstone.sharpening import Schedule, sharpened
+
+# An epoch is a pass over the rows, within these numbers of batches: sharpening needs small steps, not many.
+_BATCHES = (12, 400)
+# Under `aware`, a batch runs on this many damaged chips beside a sound one.
+_CHIPS = 3
+_NORMALISING_ROWS = 16384
+
+
+class Whetstone(Trainer):
+    """A dense network of binary neurons, in which each class has several outputs that vote.
+
+    Parameters
+    ----------
+    hidden
+        The hidden layer's neurons, or a list of layers. By default six a class, within 20 to 256.
+    outputs_per_class
+        The n of the n-hot output.
+    batch_norm
+        Normalise each layer while training. The finished network has that folded into its weights.
+    warm_up
+        Epochs before sharpening may start.
+    learning_rate
+        Adam's. It shrinks for layers of more than 32 inputs.
+    temperature
+        Divides the logits. The original's 1 is content with a lead of two votes; more asks for a wider one.
+    aware
+        A fault to train against, as "synapse-dead:0.3".
+    """
+
+    method = "whetstone"
+
+    def __init__(
+        self,
+        *,
+        hidden: Hidden = None,
+        outputs_per_class: int = 10,
+        batch_norm: bool = False,
+        warm_up: int = 10,
+        batch_size: int = 128,
+        learning_rate: float = 0.01,
+        temperature: float = 6.0,
+        device: str = "cpu",
+        aware: str | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden = hidden
+        self.outputs_per_class = outputs_per_class
+        self.batch_norm = batch_norm
+        self.warm_up = warm_up
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.temperature = temperature
+        self.device = device
+        self.aware = aware
+        self.random_state = random_state
+
+    def check(self) -> None:
+        super().check()
+        hidden_widths(self.hidden, 2)
+        check_count("outputs_per_class", self.outputs_per_class, 1, 1000)
+        check_flag("batch_norm", self.batch_norm)
+        check_count("warm_up", self.warm_up, 1)
+        check_count("batch_size", self.batch_size, 2)
+        check_number("learning_rate", self.learning_rate, 0, 1)
+        check_number("temperature", self.temperature, 0.01, 1000)
+
+    def learn(self, training: TrainingSet) -> Learned:
+        encoder, decoder, aware = Standardiser.fit(training.X), Votes(self.outputs_per_class), training.aware
+        hidden = hidden_widths(self.hidden, training.classes)
+        widths = [encoder.width, *hidden, decoder.outputs_for(training.classes)]
+        check_layers(widths)
+        X, y = (torch.from_numpy(each).to(self.device) for each in (encoder(training.X), training.y))
+        rng = training.checkpointer.rng("start")
+        layers = _Layers(widths, self.batch_norm, rng, self.device)
+        typical = X[rng.permutation(len(X))[:_NORMALISING_ROWS]] if self.batch_norm else X[:1]
+        length = int(np.clip(-(-len(y) // self.batch_size), *_BATCHES)) * (2 if aware else 1)
+        adam, schedule = Adam(layers.parameters), Schedule(len(widths) - 1, self.warm_up, length)
+        for epoch, rng in training.checkpointer.rounds("training", schedule.most_epochs, adam.state | schedule.state):
+            if schedule.finished:
+                continue
+            sites = layers.network(typical, schedule.sharpness).sites if aware else Sites(())
+            passes = chain.from_iterable(batches(len(y), self.batch_size, each) for each in repeat(rng))
+            losses = []
+            for rows in islice(passes, length):
+                if schedule.finished:
+                    break
+                damages = [Damage(), *(aware.draw_around(sites, rng, _CHIPS) if aware else ())]
+                outputs = layers.outputs(X[rows], rows, schedule.sharpness, sites, damages)
+                # With disjoint keys, Σ(2y − 1)(2K − 1) is four times a class's votes, less what all share.
+                votes = outputs.view(-1, training.classes, decoder.per_class).sum(dim=2)
+                loss = cross_entropy(votes * (4 / self.temperature), y[rows].repeat(len(outputs)))
+                adam.descend(loss, self.learning_rate)
+                losses.append(loss.detach())
+                schedule.after_batch()
+            schedule.after_epoch(epoch, float(torch.stack(losses).mean()))
+        return Learned(encoder, layers.network(typical, schedule.sharpness), decoder)
+
+
+class _Layers:
+    """The layers in training. Batch-norm is folded in at each step, so damage meets the chip's weights."""
+
+    def __init__(self, widths: Sequence[int], batch_norm: bool, rng: np.random.Generator, device: str) -> None:
+        self.names, self.batch_norm = [f"fc{number}" for number in range(1, len(widths))], batch_norm
+        # Adam moves every weight about as far, which would push a wide layer's neurons off their slope for
+        # good. So its weights are kept in smaller units.
+        self._units = [min(1.0, 32 / sources) for sources in widths[:-1]]
+        arrays = {}
+        for name, unit, (sources, targets) in zip(self.names, self._units, pairwise(widths), strict=True):
+            arrays[f"{name}.weight"] = rng.uniform(-1, 1, (targets, sources)) / (unit * sources**0.5)
+            arrays[f"{name}.bias"] = np.full(targets, 0.5)
+            if batch_norm:
+                arrays[f"{name}.scale"] = np.full(targets, 0.5)
+        self.parameters = {
+            name: torch.tensor(array, dtype=torch.float32, device=device, requires_grad=True)
+            for name, array in arrays.items()
+        }
+
+    def _folded(self, X: torch.Tensor, sharpness: np.ndarray) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each layer's weights and biases, normalised on the rows `X` as a sound chip computes them."""
+        layers = []
+        for name, unit, sharp in zip(self.names, self._units, sharpness, strict=True):
+            weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]
+            weight = weight if unit == 1 else weight * unit
+            if self.batch_norm:
+                sums = X @ weight.T
+                variance, mean = torch.var_mean(sums, dim=0, correction=0)
+                gain = self.parameters[f"{name}.scale"] * torch.rsqrt(variance + 1e-3)
+                weight, bias = weight * gain[:, None], bias - gain * mean
+                X = sharpened(sums * gain + bias, sharp)
+            layers.append((weight, bias))
+        return layers
+
+    def network(self, X: torch.Tensor, sharpness: np.ndarray) -> DenseNetwork:
+        weights, biases = (tuple(map(as_array, each)) for each in zip(*self._folded(X, sharpness), strict=True))
+        return DenseNetwork(weights, biases, activation="step", binary_output=True)
+
+    def outputs(
+        self, X: torch.Tensor, rows: np.ndarray, sharpness: np.ndarray, sites: Sites, damages: list[Damage]
+    ) -> torch.Tensor:
+        """`[damage, sample, output]`, with a first axis of 1 where no damage has an edit."""
+        chips = [damage.by_group() for damage in damages]
+
+        def under(master: torch.Tensor, name: str) -> torch.Tensor:
+            edits = [chip.get(name, ()) for chip in chips]
+            return under_bounded(master, sites[name], edits) if any(edits) else master[None]
+
+        signal = X[None]
+        for name, sharp, (weight, bias) in zip(self.names, sharpness, self._folded(X, sharpness), strict=True):
+            weight, bias = under(weight, f"{name}.weight"), under(bias, f"{name}.bias")
+            if any(f"{name}.threshold" in chip for chip in chips):
+                group = sites[f"{name}.threshold"]
+                raised = np.stack([damaged(group, chip.get(group.name, ())) - group.flat for chip in chips])
+                bias = bias - torch.from_numpy(raised).to(bias)
+            signal = sharpened(signal @ weight.mT + bias[:, None], sharp)
+            if any(name in chip for chip in chips):
+                each = zip(signal.expand(len(chips), -1, -1), chips, strict=True)
+                signal = torch.stack([damage_outputs(s, sites[name], chip.get(name, ()), rows) for s, chip in each])
+        return signal
