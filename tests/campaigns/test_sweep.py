@@ -85,7 +85,7 @@ def test_more_trials_add_rows_and_a_rerun_adds_none(tmp_path, monkeypatch):
     sweep(out=tmp_path / "grown")
     sweep(out=tmp_path / "whole")
     assert (tmp_path / "grown/trials.csv").read_bytes() == (tmp_path / "whole/trials.csv").read_bytes()
-    monkeypatch.delattr("unscathed.campaigns.trials.Protocol.run")
+    monkeypatch.delattr("unscathed.campaigns.trials.InjectionPlan.run")
     assert len(sweep(out=tmp_path / "whole").trials) == 90
 
 

@@ -43,7 +43,7 @@ def put(*names):
 
 @pytest.mark.parametrize("line", [f"{COMPARE} 2", SCAN])
 def test_what_a_user_adds_to_a_result_folder_stays(line, monkeypatch):
-    monkeypatch.setattr(base, "Journal", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
+    monkeypatch.setattr(base, "Checkpointer", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
     assert run(line) == 0 and not Path("out/checkpoints").exists()
     names = "checkpoints/epoch.pt checkpoints/a.npz checkpoints/b.safetensors .big.iso.part figures/own.pdf models/a.pt"
     kept = put(*(f"out/{name}" for name in names.split()))

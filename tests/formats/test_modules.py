@@ -52,8 +52,8 @@ def hardened(model):
     network = network.with_values({"3.weight": network.sites["3.weight"].values // 2})
     return replace(
         model,
-        network=network.clipped(network.prepare(X)),
-        protection=Protection("ecc", {"0.weight": np.array([1, 4])}),
+        network=network.clipped([network.prepare(X)]),
+        hardware=Protection("ecc", {"0.weight": np.array([1, 4])}),
         origin=Origin("rows", "abc", np.array([2, 3])),
     )
 

@@ -48,7 +48,7 @@ def rivals(data, split):
     def protecting(worth):
         return replace(
             model,
-            protection=Protection("triple", most_worth([group], {group.name: worth}, "triple", 0.4 * model.bits)),
+            hardware=Protection("triple", most_worth([group], {group.name: worth}, "triple", 0.4 * model.bits)),
         )
 
     models = {

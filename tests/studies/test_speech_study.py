@@ -23,7 +23,7 @@ pytest.importorskip("kaldi_native_fbank")
 
 
 def preset(name, **changes):
-    return SpeechStudy(**tomllib.loads(Path(speech.__file__).with_name(f"{name}.toml").read_text()) | changes)
+    return SpeechStudy(**tomllib.loads(Path(speech.__file__).parent.with_name(f"{name}.toml").read_text()) | changes)
 
 
 @pytest.fixture(scope="module")

@@ -114,7 +114,7 @@ def test_every_setting_is_checked(trainer):
 def test_interrupted_training_goes_on_and_ends_the_same(method, tmp_path, monkeypatch):
     trainer, rounds = clone(QUICK[method]).set_params(aware=DEAD), []
     expected = to_tennlab(trainer.fit(X, y).model_)
-    monkeypatch.setattr(base, "Journal", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
+    monkeypatch.setattr(base, "Checkpointer", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
 
     def interrupt(title, done, total):
         if done == 21:
@@ -128,7 +128,7 @@ def test_interrupted_training_goes_on_and_ends_the_same(method, tmp_path, monkey
 
 
 def test_checkpoints_of_other_training_are_not_taken_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "Journal", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
+    monkeypatch.setattr(base, "Checkpointer", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
     trainer, other = clone(QUICK["eons"]), (y + 1) % 3
     trainer.fit(X, y, checkpoints=tmp_path)
     assert to_tennlab(trainer.fit(X, other, checkpoints=tmp_path).model_) == to_tennlab(trainer.fit(X, other).model_)

@@ -119,7 +119,7 @@ def test_retraining_works_around_defects():
 
 @pytest.mark.parametrize("stage", ["Pre-training fc2", "Fine-tuning", "Retraining"])
 def test_interrupted_training_ends_the_same(tmp_path, monkeypatch, stage):
-    monkeypatch.setattr(base, "Journal", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
+    monkeypatch.setattr(base, "Checkpointer", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
     settings = {"width": 8, "epochs": 4, "unit_dropout": 0.1, "aware": "synapse-dead:0.1"}
     trainer, seen = FixedPoint(**SMALL | settings), []
 

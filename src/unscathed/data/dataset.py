@@ -3,35 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import ceil, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from unscathed.data.labels import has_label, label_names
+from unscathed.data.source import Batch, Source
 from unscathed.data.speech.frames import Frames
-from unscathed.support.errors import InputError, check_count, listing
+from unscathed.support.errors import InputError, listing
 from unscathed.support.identity import digest
-
-TEST_SHARE = 0.33
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset:
-    """Rows `X` (an array, a DataFrame or speech frames) and their labels `y`.
-
-    Attributes
-    ----------
-    test_rows
-        The data's own test set, where it comes with one.
-    fold
-        Labels that are scored as another label, or not at all where that is None.
-    target, header
-        For a table: the label column, and all its columns in order.
-    notes
-        What was filled or left out in reading.
-    """
+class Dataset(Source):
+    """Rows `X` in memory (an array, a DataFrame or speech frames), and their targets `y`."""
 
     X: Any
     y: Any = None
@@ -64,17 +51,8 @@ class Dataset:
             parts = [self.X.astype(np.float64, copy=False) if self.X.ndim == 2 else self.X]
         return digest(*parts, self.y if self.y is None or self.y.ndim > 1 else label_names(self.y).tolist())
 
-    def split(self, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """Training and test rows: the data's own, or those of `train_test_split(test_size=0.33)`."""
-        check_count("the split seed", seed, 0, 2**32 - 1)
-        if self.test_rows is not None:
-            return np.setdiff1d(np.arange(len(self)), self.test_rows), self.test_rows
-        if len(self) < 3:
-            raise InputError(f"{self.name} has {len(self)} rows, too few to split into training and test rows.")
-        # scikit-learn's own shuffle, without the second that importing it takes.
-        order = np.random.RandomState(seed).permutation(len(self))
-        cut = ceil(TEST_SHARE * len(self))
-        return order[cut:], order[:cut]
+    def batches(self) -> Iterator[Batch]:
+        yield Batch(self.X, self.y, 0, len(self))
 
     def take(self, rows: np.ndarray) -> "Dataset":
         labels = None if self.y is None else self.y[rows]

@@ -1,14 +1,17 @@
-"""What the three engines have in common."""
+"""The network contract, which every engine implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from unscathed.engines.single_faults import Effects, Scorer, one_by_one
 from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.editing import count_altered
 from unscathed.faults.sites import Group, Sites
+from unscathed.support.errors import InputError
+from unscathed.support.identity import digest
 
 
 class Outputs(NamedTuple):
@@ -32,12 +35,38 @@ class Chain(NamedTuple):
 
     rows: list[str]
     columns: list[str]
+    # The group of the layer's own neurons, if faults can hit them.
+    neurons: str | None = None
+
+
+class Differentiable(NamedTuple):
+    """A network on some prepared inputs, as a function of its weights that torch can differentiate.
+
+    Attributes
+    ----------
+    groups
+        The groups that can be trained.
+    forward
+        `forward(rows, values, damage)` gives the outputs, shape (len(rows), ...), for these rows of the inputs.
+        `values` holds a flat tensor for each of the `groups`: what the chip stores there, in the units of
+        `Group.values` and already damaged. `damage` holds the edits of all other groups.
+    """
+
+    groups: list[Group]
+    forward: Callable[[np.ndarray, Mapping[str, Any], Damage], Any]
 
 
 class Network(ABC):
-    """An immutable network that lists its sites and evaluates batches of damages."""
+    """An immutable network that lists its sites, and gives its outputs for a batch of samples under damage.
 
-    engine: ClassVar[str]
+    A subclass defines `sites`, and `forward` or, to run many damages at once, `evaluate`. With that it can be swept
+    and scanned. Every other method has a default, and is overridden to be quicker or to gain an ability.
+    """
+
+    # The name that `unscathed info` shows.
+    engine: ClassVar[str] = "own"
+    # Whether evaluating releases the GIL and keeps no state, so that threads can run trials side by side.
+    thread_safe: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -48,38 +77,51 @@ class Network(ABC):
         """All sites. A module's neurons show only when it runs, on `inputs` from `prepare`."""
         return self.sites
 
-    @abstractmethod
     def prepare(self, inputs: Any, *, device: str = "cpu") -> Any:
         """Put a batch of samples in the form that the engine reads, once for many evaluations."""
+        return inputs
 
-    @abstractmethod
+    def prepare_like(self, first: Any, inputs: Any, *, device: str = "cpu") -> Any:
+        """`prepare` for a further batch of the same data. It may share what no sample changes with the `first`."""
+        return self.prepare(inputs, device=device)
+
+    def forward(self, inputs: Any, damage: Damage) -> np.ndarray:
+        """The outputs for prepared inputs under one damage, shape (samples, ...)."""
+        if type(self).evaluate is Network.evaluate:
+            raise InputError(f"{type(self).__name__} must define forward(inputs, damage), or evaluate.")
+        (chunk,) = self.evaluate(inputs, [damage])
+        return chunk.values[0]
+
     def evaluate(self, inputs: Any, damages: Sequence[Damage]) -> Iterator[Outputs]:
         """The outputs under each damage, in order, in chunks of bounded size."""
+        sites = self.sites_on(inputs)
+        for damage in damages:
+            altered = sum(count_altered(sites[name], edits) for name, edits in damage.by_group().items())
+            yield Outputs(np.asarray(self.forward(inputs, damage))[None], np.array([altered]))
 
-    def scan(self, inputs: Any, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
-        """The effect of each variant on each of its sites, alone. The variants share one ascending index.
+    def respond(self, inputs: Any, damage: Damage | None = None) -> np.ndarray:
+        """`forward`, undamaged by default."""
+        return self.forward(inputs, damage or Damage())
 
-        Engines override this with shortcuts that give the same answer. One scan calls it for many blocks
-        of sites, so what they keep of the undamaged run belongs with `inputs`.
-        """
-        return one_by_one(lambda damages: self.evaluate(inputs, damages), variants, scorer)
-
-    @abstractmethod
-    def with_values(self, values: Mapping[str, np.ndarray]) -> "Network":
-        """This network with other stored weights in the groups named."""
-
-    def chains(self, inputs: Any) -> list[Chain]:
-        """The hidden layers that can be reordered."""
-        return []
-
-    @abstractmethod
-    def size(self, inputs: Any = None) -> Size:
-        """How large the network is. A module needs prepared `inputs` to count its neurons."""
+    def fingerprint(self) -> str:
+        """A hash that is the same for networks that compute the same from the same numbers."""
+        parts = (part for group in self.sites for part in (group.name, str(group.storage), group.values))
+        return digest(type(self).__qualname__, self.settings, *parts)
 
     @property
-    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """What besides its sites fixes the network's behaviour."""
+        return {}
+
+    def size(self, inputs: Any = None) -> Size:
+        """How large the network is. A module needs prepared `inputs` to count its neurons."""
+        neurons, width = sum(group.size for group in self.sites if group.kind.is_signal), self.input_width or 0
+        return Size(width + neurons, sum(group.size for group in self.sites.synapses()), width)
+
+    @property
     def work(self) -> float:
         """A rough count of the operations that one sample takes, for cutting work into tasks."""
+        return float(self.size().synapses)
 
     @property
     def input_width(self) -> int | None:
@@ -89,19 +131,44 @@ class Network(ABC):
     def output_width(self) -> int | None:
         return None
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What besides its sites fixes the network's behaviour."""
-        return {}
-
     def input_spikes(self, inputs: Any) -> float | None:
         """The mean number of spikes that go in for a sample, where inputs are spikes."""
         return None
 
-    def respond(self, inputs: Any, damage: Damage | None = None) -> np.ndarray:
-        """Raw outputs, shape (samples, outputs), for prepared inputs and one damage."""
-        (chunk,) = self.evaluate(inputs, [damage or Damage()])
-        return chunk.values[0]
+    # The abilities below are optional. Each default says that the network lacks it.
+
+    def scan(self, inputs: Any, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
+        """The effect of each variant on each of its sites, alone. The variants share one ascending index.
+
+        Engines override this with shortcuts that give the same answer. One scan calls it for many blocks
+        of sites, so what they keep of the undamaged run belongs with `inputs`.
+        """
+        return one_by_one(lambda damages: self.evaluate(inputs, damages), variants, scorer)
+
+    def with_values(self, values: Mapping[str, np.ndarray]) -> "Network":
+        """This network with other stored values in the groups named. `repair` needs it."""
+        raise NotImplementedError
+
+    def value_ranges(self) -> dict[str, tuple[float, float]]:
+        """For retraining without gradients: the groups that a search may change, each with its lowest and highest."""
+        return {}
+
+    def differentiable(self, inputs: Any) -> Differentiable | None:
+        """For retraining by gradient descent on these prepared inputs."""
+        return None
+
+    def chains(self, inputs: Any) -> list[Chain]:
+        """The hidden layers whose neurons can be reordered."""
+        return []
+
+    def clipped(self, batches: Iterable[Any]) -> "Network | None":
+        """This network with its unbounded signals held to the ranges that they have on these prepared batches."""
+        return None
+
+    @property
+    def diagram(self) -> dict[str, np.ndarray]:
+        """For drawing a sparse network: the `sources` and `targets` of its synapses, its `inputs` and `outputs`."""
+        return {}
 
 
 def chunks(damages: Sequence[Damage], bytes_each: int) -> Iterator[Sequence[Damage]]:

@@ -8,29 +8,8 @@ import numpy as np
 import torch
 
 from unscathed.faults.damage import Edit, hit_mask
-from unscathed.faults.editing import damaged, forced_outputs
-from unscathed.faults.sampling import as_indices, subkey, uniform_table
+from unscathed.faults.editing import damaged
 from unscathed.faults.sites import Group
-
-
-def damage_outputs(
-    outputs: torch.Tensor, group: Group, edits: Sequence[Edit], samples: np.ndarray, step: int = 0
-) -> torch.Tensor:
-    """Neuron edits on `outputs[sample, ..., neuron]` at one step. `samples` are the rows' places in the data."""
-    for edit in edits:
-        if not edit.holds_at(step):
-            continue
-        index = as_indices(edit.index)
-        columns = torch.from_numpy(index).to(outputs.device)
-        spread = (-1, *[1] * (outputs.ndim - 2), len(index))
-        if edit.operation == "drop":
-            kept = uniform_table(subkey(edit.key, step), samples, index) >= edit.operand
-            values = outputs[..., columns] * torch.from_numpy(kept).to(outputs).view(spread)
-        else:
-            values = torch.tensor(forced_outputs(edit, group, samples)).to(outputs).view(spread)
-        outputs = outputs.clone()
-        outputs[..., columns] = values
-    return outputs
 
 
 class _Substitute(torch.autograd.Function):

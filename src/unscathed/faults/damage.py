@@ -8,14 +8,10 @@ from typing import Any
 import numpy as np
 
 from unscathed.faults.sampling import as_indices
-from unscathed.faults.sites import Group, Sites
+from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.support.errors import InputError, unknown
 
-BIT_OPERATIONS = ("and", "or", "xor")
-_NEURON_OPERATIONS = ("remove", "set", "random", "drop")
-_VALUE_OPERATIONS = ("set", "add", "scale", "random", "noise", *BIT_OPERATIONS)
-OPERATIONS = ("remove", *_VALUE_OPERATIONS, "drop")
-_ALLOWED = {"neuron": _NEURON_OPERATIONS, **dict.fromkeys(("synapse", "check"), ("remove", *_VALUE_OPERATIONS))}
+OPERATIONS = tuple(dict.fromkeys(operation for kind in Kind for operation in kind.operations))
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +34,9 @@ class Edit:
         Fixes the random operations, site by site.
     altered
         How many of the fault's sites change, where that is not the number of values that do.
+    first_sample, highest
+        Set by `Damage.for_batch`: the number of the batch's first sample, and the highest output of each of the
+        group's neurons over all batches.
     """
 
     group: str
@@ -47,15 +46,16 @@ class Edit:
     window: tuple[int, int] | None = None
     key: int = 0
     altered: int | None = None
+    first_sample: int = 0
+    highest: np.ndarray | None = None
 
     def holds_at(self, step: int) -> bool:
         return self.window is None or self.window[0] <= step < self.window[1]
 
     def check_operation(self, group: Group) -> None:
         """Refuse an operation that the group's sites do not have, which an engine would take for another."""
-        allowed = _ALLOWED.get(group.kind, _VALUE_OPERATIONS)
-        if self.operation not in allowed:
-            raise unknown(f'operation on "{group.name}"', self.operation, allowed)
+        if self.operation not in group.kind.operations:
+            raise unknown(f'operation on "{group.name}"', self.operation, group.kind.operations)
 
     def narrowed(self, keep: Any, index: np.ndarray | None = None) -> "Edit":
         """This edit on those of its sites that `keep` picks, optionally renumbered as `index`."""
@@ -80,6 +80,16 @@ class Damage:
         for edit in sorted(self.edits, key=_removes) if len(self.edits) > 1 else self.edits:
             groups.setdefault(edit.group, []).append(edit)
         return groups
+
+    def for_batch(self, first_sample: int, sites: Sites) -> "Damage":
+        """This damage for one batch of several, so that a sample meets the same whichever batch it is in."""
+        edits = (
+            replace(edit, first_sample=first_sample, highest=sites[edit.group].flat)
+            if edit.group in sites and sites[edit.group].kind.is_signal
+            else edit
+            for edit in self.edits
+        )
+        return replace(self, edits=tuple(edits))
 
     @property
     def windowed(self) -> bool:

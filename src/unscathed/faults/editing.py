@@ -6,9 +6,9 @@ from functools import cache
 import numpy as np
 from numba import njit
 
-from unscathed.faults.damage import BIT_OPERATIONS, Edit
-from unscathed.faults.sampling import as_indices, count_of, keyed, uniform, uniform_table
-from unscathed.faults.sites import Group
+from unscathed.faults.damage import Edit
+from unscathed.faults.sampling import as_indices, count_of, keyed, uniform
+from unscathed.faults.sites import BIT_OPERATIONS, Group
 from unscathed.faults.storage import Integer
 from unscathed.support.errors import InputError
 
@@ -113,7 +113,7 @@ def _edit_bits(values: np.ndarray, edit: Edit, group: Group) -> int:
     return int(np.bitwise_count(before ^ after).sum())
 
 
-def _storable(operand: object, group: Group) -> np.ndarray:
+def storable(operand: object, group: Group) -> np.ndarray:
     value = np.asarray(operand, np.float64)
     if isinstance(group.storage, Integer):
         ends = group.storage.decode(np.arange(2, dtype=np.uint64) << np.uint64(group.storage.bits - 1))
@@ -134,7 +134,7 @@ def apply_edit(values: np.ndarray, edit: Edit, group: Group) -> int:
     normal = _normal_quantiles() if code == _NOISE else _NO_TABLE
     operand = 0.0 if edit.operation == "remove" else edit.operand
     if edit.operation == "set":
-        operand = _storable(operand, group)
+        operand = storable(operand, group)
     if edit.index.dtype == np.bool_ and (isinstance(operand, float) or np.ndim(operand) == 0):
         if len(edit.index) != len(values):
             raise InputError(f'a mask of {len(edit.index)} sites does not fit "{group.name}".')
@@ -162,7 +162,7 @@ def damaged_at(group: Group, edit: Edit) -> np.ndarray:
 
 def count_altered(group: Group, edits: Sequence[Edit]) -> int:
     """How many sites the edits change. A faulted neuron always counts."""
-    if group.kind == "neuron":
+    if group.kind.is_signal:
         return sum(count_of(edit.index) for edit in edits)
     values = group.flat.copy()
     return sum(apply_edit(values, edit, group) for edit in edits)
@@ -191,18 +191,3 @@ class WorkingCopy:
         few = 64 * sum(len(edit.index) for edit in edits) < len(self.values)
         self._undo = [(edit.index, self.values[edit.index]) for edit in edits] if few else None
         return sum(apply_edit(self.values, edit, self.group) for edit in edits)
-
-
-def forced_outputs(edit: Edit, group: Group, samples: np.ndarray) -> np.ndarray:
-    """What the neurons under a "remove", "set" or "random" edit output, shape (1 or samples, neurons)."""
-    index = as_indices(edit.index)
-    if edit.operation == "random":
-        return level_at(uniform_table(np.uint64(edit.key), samples, index), group, index)
-    level = 0.0 if edit.operation == "remove" else _storable(edit.operand, group)
-    return np.broadcast_to(level, (1, len(index)))
-
-
-def level_at(share: np.ndarray, group: Group, index: np.ndarray) -> np.ndarray:
-    """Turn uniform numbers in [0, 1) into uniform output levels of the neurons at `index`."""
-    top = group.flat[index]
-    return np.floor(share * (top + 1.0)) if isinstance(group.storage, Integer) else share * top

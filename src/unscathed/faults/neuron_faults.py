@@ -6,8 +6,8 @@ import numpy as np
 
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Edit
-from unscathed.faults.editing import level_at
 from unscathed.faults.sampling import as_indices, uniform_at
+from unscathed.faults.signals import level_at
 from unscathed.faults.sites import Group
 from unscathed.faults.storage import Integer
 from unscathed.support.errors import check_choice, check_number
@@ -55,7 +55,7 @@ class NeuronRandom(_NeuronFault):
         if self.per == "sample":
             return Edit(group.name, index, "random", key=key)
         index = as_indices(index)
-        return Edit(group.name, index, "set", level_at(uniform_at(key, index), group, index))
+        return Edit(group.name, index, "set", level_at(uniform_at(key, index), group, group.flat[index]))
 
     def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
         if not isinstance(group.storage, Integer):

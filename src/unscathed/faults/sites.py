@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from fnmatch import fnmatchcase
 from functools import cached_property
 from math import prod
@@ -10,7 +11,42 @@ from typing import Any
 import numpy as np
 
 from unscathed.faults.storage import Storage
-from unscathed.support.errors import InputError, listing, unknown
+from unscathed.support.errors import InputError, check_choice, listing, unknown
+
+_ON_SIGNALS = ("remove", "set", "add", "scale", "random", "drop")
+BIT_OPERATIONS = ("and", "or", "xor")
+_ON_VALUES = ("set", "add", "scale", "random", "noise", *BIT_OPERATIONS)
+
+
+class Kind(StrEnum):
+    """What a site is. A member equals its name in lower case, so `"neuron"` can be given for `Kind.NEURON`."""
+
+    SYNAPSE = auto()
+    DELAY = auto()
+    NEURON = auto()
+    THRESHOLD = auto()
+    LEAK = auto()
+    # A normalising layer's running mean or variance.
+    STATISTIC = auto()
+    # The check bits of an error-correcting code.
+    CHECK = auto()
+
+    @property
+    def is_signal(self) -> bool:
+        """Whether such a site is a value that is computed for each sample, rather than one that is stored."""
+        return self is Kind.NEURON
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether such a site is a weight or a bias."""
+        return self is Kind.SYNAPSE
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        """The operations that an edit can apply to such a site."""
+        if self.is_signal:
+            return _ON_SIGNALS
+        return ("remove", *_ON_VALUES) if self in (Kind.SYNAPSE, Kind.CHECK) else _ON_VALUES
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +56,7 @@ class Group:
     Attributes
     ----------
     kind
-        "synapse", "delay", "neuron", "threshold", "leak", or "check" for error-correcting bits.
+        A `Kind`, or its name.
     values
         What the sites store. A neuron stores nothing; it has its highest output here.
     role
@@ -29,17 +65,28 @@ class Group:
         Whether these neurons emit spikes, and whether damage here can be limited to a window of steps.
     grid
         For synapses that are not a dense array: the target and the source neuron of each.
+    layer
+        The layer or node that the group belongs to, where an engine needs to know that.
+    spare_of
+        For copies or check bits that hardware adds: the name of the network's own group that they serve.
     """
 
     name: str
-    kind: str
+    kind: Kind
     values: np.ndarray
     storage: Storage
     role: str = "hidden"
     spiking: bool = False
     timed: bool = False
     grid: tuple[np.ndarray, np.ndarray] | None = None
+    layer: str = ""
+    spare_of: str | None = None
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if type(self.kind) is not Kind:
+            check_choice("kind of site", self.kind, Kind)
+            object.__setattr__(self, "kind", Kind(self.kind))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,7 +113,7 @@ class Group:
 
     def matches(self, pattern: str) -> bool:
         """A pattern names a group, or the layer that owns it. Only the former selects a bias."""
-        name = self.name.partition("#")[0]
+        name = self.spare_of or self.name
         names = [name] if self.role == "bias" else [name, name.rpartition(".")[0]]
         return any(each == pattern or fnmatchcase(each, pattern) for each in names)
 
@@ -103,4 +150,4 @@ class Sites:
         return Sites((g for g in self if any(map(g.matches, patterns))), chosen=True)
 
     def synapses(self) -> list[Group]:
-        return [group for group in self if group.kind == "synapse" and group.role != "bias"]
+        return [group for group in self if group.kind.is_weight and group.role != "bias"]

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from unscathed.data.tables.cells import plain, text_rows
-from unscathed.faults.damage import BIT_OPERATIONS, OPERATIONS, Damage, Edit
+from unscathed.faults.damage import OPERATIONS, Damage, Edit
 from unscathed.faults.sampling import as_indices
+from unscathed.faults.sites import BIT_OPERATIONS
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, reading
 

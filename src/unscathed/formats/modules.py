@@ -17,7 +17,7 @@ from unscathed.engines.torch.calling import Calling
 from unscathed.engines.torch.module import ModuleNetwork
 from unscathed.engines.torch.snapshot import borrowed
 from unscathed.formats.model_file import header, read_header
-from unscathed.formats.records import from_surroundings, surroundings
+from unscathed.formats.records import from_fields, surroundings
 from unscathed.models.model import Model
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, listing, reading, unknown
@@ -86,7 +86,7 @@ def read_module(spec: str, weights: str | Path | None = None, **options: Any) ->
             kept = {"values": _load_tensors(module, path)}
             if content:
                 options = content["options"] | {k: v for k, v in options.items() if v is not None}
-                saved = from_surroundings(content["surroundings"])
+                saved = from_fields(content["surroundings"])
                 kept["ranges"] = {name: tuple(ends) for name, ends in content["ranges"].items()}
                 if options.get("storage") == content["options"].get("storage"):
                     kept["scales"] = {name: float(scale) for name, scale in content["scales"].items()}

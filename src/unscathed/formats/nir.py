@@ -14,7 +14,7 @@ from unscathed.engines.layered.nir.nodes import ARRAYS, OPTIONS, NirNode, NirRul
 from unscathed.engines.layered.nir.sites import arrays_of
 from unscathed.engines.layered.nir.wiring import MOST_NODES, Edge
 from unscathed.formats.nir_export import as_nir
-from unscathed.formats.records import VERSION, check_version, from_surroundings, surroundings
+from unscathed.formats.records import VERSION, check_version, from_fields, surroundings
 from unscathed.models.model import Model
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice
@@ -92,7 +92,7 @@ def read_nir(
     rules = replace(rules, **{name: value for name, value in given.items() if value is not None})
     if framework == "norse" and not ours:
         nodes = [_as_norse_runs(node, rules.step) for node in nodes]
-    parts = {"method": "nir", **from_surroundings(ours.get("model", {}))}
+    parts = {"method": "nir", **from_fields(ours.get("model", {}))}
     if classes is not None:
         parts["classes"] = tuple(classes)
     return Model(NirNetwork(tuple(nodes), tuple(edges), rules), **parts)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from unscathed.hardware.hardware import DIRECT, Hardware
 from unscathed.support.errors import InputError, check_choice, check_count
 
 # The version of a stored model, in every format that holds one.
@@ -42,7 +43,7 @@ def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "mod
     """Arrays go into `arrays` under their path or, without it, into the record itself."""
     if is_dataclass(value):
         check_choice("part of a model", type(value).__name__, _CLASSES)
-        parts = {name: to_record(getattr(value, name), arrays, f"{path}.{name}") for name in _stored_fields(value)}
+        parts = {name: to_record(part, arrays, f"{path}.{name}") for name, part in _stored_fields(value).items()}
         return {"class": type(value).__name__, "fields": parts}
     if isinstance(value, np.ndarray):
         if arrays is None and value.dtype == np.uint64 and value.ndim == 1:
@@ -59,8 +60,15 @@ def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "mod
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _stored_fields(value: Any) -> list[str]:
-    return [f.name for f in fields(value) if f.name not in _SINCE_VERSION_2 or len(getattr(value, f.name))]
+def _stored_fields(value: Any) -> dict[str, Any]:
+    """A dataclass's fields under the names that files give them. A model's hardware is stored as "protection"."""
+    parts = {}
+    for name, part in ((each.name, getattr(value, each.name)) for each in fields(value)):
+        if name == "hardware":
+            parts["protection"] = None if type(part) is Hardware else part
+        elif name not in _SINCE_VERSION_2 or len(part):
+            parts[name] = part
+    return parts
 
 
 def from_record(record: Any, arrays: Mapping[str, np.ndarray]) -> Any:
@@ -68,7 +76,7 @@ def from_record(record: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         case {"class": str(name), "fields": dict(parts)}:
             check_choice("part of a model", name, _CLASSES)
             kind = getattr(import_module(f"unscathed.{_CLASSES[name]}"), name)
-            return kind(**{key: from_record(each, arrays) for key, each in parts.items()})
+            return kind(**from_fields(parts, arrays))
         case {"array": str(path)}:
             return arrays[path]
         case {"values": values, "dtype": str(dtype)} if dtype.rstrip("0123456789") in (
@@ -91,12 +99,16 @@ def from_record(record: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
 def surroundings(model: Any, arrays: dict[str, np.ndarray] | None = None) -> dict[str, Any]:
     """Everything of a model but its network, for formats that store the network their own way."""
-    names = [name for name in _stored_fields(model) if name != "network"]
-    return {name: to_record(getattr(model, name), arrays, f"model.{name}") for name in names}
+    parts = _stored_fields(model).items()
+    return {name: to_record(part, arrays, f"model.{name}") for name, part in parts if name != "network"}
 
 
-def from_surroundings(record: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:
-    return {name: from_record(each, arrays or {}) for name, each in record.items()}
+def from_fields(record: Mapping[str, Any], arrays: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:
+    """Stored fields, such as those of `surroundings`, as the keywords of their class."""
+    parts = {name: from_record(each, arrays or {}) for name, each in record.items()}
+    if "protection" in parts:
+        parts["hardware"] = parts.pop("protection") or DIRECT
+    return parts
 
 
 def check_version(found: Any, known: int, what: str) -> None:

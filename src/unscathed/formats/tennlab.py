@@ -11,7 +11,7 @@ from unscathed.engines.event.network import EventNetwork
 from unscathed.engines.event.processor import Processor
 from unscathed.faults.storage import Integer
 from unscathed.formats.model_file import KEY
-from unscathed.formats.records import VERSION, check_version, from_surroundings, surroundings
+from unscathed.formats.records import VERSION, check_version, from_fields, surroundings
 from unscathed.models.model import Model
 from unscathed.support import files
 from unscathed.support.errors import InputError, check_choice, check_count
@@ -98,7 +98,7 @@ def read_tennlab(path: Path) -> Model:
         ids=None if list(number) == list(range(len(nodes))) else np.array(list(number), np.int64),
         names=tuple(str(node.get("name", "")) for node in nodes) if any("name" in node for node in nodes) else None,
     )
-    return Model(network, **from_surroundings(ours.get("model", {"method": path.stem})))
+    return Model(network, **from_fields(ours.get("model", {"method": path.stem})))
 
 
 def _property(name: str, kind: int, index: int, low: float, high: float) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def _best_order(
 def _harmless_first(evaluator: Evaluator, group: Group, edits: Sequence[Edit]) -> np.ndarray:
     """The order of a group's sites that puts the least critical ones in the places that the edits spoil."""
     spoiled = hit_mask(group.size, edits)
-    dead = NeuronDead() if group.kind == "neuron" else SynapseDead()
+    dead = NeuronDead() if group.kind.is_signal else SynapseDead()
     harm = checked_scan(evaluator, dead, group, np.arange(group.size)).changed[:, 0]
     order = np.empty(group.size, np.int64)
     order[np.argsort(~spoiled, kind="stable")] = np.lexsort((np.abs(group.flat), harm))

@@ -19,6 +19,7 @@ from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Float
 from unscathed.faults.synapse_faults import SynapseDead, WeightStuck
 from unscathed.hardening.benefit import helps
+from unscathed.hardware.hardware import DIRECT
 from unscathed.hardware.protection import SCHEMES, Protection, extra_bits
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
@@ -83,7 +84,7 @@ def protect(
     if not rates:
         raise InputError("protection can help only at a rate above 0. Give one.")
     given, training, _ = rows_to_choose_on(model, as_dataset(X, y), split_seed)
-    rows, model = at_most(training, _SCAN_ROWS), replace(given, protection=None)
+    rows, model = at_most(training, _SCAN_ROWS), replace(given, hardware=DIRECT)
     groups = kind.groups(model.network.sites.select(only))
 
     def if_it_helps(hardened: Model, what: str) -> Model:
@@ -94,22 +95,18 @@ def protect(
 
     unprotected = model
     with threads.limited(jobs, model.network.work * _SCAN_ROWS):
-        if clip and hasattr(model.network, "clipped") and _has_unbounded_signals(model):
-            clipped = model.network.clipped(model.prepare(training.X, device))
+        # Only a float weight can become so large that clipping matters.
+        clip &= any(isinstance(group.storage, Float) for group in groups)
+        if clip and (clipped := model.network.clipped([model.prepare(training.X, device)])):
             model = if_it_helps(replace(model, network=clipped), "Clipping")
         if budget:
             chosen = most_worth(groups, criticality(model, rows, kind, groups, device), scheme, budget * model.bits)
-            model = if_it_helps(replace(model, protection=Protection(scheme, chosen)), f'The protection "{scheme}"')
+            model = if_it_helps(replace(model, hardware=Protection(scheme, chosen)), f'The protection "{scheme}"')
     if model is unprotected:
         log.warning("Nothing was protected: the model is as it was.")
         return given
     name = model.method.removesuffix("+protected") + "+protected"
-    return replace(model, method=name, protection=model.protection or Protection(scheme))
-
-
-def _has_unbounded_signals(model: Model) -> bool:
-    floats = any(isinstance(group.storage, Float) for group in model.network.sites.synapses())
-    return floats and getattr(model.network, "activation", None) != "step"
+    return replace(model, method=name, hardware=model.protection or Protection(scheme))
 
 
 def criticality(model: Model, data: Dataset, fault: Fault, groups: list[Group], device: str) -> dict[str, np.ndarray]:

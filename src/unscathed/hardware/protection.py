@@ -7,8 +7,9 @@ import numpy as np
 from unscathed.faults.damage import Damage, Edit, hit_mask, spans
 from unscathed.faults.editing import damaged
 from unscathed.faults.sampling import as_indices
-from unscathed.faults.sites import Group, Sites
+from unscathed.faults.sites import BIT_OPERATIONS, Group, Kind, Sites
 from unscathed.faults.storage import Integer
+from unscathed.hardware.hardware import Hardware
 from unscathed.support.errors import InputError, check_choice
 
 SCHEMES = ("triple", "ecc")
@@ -51,7 +52,7 @@ def _removed(group: Group, edits: list[Edit]) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Protection:
+class Protection(Hardware):
     """The synapses that are stored redundantly.
 
     Attributes
@@ -75,8 +76,22 @@ class Protection:
                 raise InputError(f'the protected sites of "{name}" are not ascending whole numbers.')
             Damage((Edit(name, index, "remove"),)).check(sites)
 
-    def overhead_bits(self, sites: Sites) -> int:
+    def extra_bits(self, sites: Sites) -> int:
         return sum(len(i) * extra_bits(self.scheme, sites[n].storage.bits) for n, i in self.sites.items())
+
+    def passes(self, group: Group, edit: Edit) -> np.ndarray | None:
+        protected = np.isin(edit.index, self.sites.get(group.name, ()))
+        return (
+            ~protected if self.scheme == "triple" or edit.operation in BIT_OPERATIONS or not protected.any() else None
+        )
+
+    @property
+    def pins_sites(self) -> bool:
+        return bool(self.sites)
+
+    @property
+    def off_chip(self) -> list[str]:
+        return ["the voters and error decoders"]
 
     def _spares(self, group: Group) -> list[Group]:
         if self not in group.memo:
@@ -84,13 +99,26 @@ class Protection:
             values, (targets, sources) = group.flat[index], group.ends()
             if self.scheme == "triple":
                 grid = (targets[index], sources[index])
-                spares = [replace(group, name=f"{group.name}#{n}", values=values, grid=grid) for n in (2, 3)]
+                spares = [
+                    replace(group, name=f"{group.name}#{n}", values=values, grid=grid, spare_of=group.name)
+                    for n in (2, 3)
+                ]
                 for spare in spares:
                     vars(spare)["span"] = group.span
             else:
                 checks = _check_bits(group.storage.encode(values), bits).astype(np.int32)
                 storage = Integer(0, 2 ** extra_bits("ecc", bits) - 1)
-                spares = [Group(f"{group.name}#check", "check", checks, storage, group.role, timed=group.timed)]
+                spares = [
+                    Group(
+                        f"{group.name}#check",
+                        Kind.CHECK,
+                        checks,
+                        storage,
+                        group.role,
+                        timed=group.timed,
+                        spare_of=group.name,
+                    )
+                ]
             group.memo[self] = spares
         return group.memo[self]
 

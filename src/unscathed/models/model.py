@@ -16,6 +16,7 @@ from unscathed.data.tables.reading import Expected
 from unscathed.engines.network import Network
 from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
+from unscathed.hardware.hardware import DIRECT, Hardware
 from unscathed.hardware.protection import Protection
 from unscathed.models.decoders import Decoder, Readout, Votes
 from unscathed.models.encoders import Columns, Encoder
@@ -45,7 +46,7 @@ _PARTS: dict[str, Any] = {
     "decoder": Decoder,
     "fold": dict,
     "origin": Origin | None,
-    "protection": Protection | None,
+    "hardware": Hardware,
     "seen": tuple,
     "limits": tuple,
 }
@@ -61,6 +62,8 @@ class Model:
         The label of each class; None where the labels are the outputs' numbers.
     fold
         Classes that are scored as another class, or not at all where that is None.
+    hardware
+        How a chip holds the network's values: each once and as it is, or with protection.
     seen
         The rows that it learned from or was tuned on, a record for each data set.
     limits
@@ -75,7 +78,7 @@ class Model:
     decoder: Decoder = field(default_factory=Votes)
     fold: dict[str, str | None] = field(default_factory=dict)
     origin: Origin | None = None
-    protection: Protection | None = None
+    hardware: Hardware = DIRECT
     seen: tuple[SeenRows, ...] = ()
     limits: tuple[Limit, ...] = ()
 
@@ -94,8 +97,12 @@ class Model:
             raise InputError(f"the encoder gives {self.encoder.width} inputs, but the network takes {inputs}.")
         if self.classes is not None and outputs not in (None, self.decoder.outputs_for(len(self.classes))):
             raise InputError(f"the network's {outputs} outputs do not fit {len(self.classes)} classes.")
-        if self.protection:
-            self.protection.check(self.network.sites)
+        self.hardware.check(self.network.sites)
+
+    @property
+    def protection(self) -> Protection | None:
+        """The redundant storage that `protect` has chosen, if any."""
+        return self.hardware if isinstance(self.hardware, Protection) else None
 
     def predict(self, X: Any, *, damage: Damage | None = None, device: str = "cpu") -> np.ndarray:
         """The label of each row of `X`, on a chip with `damage` if given.
@@ -167,24 +174,23 @@ class Model:
         return np.where(places == UNKNOWN, classes + np.arange(len(places)), places)[codes]
 
     def physical(self, sites: Sites) -> Sites:
-        return self.protection.expand(sites) if self.protection else sites
+        return self.hardware.expand(sites)
 
     def logical(self, damage: Damage) -> Damage:
-        return self.protection.reduce(damage, self.network.sites) if self.protection else damage
+        return damage if self.hardware is DIRECT else self.hardware.reduce(damage, self.network.sites)
 
     @property
     def bits(self) -> int:
         """The bits that store the synapses' weights, protection included."""
         sites = self.network.sites
-        extra = self.protection.overhead_bits(sites) if self.protection else 0
-        return sum(group.size * group.storage.bits for group in sites.synapses()) + extra
+        return sum(group.size * group.storage.bits for group in sites.synapses()) + self.hardware.extra_bits(sites)
 
     @property
     def off_chip(self) -> list[str]:
         """The parts that no fault can reach."""
         parts = ["the input encoder"] if self.encoder else []
         parts += ["the linear readout"] if isinstance(self.decoder, Readout) else []
-        return parts + (["the voters and error decoders"] if self.protection else [])
+        return parts + self.hardware.off_chip
 
     @property
     def expected(self) -> Expected:

@@ -13,8 +13,9 @@ from unscathed.engines.integer.network import FixedNetwork
 from unscathed.engines.single_faults import Scorer, one_by_one
 from unscathed.faults.base import as_fault
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.editing import damaged, forced_outputs
+from unscathed.faults.editing import damaged
 from unscathed.faults.sampling import as_indices
+from unscathed.faults.signals import forced_outputs
 from unscathed.formats.model_file import read_model, save
 from unscathed.models.model import Model
 from unscathed.support import threads

@@ -6,10 +6,10 @@ import unscathed as us
 from unscathed.data.spike_trains import SpikeTrains
 from unscathed.engines.layered.slayer.kernels import convolve, delay
 from unscathed.engines.layered.slayer.network import SlayerNetwork, SpikeResponse
-from unscathed.engines.tensors import damage_outputs
 from unscathed.faults.base import as_fault, fitting
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged
+from unscathed.faults.signals import damage_outputs
 
 STEPS = 30
 
@@ -96,7 +96,7 @@ def test_trains_and_blocks_of_rows_change_nothing(monkeypatch):
 
 def test_a_chain_can_be_reordered():
     network, spikes = example()
-    ((rows, columns),), order = network.chains(), np.array([3, 0, 5, 1, 4, 2])
+    ((rows, columns, _),), order = network.chains(), np.array([3, 0, 5, 1, 4, 2])
     moved = {name: network.sites[name].values[order] for name in rows}
     moved |= {name: network.sites[name].values[:, order] for name in columns}
     np.testing.assert_equal(network.with_values(moved).run(spikes)["fc2"], network.run(spikes)["fc2"])

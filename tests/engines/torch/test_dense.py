@@ -39,7 +39,7 @@ def test_ranges_and_new_values_are_saved(tmp_path):
     network = DenseNetwork(WEIGHTS, BIASES)
     inputs = network.prepare(X)
     clean = network.respond(inputs)
-    network = network.clipped(inputs).with_values({"fc2.bias": np.full(3, 100)})
+    network = network.clipped([inputs]).with_values({"fc2.bias": np.full(3, 100)})
     save(Model(network), tmp_path / "dense.safetensors")
     for copy in (read_model(tmp_path / "dense.safetensors").network, pickle.loads(pickle.dumps(network))):
         assert (copy.respond(inputs) == clean.max()).all()

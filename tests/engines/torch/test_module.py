@@ -333,7 +333,7 @@ def test_emulated_storage_flips_the_sign_bit_of_a_code(storage, flipped):
 def test_clipping_holds_an_exponent_flip_within_the_range():
     module, X = specimen("relu")
     network, inputs = ready(module, X)
-    clipped, clean = network.clipped(inputs), network.respond(inputs)
+    clipped, clean = network.clipped([inputs]), network.respond(inputs)
     damage = one("0.weight", [0, 7], "set", np.array([np.nan, 1e30]))
     np.testing.assert_array_equal(clipped.respond(inputs), clean)
     assert np.isnan(network.respond(inputs, damage)).any()

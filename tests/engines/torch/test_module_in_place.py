@@ -124,7 +124,7 @@ def test_writing_in_place_changes_no_result():
     results = []
     for wiring in (in_place, out_of_place):
         model, y = us.from_torch(Layers(wiring)), np.arange(len(X)) % 3
-        clipped = replace(model, network=model.network.clipped(model.prepare(X[:3])))
+        clipped = replace(model, network=model.network.clipped([model.prepare(X[:3])]))
         sweeps = [
             us.sweep(each, X, y, fault=fault, rates=[0.3], trials=5, per_layer=True, jobs=1).trials["changed"].tolist()
             for each in (model, clipped)

@@ -62,7 +62,7 @@ def test_other_modules_give_the_same_answer(name):
 def test_clipping_is_part_of_the_scan(name):
     module, X = specimen(name, 40)
     model = from_torch(module)
-    model = replace(model, network=model.network.clipped(model.prepare(X[:20])))
+    model = replace(model, network=model.network.clipped([model.prepare(X[:20])]))
     assert traced(model, X) is not None
     assert compare_with_brute_force(model, X, ["bit-flip,bits=25+31", "neuron-saturated"], most=10) > 0
 
@@ -160,7 +160,7 @@ def test_reordering_a_chain_keeps_the_function(name, count):
     inputs = network.prepare(X)
     chains = network.chains(inputs)
     assert len(chains) == count
-    for rows, columns in chains:
+    for rows, columns, _ in chains:
         order = np.roll(np.arange(network.sites[rows[0]].shape[0]), 1)
         values = {each: network.sites[each].values[order] for each in rows}
         for each in columns:

@@ -53,7 +53,7 @@ def test_every_way_of_running_a_fault_equals_an_injection_by_hand(seed):
 
     model = from_torch(module, storage=storage)
     if seed % 4 == 3:
-        model = replace(model, network=model.network.clipped(model.prepare(X[:8])))
+        model = replace(model, network=model.network.clipped([model.prepare(X[:8])]))
     evaluator = Evaluator(model, Dataset(X.numpy(), y))
     network, inputs = model.network, evaluator.inputs
     inject = partial(by_hand, twin, steps, network.ranges, X)
@@ -80,7 +80,7 @@ def test_every_way_of_running_a_fault_equals_an_injection_by_hand(seed):
         gained = (answers == y).sum(axis=1) - (before == y).sum()
         assert (np.abs(effects.gained.ravel() - gained) <= ties).all(), group.name
 
-    for rows, columns in network.chains(inputs):
+    for rows, columns, _ in network.chains(inputs):
         if rows and columns:
             order = np.roll(np.arange(network.sites[rows[0]].shape[0]), 1)
             values = {name: network.sites[name].values[order] for name in rows}

@@ -26,7 +26,8 @@ from unscathed.engines.single_faults import Effects
 from unscathed.faults.base import Fault, FaultLike, as_fault
 from unscathed.faults.bit_faults import BitFault
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.editing import damaged, forced_outputs
+from unscathed.faults.editing import damaged
+from unscathed.faults.signals import forced_outputs
 from unscathed.faults.sites import Group
 from unscathed.formats.model_file import fingerprint
 from unscathed.models.evaluator import Evaluator
@@ -272,7 +273,7 @@ def _critical(fault: Fault, group: Group, found: GroupScan) -> pd.DataFrame:
     rows = []
     for place, site, variant in zip(places, sites, variants, strict=True):
         edit, old = single_edit(fault, group, site, variant), group.flat[site]
-        if group.kind == "neuron":
+        if group.kind.is_signal:
             old, new = np.nan, forced_outputs(edit, group, np.arange(1))[0, 0]
         else:
             new = damaged(replace(group, values=group.flat[site : site + 1]), [replace(edit, index=np.arange(1))])[0]

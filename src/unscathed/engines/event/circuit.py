@@ -8,8 +8,9 @@ import numpy as np
 from unscathed.engines.event import wiring
 from unscathed.engines.event.inputs import Packed
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.editing import apply_edit, forced_outputs
+from unscathed.faults.editing import apply_edit
 from unscathed.faults.sampling import count_of
+from unscathed.faults.signals import forced_outputs
 from unscathed.faults.sites import Group
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Circuit:
         for row, damage in enumerate(damages):
             for edit in (edit for edits in damage.by_group().values() for edit in edits):
                 group = sites[edit.group]
-                if group.kind == "neuron":
+                if group.kind.is_signal:
                     _set_effect(effects[row], network.members[group.role][edit.index], edit, group)
                     altered[row] += count_of(edit.index)
                 elif group.kind == "threshold":

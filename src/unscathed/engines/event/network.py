@@ -19,7 +19,7 @@ from unscathed.engines.network import Network, Outputs, Size, chunks
 from unscathed.engines.single_faults import Effects, Scorer, one_by_one
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import count_altered
-from unscathed.faults.sites import Group, Sites
+from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits, threads
 from unscathed.support.errors import InputError, check_count
@@ -37,6 +37,7 @@ class EventNetwork(Network):
     """
 
     engine = "event"
+    thread_safe = True
 
     thresholds: np.ndarray
     leaky: np.ndarray
@@ -66,14 +67,14 @@ class EventNetwork(Network):
     def sites(self) -> Sites:
         processor, grid = self.processor, (self.targets, self.sources)
         groups = [
-            Group("synapses", "synapse", self.weights, processor.weight_storage, timed=True, grid=grid),
-            Group("synapses.delay", "delay", self.delays, Integer(1, processor.max_delay), timed=True, grid=grid),
+            Group("synapses", Kind.SYNAPSE, self.weights, processor.weight_storage, timed=True, grid=grid),
+            Group("synapses.delay", Kind.DELAY, self.delays, Integer(1, processor.max_delay), timed=True, grid=grid),
         ]
         for role, neurons in self.members.items():
             thresholds = self.thresholds[neurons]
             groups += [
-                Group(role, "neuron", np.ones(len(neurons)), Integer(0, 1), role, spiking=True, timed=True),
-                Group(f"{role}.threshold", "threshold", thresholds, Float("float64"), role, timed=True),
+                Group(role, Kind.NEURON, np.ones(len(neurons)), Integer(0, 1), role, spiking=True, timed=True),
+                Group(f"{role}.threshold", Kind.THRESHOLD, thresholds, Float("float64"), role, timed=True),
             ]
         return Sites(groups)
 
@@ -99,6 +100,10 @@ class EventNetwork(Network):
     @property
     def settings(self) -> dict[str, Any]:
         return {"steps": self.steps, **asdict(self.processor)}
+
+    @property
+    def diagram(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in ("sources", "targets", "inputs", "outputs")}
 
     def input_spikes(self, inputs: Packed) -> float:
         return int(np.bitwise_count(inputs.masks).sum()) / inputs.samples

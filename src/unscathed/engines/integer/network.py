@@ -15,9 +15,10 @@ from unscathed.engines.integer.validation import check_inputs, check_network
 from unscathed.engines.network import Chain, Network, Outputs, Size, chunks
 from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.editing import WorkingCopy, count_altered, forced_outputs
+from unscathed.faults.editing import WorkingCopy, count_altered
 from unscathed.faults.sampling import as_indices
-from unscathed.faults.sites import Group, Sites
+from unscathed.faults.signals import forced_outputs
+from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support.devices import check_device
 
@@ -114,11 +115,11 @@ class FixedNetwork(Network):
             name = f"fc{number}"
             if thresholds is None:
                 highest = weights.clip(0).sum(axis=1, dtype=np.float64) * self.top + bias
-                neurons = Group(name, "neuron", highest, Float("float64"), "output")
+                neurons = Group(name, Kind.NEURON, highest, Float("float64"), "output")
             else:
-                neurons = Group(name, "neuron", np.full(len(bias), self.top), Integer(0, self.top))
-            weight = Group(f"{name}.weight", "synapse", weights, codes)
-            layers.append(Layer(weight, Group(f"{name}.bias", "synapse", bias, words, "bias"), neurons, thresholds))
+                neurons = Group(name, Kind.NEURON, np.full(len(bias), self.top), Integer(0, self.top))
+            weight = Group(f"{name}.weight", Kind.SYNAPSE, weights, codes)
+            layers.append(Layer(weight, Group(f"{name}.bias", Kind.SYNAPSE, bias, words, "bias"), neurons, thresholds))
         return layers
 
     @cached_property
@@ -171,7 +172,7 @@ class FixedNetwork(Network):
             for depth in range(start, last + 1):
                 if keeps and 0 < depth <= first:
                     inputs.signals[batch, depth] = signals
-                signals = self.forward(depth, loaded[depth], self.sums(depth, loaded[depth], signals), rows)
+                signals = self.activate(depth, loaded[depth], self.sums(depth, loaded[depth], signals), rows)
             out[rows[0] : rows[-1] + 1] = signals.cpu().numpy().T
         return altered
 
@@ -200,7 +201,7 @@ class FixedNetwork(Network):
         """A layer's accumulators before its bias, shape (neurons, samples)."""
         return product(loaded.weights, signals, 2 ** (self.layers[depth].weight.storage.bits - 1))
 
-    def forward(self, depth: int, loaded: Loaded, sums: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    def activate(self, depth: int, loaded: Loaded, sums: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
         """What a layer sends on. `rows` are the samples' places in the data."""
         layer = self.layers[depth]
         if layer.thresholds is None:
@@ -220,14 +221,14 @@ class FixedNetwork(Network):
         hidden = self.load(inputs, {}, inputs.batches[0].device)[0][:-1]
         for signals in inputs.batches:
             for depth, loaded in enumerate(hidden):
-                signals = self.forward(depth, loaded, self.sums(depth, loaded, signals), np.empty(0))
+                signals = self.activate(depth, loaded, self.sums(depth, loaded, signals), np.empty(0))
                 counts += torch.bincount(signals.ravel().int() + self.offset, minlength=len(counts)).cpu().numpy()
         return counts
 
     def scan(self, inputs: Prepared, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
         from unscathed.engines.integer.scan import Scanner
 
-        if scorer.owner is None or (group.kind == "neuron" and any(v.operation == "random" for v in variants)):
+        if scorer.owner is None or (group.kind.is_signal and any(v.operation == "random" for v in variants)):
             return super().scan(inputs, group, variants, scorer)
         inputs = self._own(inputs)
         inputs.scanner = inputs.scanner or Scanner(self)

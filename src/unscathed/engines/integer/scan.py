@@ -18,8 +18,9 @@ from unscathed.engines.integer.scan_kernel import (
 )
 from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.faults.damage import Edit
-from unscathed.faults.editing import damaged, forced_outputs
+from unscathed.faults.editing import damaged
 from unscathed.faults.sampling import as_indices
+from unscathed.faults.signals import forced_outputs
 from unscathed.faults.sites import Group
 from unscathed.support import threads
 
@@ -92,14 +93,14 @@ class Scanner:
         depth, index = self.network.depth_of[group.name], as_indices(variants[0].index).astype(np.int64)
         if not 0 <= index.min() <= index.max() < group.size or np.any(np.diff(index) < 0):
             raise IndexError(f'a scan needs ascending sites of "{group.name}".')
-        if group.kind == "neuron":
+        if group.kind.is_signal:
             limits = (0, self.network.top) if group.role == "hidden" else ()
             amounts = [whole(forced_outputs(edit, group, index[:0])[0], *limits) for edit in variants]
         else:
             amounts = [damaged(group, [edit])[index].astype(np.int64) - group.flat[index] for edit in variants]
         targets, sources = np.divmod(index, group.size // group.shape[0])
         bounds = np.flatnonzero(np.diff(targets, prepend=-1, append=-1))
-        return Faults(depth, group.kind == "neuron", targets[bounds[:-1]], bounds, sources, np.stack(amounts, axis=1))
+        return Faults(depth, group.kind.is_signal, targets[bounds[:-1]], bounds, sources, np.stack(amounts, axis=1))
 
     def _undamaged(self, inputs: Prepared, batch: int) -> Run:
         if batch in self.runs:
@@ -111,7 +112,7 @@ class Scanner:
         down, up = np.zeros(shape, self.move_type), np.zeros(shape, self.move_type)
         for depth, loaded in enumerate(network.load(inputs, {}, torch.device("cpu"))[0]):
             sums = network.sums(depth, loaded, signals)
-            signals = network.forward(depth, loaded, sums, rows)
+            signals = network.activate(depth, loaded, sums, rows)
             if depth < len(network.thresholds):
                 at = slice(self.starts[depth], self.starts[depth] + len(sums))
                 accumulators[:, at] = (sums + loaded.bias[:, None]).numpy().T

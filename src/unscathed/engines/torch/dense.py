@@ -1,7 +1,7 @@
 """A fully connected float network that a model file can hold."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
@@ -21,7 +21,7 @@ from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
 from unscathed.engines.torch.weights.references import Reference
 from unscathed.engines.torch.weights.storing import checked_values
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.sites import Group, Sites
+from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_choice
@@ -48,7 +48,7 @@ class _Engine(ModuleNetwork):
         handles = find_weights(self.module)
         for name, _, last, role in self._layers():
             if isinstance(last, Step):
-                group = Group(f"{name}.threshold", "threshold", last.threshold.numpy(), Float(), role)
+                group = Group(f"{name}.threshold", Kind.THRESHOLD, last.threshold.numpy(), Float(), role)
                 handles[group.name] = WeightHandle(group, (Reference(last, "threshold"),), last.threshold)
         return handles
 
@@ -56,7 +56,7 @@ class _Engine(ModuleNetwork):
         hooks = {}
         for name, layer, last, role in self._layers():
             binary, top = isinstance(last, Step), np.ones(layer.out_features, np.float32)
-            group = Group(name, "neuron", top, Integer(0, 1) if binary else Float(), role, spiking=binary)
+            group = Group(name, Kind.NEURON, top, Integer(0, 1) if binary else Float(), role, spiking=binary)
             hooks[name] = ActivationHook(group, (Route((last,)),))
         return Neurons(hooks, {}, frozenset())
 
@@ -154,14 +154,14 @@ class DenseNetwork(Network):
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "DenseNetwork":
         """This network with other weights or biases in some groups."""
-        new = checked_values({group.name: group for group in self.sites if group.kind == "synapse"}, values)
+        new = checked_values({group.name: group for group in self.sites if group.kind.is_weight}, values)
         weights = tuple(new.get(f"fc{n}.weight", old) for n, old in enumerate(self.weights, 1))
         biases = tuple(new.get(f"fc{n}.bias", old) for n, old in enumerate(self.biases, 1))
         return replace(self, weights=weights, biases=biases)
 
-    def clipped(self, inputs: Prepared) -> "DenseNetwork":
-        """This network with each layer's outputs held to the range seen on `inputs`, and NaN turned to 0."""
-        return replace(self, ranges=self._engine.clipped(inputs).ranges)
+    def clipped(self, batches: Iterable[Prepared]) -> "DenseNetwork | None":
+        engine = None if self.activation == "step" else self._engine.clipped(batches)
+        return None if engine is None else replace(self, ranges=engine.ranges)
 
     def chains(self, inputs: Any = None) -> list[Chain]:
         """The hidden layers, all of which can be reordered."""

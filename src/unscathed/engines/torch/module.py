@@ -1,7 +1,7 @@
 """The torch engine: any `nn.Module` as a network."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from math import isfinite, prod
 from typing import Any, ClassVar, NamedTuple
@@ -206,7 +206,7 @@ class ModuleNetwork(Network):
         if inputs is None:
             return Size(0, synapses, 0)
         width = prod(inputs.samples.shape[1 + self.calling.stepwise :])
-        return Size(width + sum(g.size for g in self.sites_on(inputs) if g.kind == "neuron"), synapses, width)
+        return Size(width + sum(g.size for g in self.sites_on(inputs) if g.kind.is_signal), synapses, width)
 
     @property
     def work(self) -> float:
@@ -243,11 +243,14 @@ class ModuleNetwork(Network):
         """This network with other stored values in some groups: integer codes where a group is quantised."""
         return replace(self, values={**self.values, **{name: np.array(new) for name, new in values.items()}})
 
-    def clipped(self, inputs: Prepared) -> "ModuleNetwork":
-        """This network with each layer's outputs held to the range seen on `inputs`, and NaN turned to 0."""
-        if not (ranges := self.runner(inputs).extremes):
-            raise InputError("the module has no linear or convolutional layer whose outputs can be clipped.")
-        return replace(self, ranges=dict(ranges))
+    def clipped(self, batches: Iterable[Prepared]) -> "ModuleNetwork | None":
+        """This network with each layer's outputs held to the range seen on `batches`, and NaN turned to 0."""
+        ranges: dict[str, tuple[float, float]] = {}
+        for inputs in batches:
+            for name, (low, high) in self.runner(inputs).extremes.items():
+                before = ranges.get(name, (low, high))
+                ranges[name] = min(low, before[0]), max(high, before[1])
+        return replace(self, ranges=ranges) if ranges else None
 
     def chains(self, inputs: Prepared) -> list[Chain]:
         """The hidden layers that can be reordered. A module that cannot be traced shows none."""

@@ -8,10 +8,11 @@ import torch
 from torch.nn.functional import cross_entropy, linear
 
 from unscathed.engines.integer.network import FixedNetwork
-from unscathed.engines.tensors import damage_outputs, substitute, under_edits
+from unscathed.engines.tensors import substitute, under_edits
 from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sampling import fill_mask
+from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Sites
 from unscathed.support.errors import InputError
 from unscathed.training.checkpoints import Checkpointer

@@ -176,7 +176,7 @@ def retrain_with_defects(
 
 
 def _trainable(handle: WeightHandle) -> bool:
-    return handle.group.kind == "synapse" and isinstance(handle.like, nn.Parameter) and handle.like.is_floating_point()
+    return handle.group.kind.is_weight and isinstance(handle.like, nn.Parameter) and handle.like.is_floating_point()
 
 
 def _unit(handle: WeightHandle) -> float:

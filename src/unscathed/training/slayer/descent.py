@@ -70,7 +70,7 @@ class _Pupil:
         self._start: dict[str, torch.Tensor] = {}
         self._unit: dict[str, float] = {}
         for group in network.sites:
-            if group.kind == "synapse":
+            if group.kind.is_weight:
                 start, unit = group.values, course.learning_rate * (sqrt(np.mean(group.flat**2)) or 1.0)
             elif group.kind == "delay":
                 start, unit = group.values + rng.uniform(0, 0.999, group.shape), course.delay_rate

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from unscathed.engines.tensors import damage_outputs
 from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.damage import Damage
 from unscathed.faults.editing import damaged
+from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Sites
 from unscathed.models.decoders import Votes
 from unscathed.models.encoders import Standardiser

@@ -17,9 +17,9 @@ from unscathed.engines.layered.nir.sites import STORED, Sparse, arrays_of, expor
 from unscathed.engines.layered.nir.steps import Memory, Signal, Step, Stepper, dense
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
 from unscathed.engines.network import Network, Outputs, Size
-from unscathed.engines.tensors import damage_outputs
 from unscathed.faults.damage import Damage, Edit, spans
 from unscathed.faults.editing import count_altered, damaged
+from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Sites
 from unscathed.support import limits
 from unscathed.support.devices import check_device
@@ -119,7 +119,7 @@ class NirNetwork(Network):
             groups = {group.name: group for group in self.sites}
             if not inputs.spiking:
                 groups = {name: group for name, group in groups.items() if name not in self.wiring.inputs}
-            tops = {name: np.zeros(g.size) for name, g in groups.items() if g.kind == "neuron" and not g.spiking}
+            tops = {name: np.zeros(g.size) for name, g in groups.items() if g.kind.is_signal and not g.spiking}
             for rows in self._blocks(inputs) if tops else ():
                 for state in self._advance(inputs, rows, self._stretches(inputs, Damage())):
                     for name, top in tops.items():
@@ -262,9 +262,9 @@ class NirNetwork(Network):
         for first, stop in spans(damage.edits, start + inputs.steps):
             holding = Damage(tuple(edit for edit in damage.edits if edit.holds_at(first))).by_group()
             steps = dict(inputs.memo[self, "steps"])
-            for name in {group.rpartition(".")[0] for group in holding if self.sites[group].kind != "neuron"}:
+            for name in {group.rpartition(".")[0] for group in holding if not self.sites[group].kind.is_signal}:
                 steps[name] = self._step(name, holding, inputs.device)
-            neurons = [name for name in holding if self.sites[name].kind == "neuron"]
+            neurons = [name for name in holding if self.sites[name].kind.is_signal]
             neuron_edits = {name: (self.sites_on(inputs)[name], holding[name]) for name in neurons}
             stretches.append(_Stretch(range(max(first, start), stop), steps, neuron_edits))
         return stretches

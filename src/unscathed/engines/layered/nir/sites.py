@@ -9,7 +9,7 @@ import numpy as np
 
 from unscathed.engines.layered.nir.nodes import NirNode, NirRules
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
-from unscathed.faults.sites import Group
+from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Float, Integer, Storage
 from unscathed.support import limits
 from unscathed.support.errors import InputError
@@ -98,7 +98,7 @@ def groups_of(
         role = "input" if node.kind == "Input" else wiring.role(name) if node.is_neuron else "hidden"
         if node.is_neuron or (node.kind == "Input" and timed):
             spiking, tops = node.spiking or role == "input", np.ones(wiring.given[name], np.float32)
-            groups.append(Group(name, "neuron", tops, Integer(0, 1) if spiking else Float(), role, spiking, timed))
+            groups.append(Group(name, Kind.NEURON, tops, Integer(0, 1) if spiking else Float(), role, spiking, timed))
         for key, values in arrays[name].items():
             if key in STORED:
                 ending, kind = STORED[key]
@@ -106,7 +106,7 @@ def groups_of(
                     Integer(0, longest_delay(arrays[name])) if kind == "delay" else Float(values.dtype.name)
                 )
                 owner = "bias" if key == "bias" else role
-                group = Group(f"{name}.{ending}", kind, values, stored, owner, timed=timed)
+                group = Group(f"{name}.{ending}", Kind(kind), values, stored, owner, timed=timed)
                 if real := sparse.get(group.name):
                     group = replace(group, values=group.flat[real.positions], grid=real.grid)
                 groups.append(group)

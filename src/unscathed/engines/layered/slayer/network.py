@@ -13,9 +13,10 @@ from unscathed.data.spike_trains import SpikeTrains
 from unscathed.engines.layered.slayer.kernels import Alpha, delay, fire
 from unscathed.engines.network import Chain, Network, Outputs, Size, chunks
 from unscathed.faults.damage import Damage, Edit, spans
-from unscathed.faults.editing import count_altered, damaged, forced_outputs
+from unscathed.faults.editing import count_altered, damaged
 from unscathed.faults.sampling import as_indices, subkey, uniform_table
-from unscathed.faults.sites import Group, Sites
+from unscathed.faults.signals import forced_outputs
+from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits
 from unscathed.support.devices import check_device
@@ -139,17 +140,17 @@ class SlayerNetwork(Network):
     @cached_property
     def sites(self) -> Sites:
         def neurons(name: str, count: int, role: str) -> Group:
-            return Group(name, "neuron", np.ones(count), Integer(0, 1), role, spiking=True, timed=True)
+            return Group(name, Kind.NEURON, np.ones(count), Integer(0, 1), role, spiking=True, timed=True)
 
         groups = [neurons("input", self.input_width, "input")]
         for name, weights, delays in zip(self.layers, self.weights, self.delays, strict=True):
             role = "output" if name == self.layers[-1] else "hidden"
             thresholds = np.full(len(weights), self.neuron.threshold, np.float32)
             groups += [
-                Group(f"{name}.weight", "synapse", weights, Float(), timed=True),
-                Group(f"{name}.delay", "delay", delays, Integer(0, self.steps - 1), timed=True),
+                Group(f"{name}.weight", Kind.SYNAPSE, weights, Float(), timed=True),
+                Group(f"{name}.delay", Kind.DELAY, delays, Integer(0, self.steps - 1), timed=True),
                 neurons(name, len(weights), role),
-                Group(f"{name}.threshold", "threshold", thresholds, Float(), role, timed=True),
+                Group(f"{name}.threshold", Kind.THRESHOLD, thresholds, Float(), role, timed=True),
             ]
         return Sites(groups)
 

@@ -12,7 +12,7 @@ from unscathed.engines.torch.libraries.cells import CONSTANTS, is_cell
 from unscathed.engines.torch.neurons.hooks import ActivationHook, Call, Listener, Route
 from unscathed.engines.torch.weights.handles import WeightHandle, as_values
 from unscathed.engines.torch.weights.references import Reference, joined, writes_to
-from unscathed.faults.sites import Group
+from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Float, Integer
 
 ACTIVATIONS = frozenset(
@@ -140,7 +140,7 @@ def _constants(name: str, cell: nn.Module, neurons: Group) -> Iterator[WeightHan
             continue
         each = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float16)).expand(neurons.shape)
         each = (each if tensor.is_floating_point() else each.float()).contiguous()
-        group = Group(joined(name, attribute), kind, *as_values(each), neurons.role, timed=neurons.timed)
+        group = Group(joined(name, attribute), Kind(kind), *as_values(each), neurons.role, timed=neurons.timed)
         yield WeightHandle(group, (Reference(cell, attribute),), each)
 
 
@@ -226,7 +226,7 @@ def _hook(name: str, role: str, shape: torch.Size, routes: tuple[Route | None, .
     sequence = cell and batch_axis == 1
     group = Group(
         name,
-        "neuron",
+        Kind.NEURON,
         np.zeros(shape, np.float32),
         Integer(0, 1) if spiking else Float(),
         role,

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from unscathed.engines.tensors import damage_outputs
 from unscathed.engines.torch.eager import EagerMode
 from unscathed.faults.damage import Edit
+from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group
 
 # A submodule, or the name of a torch function.

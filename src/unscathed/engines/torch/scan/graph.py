@@ -243,7 +243,7 @@ def _checked_graph(runner: Runner) -> Graph | None:
         # A compiled function can read a weight unseen. With other weights, the constant that it left is wrong.
         with runner.lent():
             for handle in runner.handles.values():
-                if handle.group.kind == "synapse" and graph.only_reader(handle):
+                if handle.group.kind.is_weight and graph.only_reader(handle):
                     handle.install(runner.tensor(handle, -0.75 * np.roll(handle.group.flat, 1)))
             _checked_run(graph, rows)
     except Exception:

@@ -20,7 +20,8 @@ from unscathed.engines.torch.scan.undamaged import Block, blocks
 from unscathed.engines.torch.step import Step
 from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.faults.damage import Edit
-from unscathed.faults.editing import damaged_at, forced_outputs
+from unscathed.faults.editing import damaged_at
+from unscathed.faults.signals import forced_outputs
 from unscathed.faults.sites import Group
 
 # The numbers in one tensor of pairs: few enough for the processor's cache.
@@ -38,7 +39,7 @@ def scan(runner: Runner, group: Group, variants: Sequence[Edit], scorer: Scorer)
     if graph is None or len(runner.output_shape) != 1:
         return None
     tally = _Tally(graph, scorer, Effects.none(variants))
-    if group.kind == "neuron":
+    if group.kind.is_signal:
         start = graph.hooked.get(group.name)
         if start is None or graph.example[start].shape[1:] != group.shape:
             return None

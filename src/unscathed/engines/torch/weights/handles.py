@@ -13,7 +13,7 @@ from torch import nn
 from unscathed.engines.torch.libraries.cells import NOT_SYNAPSES, is_cell
 from unscathed.engines.torch.snapshot import borrowed
 from unscathed.engines.torch.weights.references import Reference, held_tensors, joined, memory_of, overlap, view_of
-from unscathed.faults.sites import Group
+from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Float, Integer, Storage
 from unscathed.support.errors import InputError
 
@@ -133,7 +133,7 @@ def as_values(tensor: torch.Tensor) -> tuple[np.ndarray, Storage]:
 
 
 def _group(name: str, values: np.ndarray, storage: Storage) -> Group:
-    return Group(name, "synapse", values, storage, "bias" if "bias" in name.rpartition(".")[2] else "hidden")
+    return Group(name, Kind.SYNAPSE, values, storage, "bias" if "bias" in name.rpartition(".")[2] else "hidden")
 
 
 def _is_packed(layer: nn.Module) -> bool:
@@ -228,7 +228,7 @@ def _statistics(prefix: str, layer: nn.Module) -> Iterator[WeightHandle]:
     """A norm's running statistics. No fault of the catalogue hits them, but they move with their channel."""
     for name, tensor in layer._buffers.items():
         if name in ("running_mean", "running_var") and tensor is not None:
-            group = Group(joined(prefix, name), "statistic", *as_values(tensor), "bias")
+            group = Group(joined(prefix, name), Kind.STATISTIC, *as_values(tensor), "bias")
             yield WeightHandle(group, (Reference(layer, name),), tensor)
 
 

@@ -102,7 +102,7 @@ def checking_reach(module: nn.Module, handles: Mapping[str, WeightHandle]) -> It
 
 
 def _is_replaced(handle: WeightHandle) -> bool:
-    return handle.plain and handle.group.kind == "synapse"
+    return handle.plain and handle.group.kind.is_weight
 
 
 def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -1,0 +1,75 @@
+"""What an edit does to the outputs of neurons while a network runs, for every engine that holds them in arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from unscathed.faults.damage import Edit
+from unscathed.faults.editing import storable
+from unscathed.faults.sampling import as_indices, subkey, uniform_table
+from unscathed.faults.sites import Group
+from unscathed.faults.storage import Integer
+
+# After these operations, a neuron's output no longer depends on what it computed.
+FORCING = ("remove", "set", "random")
+
+
+def damage_outputs(
+    outputs: Any, group: Group, edits: Sequence[Edit], samples: np.ndarray | None = None, step: int = 0
+) -> Any:
+    """The outputs of a group of neurons under its edits. Gradients flow through what the edits leave.
+
+    Parameters
+    ----------
+    outputs
+        A NumPy array or a torch tensor of shape (samples, ..., neurons). It is not changed.
+    samples
+        Each row's place in its batch, by default 0, 1, 2, ...
+    step
+        The time step, for a network that has them.
+    """
+    samples = np.arange(len(outputs)) if samples is None else samples
+    for edit in edits:
+        if edit.holds_at(step):
+            index = as_indices(edit.index)
+            old = outputs[..., :0] if edit.operation in FORCING else outputs[..., index]
+            outputs = outputs.copy() if isinstance(outputs, np.ndarray) else outputs.clone()
+            outputs[..., index] = edited_outputs(old, edit, group, samples, step)
+    return outputs
+
+
+def edited_outputs(old: Any, edit: Edit, group: Group, samples: np.ndarray, step: int = 0) -> Any:
+    """What one edit makes of `old[sample, ..., neuron hit]`. The result can be broadcast to that shape."""
+
+    def like_old(table: Any) -> Any:
+        table = np.atleast_2d(table)
+        table = table.reshape(len(table), *[1] * (old.ndim - 2), table.shape[-1])
+        return table.astype(old.dtype) if isinstance(old, np.ndarray) else old.new_tensor(table)
+
+    if edit.operation in FORCING:
+        return like_old(forced_outputs(edit, group, samples))
+    if edit.operation == "drop":
+        chances = uniform_table(subkey(edit.key, step), samples + edit.first_sample, as_indices(edit.index))
+        return old * like_old(chances >= edit.operand)
+    new = old * like_old(edit.operand) if edit.operation == "scale" else old + like_old(edit.operand)
+    if not isinstance(group.storage, Integer):
+        return new
+    # A level or a spike stays one. An output that was none, such as two spikes in one step, is not forced to be.
+    new = new + (new.round() - new) * (old == old.round())
+    return new.clip(old.clip(max=group.storage.low), old.clip(min=group.storage.high))
+
+
+def forced_outputs(edit: Edit, group: Group, samples: np.ndarray) -> np.ndarray:
+    """What the neurons under an edit that is `FORCING` output, shape (1 or samples, neurons hit)."""
+    index = as_indices(edit.index)
+    if edit.operation == "random":
+        shares = uniform_table(np.uint64(edit.key), samples + edit.first_sample, index)
+        return level_at(shares, group, (group.flat if edit.highest is None else edit.highest)[index])
+    level = 0.0 if edit.operation == "remove" else storable(edit.operand, group)
+    return np.broadcast_to(level, (1, len(index)))
+
+
+def level_at(shares: np.ndarray, group: Group, highest: np.ndarray) -> np.ndarray:
+    """Turn uniform numbers in [0, 1) into uniform outputs of neurons, from 0 to their `highest`."""
+    return np.floor(shares * (highest + 1.0)) if isinstance(group.storage, Integer) else shares * highest

@@ -1,0 +1,52 @@
+"""The hardware contract: where a network's sites lie on a chip, and what the chip's faults do to the network."""
+
+import numpy as np
+
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.sites import Group, Sites
+
+
+class Hardware:
+    """How a chip holds a network. Faults hit *physical* sites, and a network knows only its *logical* ones.
+
+    This class holds each value once and as it is, so that the two are the same. A subclass overrides `expand` and
+    `reduce`, and whichever of the others it can say more about.
+    """
+
+    def expand(self, sites: Sites) -> Sites:
+        """The physical sites that hold the logical `sites`."""
+        return sites
+
+    def reduce(self, damage: Damage, sites: Sites) -> Damage:
+        """What the network meets of a `damage` to physical sites. `sites` are the logical ones."""
+        return damage
+
+    def check(self, sites: Sites) -> None:
+        """Refuse logical sites that this hardware was not made for."""
+
+    def passes(self, group: Group, edit: Edit) -> np.ndarray | None:
+        """For a scan: what becomes of the edit at each of its sites, if nothing else is hit.
+
+        Returns
+        -------
+        A mask with an entry for each site of the edit: True where it reaches the network as it is, and False where
+        it has no effect at all. None says that neither is known, and then `reduce` is asked for each fault.
+        """
+        return np.ones(len(edit.index), np.bool_) if type(self).reduce is Hardware.reduce else None
+
+    @property
+    def pins_sites(self) -> bool:
+        """Whether it treats some sites otherwise than others, so that moving neurons would undo a choice."""
+        return type(self).reduce is not Hardware.reduce
+
+    def extra_bits(self, sites: Sites) -> int:
+        """The bits that it stores beyond those of the logical `sites`."""
+        return 0
+
+    @property
+    def off_chip(self) -> list[str]:
+        """Its parts that no fault can reach, in words."""
+        return []
+
+
+DIRECT = Hardware()
