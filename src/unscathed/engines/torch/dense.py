@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from unscathed.engines.network import Chain, Network, Outputs, Size
+from unscathed.engines.network import Chain, Differentiable, Network, Outputs, Size
 from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.engines.torch.module import ModuleNetwork, Prepared, check_ranges
 from unscathed.engines.torch.neurons.discovery import Neurons
@@ -158,6 +158,9 @@ class DenseNetwork(Network):
         weights = tuple(new.get(f"fc{n}.weight", old) for n, old in enumerate(self.weights, 1))
         biases = tuple(new.get(f"fc{n}.bias", old) for n, old in enumerate(self.biases, 1))
         return replace(self, weights=weights, biases=biases)
+
+    def differentiable(self, inputs: Prepared) -> Differentiable:
+        return self._engine.differentiable(inputs)
 
     def clipped(self, batches: Iterable[Prepared]) -> "DenseNetwork | None":
         engine = None if self.activation == "step" else self._engine.clipped(batches)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from unscathed.engines.network import Chain, Network, Outputs, Size, chunks
+from unscathed.engines.network import Chain, Differentiable, Network, Outputs, Size, chunks
 from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.engines.torch import stacking
 from unscathed.engines.torch.calling import Calling
@@ -242,6 +242,23 @@ class ModuleNetwork(Network):
     def with_values(self, values: Mapping[str, np.ndarray]) -> "ModuleNetwork":
         """This network with other stored values in some groups: integer codes where a group is quantised."""
         return replace(self, values={**self.values, **{name: np.array(new) for name, new in values.items()}})
+
+    def differentiable(self, inputs: Prepared) -> Differentiable:
+        runner = self.runner(inputs)
+        handles = {name: handle for name, handle in runner.handles.items() if handle.trainable}
+        if not handles:
+            raise InputError("the module's weights are int8, and take no gradients. Repair it before converting.")
+
+        def forward(rows: np.ndarray, values: Mapping[str, torch.Tensor], damage: Damage) -> torch.Tensor:
+            with_gradients = torch.is_grad_enabled()
+            with runner.lent():
+                _, outputs_of = runner.under(damage)
+                with torch.set_grad_enabled(with_gradients):
+                    for name, stored in values.items():
+                        handles[name].install(handles[name].real(stored))
+                    return outputs_of(rows)
+
+        return Differentiable([handle.group for handle in handles.values()], forward)
 
     def clipped(self, batches: Iterable[Prepared]) -> "ModuleNetwork | None":
         """This network with each layer's outputs held to the range seen on `batches`, and NaN turned to 0."""

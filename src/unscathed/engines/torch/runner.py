@@ -111,6 +111,13 @@ class Runner:
 
     def run(self, damage: Damage, out: np.ndarray) -> int:
         """Write the lent module's outputs under one damage into `out`. Returns how many sites changed."""
+        altered, forward = self.under(damage)
+        for rows in self.batches():
+            out[rows[0] : rows[-1] + 1] = forward(rows).cpu().numpy()
+        return altered
+
+    def under(self, damage: Damage) -> tuple[int, Callable[[np.ndarray], torch.Tensor]]:
+        """Damage the lent module. Returns how many sites changed, and a function from rows to their outputs."""
         assert self._snapshot
         self._snapshot.rewind(self._clean)
         altered, windowed, of_neurons = 0, {}, {}
@@ -123,10 +130,7 @@ class Runner:
                 altered += count_altered(self.handle(name).group, edits)
             else:
                 altered += self.install(name, edits)
-        for rows in self.batches():
-            outputs = self.forward(rows, self.damaging(of_neurons, rows), windowed)
-            out[rows[0] : rows[-1] + 1] = outputs.cpu().numpy()
-        return altered
+        return altered, lambda rows: self.forward(rows, self.damaging(of_neurons, rows), windowed)
 
     def handle(self, name: str) -> WeightHandle:
         if name in self.handles:

@@ -52,6 +52,10 @@ class WeightHandle:
     def owner(self) -> nn.Module:
         return self.homes[0].module
 
+    @property
+    def trainable(self) -> bool:
+        return self.group.kind.is_weight and isinstance(self.like, nn.Parameter) and self.like.is_floating_point()
+
     def spread(self, values: torch.Tensor) -> torch.Tensor:
         """From one number a site, on the last axis, to the tensor's shape."""
         if self.kept is not None:
