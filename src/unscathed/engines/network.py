@@ -150,7 +150,10 @@ class Network(ABC):
         raise NotImplementedError
 
     def value_ranges(self) -> dict[str, tuple[float, float]]:
-        """For retraining without gradients: the groups that a search may change, each with its lowest and highest."""
+        """For retraining without gradients: the groups that a search may change, each with its lowest and highest.
+
+        Ends of type `int` say that the group holds only whole numbers, whatever its storage.
+        """
         return {}
 
     def differentiable(self, inputs: Any) -> Differentiable | None:

@@ -79,7 +79,21 @@ class EventNetwork(Network):
         return Sites(groups)
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "EventNetwork":
-        return replace(self, weights=values.get("synapses", self.weights))
+        thresholds = self.thresholds.copy()
+        for role, neurons in self.members.items():
+            thresholds[neurons] = values.get(f"{role}.threshold", thresholds[neurons])
+        weights, delays = values.get("synapses", self.weights), values.get("synapses.delay", self.delays)
+        return replace(self, weights=weights, delays=delays, thresholds=thresholds)
+
+    def value_ranges(self) -> dict[str, tuple[float, float]]:
+        (low, high), (least, most) = self.processor.weight_range, self.processor.threshold_range
+        # A network without negative weights or idle thresholds can be exported to NIR, and should stay so.
+        if np.all(self.weights >= 0):
+            low = max(low, type(low)(0))
+        if np.all(self.thresholds >= 1):
+            least = max(least, type(least)(1))
+        ranges = {"synapses": (low, high)} | {f"{role}.threshold": (least, most) for role in self.members}
+        return {name: ends for name, ends in ranges.items() if name in self.sites}
 
     def size(self, inputs: Any = None) -> Size:
         return Size(len(self.thresholds), len(self.weights), len(self.inputs))

@@ -98,6 +98,19 @@ class Processor:
             Integer(ceil(self.min_weight), floor(self.max_weight), self.encoding) if self.discrete else Float("float64")
         )
 
+    @property
+    def weight_range(self) -> tuple[float, float]:
+        """The lowest and the highest value that a synapse stores: ints if it stores whole numbers, else floats."""
+        if isinstance(storage := self.weight_storage, Integer):
+            return storage.low, storage.high
+        return float(self.min_weight), float(self.max_weight)
+
+    @property
+    def threshold_range(self) -> tuple[float, float]:
+        """The same for a threshold."""
+        low, high = float(self.min_threshold), float(self.max_threshold)
+        return (ceil(low), floor(high)) if self.discrete else (low, high)
+
     def delivered(self, stored: np.ndarray) -> np.ndarray:
         """The weights that stored values stand for. An index past the table reads its last entry."""
         return _look_up(self.weights, stored) if self.weights else stored

@@ -30,9 +30,7 @@ def check_network(fields: dict[str, Any]) -> dict[str, np.ndarray]:
     for name in ("ids", "names"):
         if fields[name] is not None and len(fields[name]) != neurons:
             raise InputError(f"the network has {neurons} neurons but {len(fields[name])} {name}.")
-    storage = processor.weight_storage
-    whole = isinstance(storage, Integer)
-    weights = (storage.low, storage.high) if whole else (processor.min_weight, processor.max_weight)
+    whole, weights = isinstance(processor.weight_storage, Integer), processor.weight_range
     thresholds = (processor.min_threshold, processor.max_threshold)
     arrays = {
         "thresholds": _within("threshold", fields["thresholds"], neurons, *thresholds, processor.discrete),
