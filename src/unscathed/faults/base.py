@@ -4,17 +4,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import accumulate
+from math import isfinite
 from typing import Any, ClassVar
 
 import numpy as np
 
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sampling import count_of, part_of, sample, subkey
-from unscathed.faults.sites import Group, Sites
-from unscathed.support.errors import InputError, check_choice, check_number, listing
+from unscathed.faults.sites import Group, Kind, Sites
+from unscathed.support.errors import InputError, check_choice, check_count, check_number, listing
 from unscathed.support.options import parse_settings
 
 CATALOGUE: dict[str, type["Fault"]] = {}
+Keys = Sequence[Any] | np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +34,12 @@ class Fault:
     """
 
     name: ClassVar[str]
-    kind: ClassVar[str] = "synapse"
+    kind: ClassVar[Kind] = Kind.SYNAPSE
     needs: ClassVar[str] = "synapses"
     # False where the rate measures something else than a share of the sites, and all of them are hit.
     picks_sites: ClassVar[bool] = True
+    # The built-in fault that stands in for this one where it cannot be scanned itself.
+    scanned_as: ClassVar[str] = "weight-stuck"
     default_rates: ClassVar[tuple[float, ...]] = tuple(step / 10 for step in range(10))
 
     count: str = "exact"
@@ -43,6 +47,8 @@ class Fault:
     share: float = 1.0
 
     def __init_subclass__(cls) -> None:
+        check_choice("kind of site", cls.kind, Kind)
+        cls.kind = Kind(cls.kind)
         if "name" in vars(cls):
             if cls.name in CATALOGUE and CATALOGUE[cls.name].__module__.startswith("unscathed."):
                 raise InputError(f'"{cls.name}" is the name of a built-in fault. Give {cls.__name__} another.')
@@ -73,6 +79,23 @@ class Fault:
             f'fault "{self.name}" has no finite list of single faults in "{group.name}", so it cannot be '
             "scanned. Sweep it, or scan synapse-dead, weight-stuck, bit-flip or neuron-dead."
         )
+
+    def scannable(self, group: Group) -> "Fault":
+        """This fault or, where it has no finite list of single faults in the group, the nearest built-in that has."""
+        try:
+            self.variants(group, np.arange(1))
+        except InputError:
+            return CATALOGUE[self.scanned_as]()
+        return self
+
+    @property
+    def hits_bits(self) -> bool:
+        """Whether its sites are single stored bits, or those of any member of a combined fault are."""
+        return False
+
+    def bit_positions(self, group: Group) -> tuple[int, ...] | None:
+        """The bit that each of its `variants` hits, 0 for the least significant. None if it hits whole values."""
+        return None
 
     def fits(self, group: Group) -> bool:
         return group.kind == self.kind
@@ -108,23 +131,35 @@ class Fault:
         check_number("a rate", rate, 0, 1)
         return self.from_keys(sites, float(rate), rng.bit_generator.random_raw(n))
 
-    def from_keys(self, sites: Sites, rate: float, keys: Sequence[Any] | np.ndarray) -> list[Damage]:
+    def draw_exactly(self, sites: Sites, count: int, rng: np.random.Generator, n: int = 1) -> list[Damage]:
+        """`draw`, with exactly `count` of the fault's sites hit in each damage. A bit fault's sites are bits.
+
+        Like a rate, the count is multiplied by the fault's `share`, and holds for each member of a combined fault.
+        """
+        check_count("a count of faults", count, 0)
+        return self.from_keys(sites, 0.0, rng.bit_generator.random_raw(n), int(count))
+
+    def from_keys(self, sites: Sites, rate: float, keys: Keys, count: int | None = None) -> list[Damage]:
+        """One damage for each 64-bit key, at `rate` or, if it is given, with exactly `count` faults."""
         groups = self.groups(sites)
         bounds = [0, *accumulate(self.size(group) for group in groups)]
         rate, window = min(1.0, rate * self.share), self._steps()
-        share_hit = rate if self.picks_sites else float(rate > 0)
+        if count is not None:
+            count = self._own_count(count, bounds[-1])
+            rate = count / bounds[-1]
+        share_hit, exact = rate if self.picks_sites else float(rate > 0), self.count == "exact" or count is not None
         damages = []
         for key in keys:
-            hit = sample(key, bounds[-1], share_hit, self.count == "exact")
+            hit = sample(key, bounds[-1], share_hit, exact, count)
             edits, faulted = [], 0
             for place, group in enumerate(groups):
                 index = part_of(hit, bounds[place], bounds[place + 1])
-                if count := count_of(index):
+                if hits := count_of(index):
                     for edit in self.edits(group, index, rate, int(subkey(key, -2 - place))):
                         edit.check_operation(group)
                         edit.window = window
                         edits.append(edit)
-                    faulted += count
+                    faulted += hits
             damages.append(Damage(tuple(edits), bounds[-1], faulted))
         return damages
 
@@ -135,6 +170,20 @@ class Fault:
             edit.check_operation(group)
             edit.window = self._steps()
         return edits
+
+    def _own_count(self, count: int, size: int) -> int:
+        """How many of its `size` sites this fault hits when `count` faults are asked for."""
+        if not self.picks_sites:
+            raise InputError(f'fault "{self.name}" acts on every site, so it has no count. Give it rates instead.')
+        own = count * self.share
+        if not isfinite(own) or abs(own - round(own)) > 1e-9 * own:
+            raise InputError(
+                f'a count of {count:,} makes {own:g} faults of "{self}". Choose counts that its share keeps whole.'
+            )
+        if round(own) > size:
+            what = "bits" if self.hits_bits else "sites"
+            raise InputError(f'fault "{self}" has {size:,} {what} to hit here, not {own:,.0f}. Give a lower count.')
+        return round(own)
 
     def _steps(self) -> tuple[int, int] | None:
         if self.window is None:
@@ -170,12 +219,16 @@ class Combined(Fault):
     def parts(self) -> tuple[Fault, ...]:
         return self.members
 
+    @property
+    def hits_bits(self) -> bool:
+        return any(member.hits_bits for member in self.members)
+
     def groups(self, sites: Sites) -> list[Group]:
         return list(dict.fromkeys(group for member in self.members for group in member.groups(sites)))
 
-    def from_keys(self, sites: Sites, rate: float, keys: Sequence[Any] | np.ndarray) -> list[Damage]:
+    def from_keys(self, sites: Sites, rate: float, keys: Keys, count: int | None = None) -> list[Damage]:
         drawn = [
-            member.from_keys(sites, rate, [subkey(key, place) for key in keys])
+            member.from_keys(sites, rate, [subkey(key, place) for key in keys], count)
             for place, member in enumerate(self.members)
         ]
         return [sum(parts, Damage()) for parts in zip(*drawn, strict=True)]

@@ -10,7 +10,7 @@ from numba import njit
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Edit
 from unscathed.faults.sampling import as_indices
-from unscathed.faults.sites import Group
+from unscathed.faults.sites import Group, Kind
 from unscathed.support.errors import InputError
 
 
@@ -45,15 +45,22 @@ class BitFault(Fault):
         if self.bits is not None and not re.fullmatch(r"\d\d?(-\d\d?)?(\+\d\d?(-\d\d?)?)*", str(self.bits)):
             raise InputError(f'write bit positions as 7, 23-30 or 0+31, not "{self.bits}".')
 
+    @property
+    def hits_bits(self) -> bool:
+        return True
+
+    def bit_positions(self, group: Group) -> tuple[int, ...]:
+        return tuple(self.positions(group).tolist())
+
     def positions(self, group: Group) -> np.ndarray:
         stored = np.arange(group.storage.bits)
-        if self.bits is None or group.kind == "check":
+        if self.bits is None or group.kind is Kind.CHECK:
             return stored
         spans = [[int(end) for end in span.split("-")] for span in str(self.bits).split("+")]
         return np.array([bit for bit in stored if any(min(s) <= bit <= max(s) for s in spans)], np.int64)
 
     def fits(self, group: Group) -> bool:
-        return group.kind in ("synapse", "check") and len(self.positions(group)) > 0
+        return group.kind in (Kind.SYNAPSE, Kind.CHECK) and len(self.positions(group)) > 0
 
     def size(self, group: Group) -> int:
         return group.size * len(self.positions(group))

@@ -8,14 +8,14 @@ from unscathed.faults.base import Fault
 from unscathed.faults.damage import Edit
 from unscathed.faults.sampling import as_indices, uniform_at
 from unscathed.faults.signals import level_at
-from unscathed.faults.sites import Group
+from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Integer
 from unscathed.support.errors import check_choice, check_number
 
 
 @dataclass(frozen=True, kw_only=True)
 class _NeuronFault(Fault):
-    kind = "neuron"
+    kind = Kind.NEURON
     needs = "hidden neurons"
 
 
@@ -80,7 +80,7 @@ class ThresholdShift(_ParameterShift):
     """The neuron's threshold is multiplied by `factor`."""
 
     name = "threshold-shift"
-    kind = "threshold"
+    kind = Kind.THRESHOLD
     needs = "hidden spiking neurons"
 
 
@@ -89,7 +89,7 @@ class LeakShift(_ParameterShift):
     """The parameter that sets the neuron's leak (τ in NIR, β in snnTorch) is multiplied by `factor`."""
 
     name = "leak-shift"
-    kind = "leak"
+    kind = Kind.LEAK
     needs = "hidden spiking neurons with a gradual leak"
 
 

@@ -81,14 +81,18 @@ def fill_mask(mask: np.ndarray, key: np.uint64, rate: float, exact: bool) -> int
 @njit(cache=True, nogil=True)
 def settle_count(mask: np.ndarray, key: np.uint64, rate: float, exact: bool) -> int:
     """Bring independent marks to an exact share of the sites, if asked to. Returns how many are marked."""
-    size, marked = len(mask), 0
-    for site in range(size):
+    marked = 0
+    for site in range(len(mask)):
         marked += mask[site]
-    # Toggling uniformly chosen sites keeps every subset of the final size equally likely.
-    wanted = exact_count(key, size, rate) if exact else marked
+    return _toggle(mask, key, marked, exact_count(key, len(mask), rate)) if exact else marked
+
+
+@njit(cache=True, nogil=True)
+def _toggle(mask: np.ndarray, key: np.uint64, marked: int, wanted: int) -> int:
+    """Toggle uniformly chosen sites until `wanted` are marked, which keeps every such subset equally likely."""
     picks, tries = keyed(key, 2), 0
     while marked != wanted:
-        site = int(uniform(picks, tries) * size)
+        site = int(uniform(picks, tries) * len(mask))
         tries += 1
         if mask[site] == (marked > wanted):
             mask[site] = marked < wanted
@@ -132,9 +136,8 @@ def _independent(key: np.uint64, size: int, rate: float) -> np.ndarray:
 
 
 @njit(cache=True, nogil=True)
-def _exactly(key: np.uint64, size: int, rate: float) -> np.ndarray:
-    """An exact share of the sites, ascending: draw a few too many, then thin them."""
-    wanted = exact_count(key, size, rate)
+def _exactly(key: np.uint64, size: int, wanted: int) -> np.ndarray:
+    """Exactly `wanted` sites, ascending: draw a few too many, then thin them."""
     found, attempt = np.empty(0, np.int64), 0
     while len(found) < wanted:
         attempt += 1
@@ -147,14 +150,23 @@ def _exactly(key: np.uint64, size: int, rate: float) -> np.ndarray:
     return found[:kept]
 
 
-def sample(key: np.uint64, size: int, rate: float, exact: bool) -> np.ndarray:
-    """Distinct sites out of `size`: ascending indices where they are few, otherwise a mask."""
+def sample(key: np.uint64, size: int, rate: float, exact: bool, count: int | None = None) -> np.ndarray:
+    """Distinct sites out of `size`: ascending indices where they are few, otherwise a mask.
+
+    Each is hit with probability `rate`. If `exact`, their number is `count` or, without one, floor or ceil of
+    rate × size.
+    """
     if rate == 0:
         return np.empty(0, np.int64)
     if rate < _DENSE_RATE and size > _ALWAYS_DENSE:
-        return (_exactly if exact else _independent)(key, size, rate)
+        if exact:
+            return _exactly(key, size, count or exact_count(key, size, rate))
+        return _independent(key, size, rate)
     mask = np.empty(size, np.bool_)
-    fill_mask(mask, key, rate, exact)
+    if count:
+        _toggle(mask, key, fill_mask(mask, key, rate, False), count)
+    else:
+        fill_mask(mask, key, rate, exact)
     return mask
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Edit
 from unscathed.faults.sampling import as_indices, split_mask, uniform_at
-from unscathed.faults.sites import Group
+from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Integer
 from unscathed.support.errors import InputError, check_count
 
@@ -102,7 +102,7 @@ class DelayShift(Fault):
     """The delay is one step shorter or longer. At an end of its range it moves inward."""
 
     name = "delay-shift"
-    kind = "delay"
+    kind = Kind.DELAY
     needs = "synapses with delays"
 
     def fits(self, group: Group) -> bool:
@@ -127,6 +127,7 @@ class _LineDead(Fault):
     """Every synapse on one line of a `tile` × `tile` crossbar is dead. Only lines in use are sites."""
 
     needs = "a matrix of synapses"
+    scanned_as = "synapse-dead"
     tile: int = 128
 
     def __post_init__(self) -> None:
