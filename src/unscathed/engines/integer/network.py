@@ -4,20 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from unscathed.engines.integer.levels import activate
-from unscathed.engines.integer.products import product
+from unscathed.engines.integer.layer import Layer, depth_of
+from unscathed.engines.integer.scan import Scanner
 from unscathed.engines.integer.validation import check_inputs, check_network
-from unscathed.engines.network import Chain, Network, Outputs, Size, chunks
+from unscathed.engines.network import Chain, Network, Outputs, chunks
 from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import WorkingCopy, count_altered
-from unscathed.faults.sampling import as_indices
-from unscathed.faults.signals import forced_outputs
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support.devices import check_device
@@ -27,25 +25,8 @@ _BATCH = 1024
 _KEPT_BYTES = 2**28
 
 
-class Layer(NamedTuple):
-    """One layer's groups, and the table that its neurons read. The output layer has none."""
-
-    weight: Group
-    bias: Group
-    neurons: Group
-    thresholds: np.ndarray | None
-
-
-class Loaded(NamedTuple):
-    """A layer under one damage, on the device."""
-
-    weights: torch.Tensor
-    bias: torch.Tensor
-    neuron_edits: Sequence[Edit]
-
-
 @dataclass(eq=False)
-class Prepared:
+class IntegerInputs:
     """Inputs in batches of shape (features, samples), and what is kept from one evaluation to the next."""
 
     network: "FixedNetwork"
@@ -53,7 +34,7 @@ class Prepared:
     samples: int
     copies: dict[str, WorkingCopy] = field(default_factory=dict)
     signals: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
-    scanner: Any = None
+    scanner: Scanner | None = None
 
     def __len__(self) -> int:
         return self.samples
@@ -79,7 +60,7 @@ class FixedNetwork(Network):
         How signed codes are stored: "twos-complement" or "sign-magnitude".
     """
 
-    engine = "fixed"
+    engine = "integer"
 
     weights: tuple[np.ndarray, ...]
     biases: tuple[np.ndarray, ...]
@@ -99,16 +80,11 @@ class FixedNetwork(Network):
         """The highest level of a hidden neuron."""
         return len(self.thresholds[0])
 
-    @property
-    def offset(self) -> int:
-        """What is taken off a hidden level so that it fits int8."""
-        return 128 if self.top > 127 else 0
-
     @cached_property
     def layers(self) -> list[Layer]:
         codes = Integer(-(self.levels // 2), self.levels // 2, self.encoding)
         words = Integer(1 - 2 ** (self.bias_bits - 1), 2 ** (self.bias_bits - 1) - 1, self.encoding)
-        layers = []
+        layers: list[Layer] = []
         for number, (weights, bias, thresholds) in enumerate(
             zip(self.weights, self.biases, (*self.thresholds, None), strict=True), 1
         ):
@@ -119,17 +95,14 @@ class FixedNetwork(Network):
             else:
                 neurons = Group(name, Kind.NEURON, np.full(len(bias), self.top), Integer(0, self.top))
             weight = Group(f"{name}.weight", Kind.SYNAPSE, weights, codes)
-            layers.append(Layer(weight, Group(f"{name}.bias", Kind.SYNAPSE, bias, words, "bias"), neurons, thresholds))
+            groups = weight, Group(f"{name}.bias", Kind.SYNAPSE, bias, words, "bias"), neurons
+            offset = 128 if thresholds is not None and self.top > 127 else 0
+            layers.append(Layer(*groups, thresholds, layers[-1].offset if layers else 0, offset))
         return layers
 
     @cached_property
     def sites(self) -> Sites:
         return Sites(group for layer in self.layers for group in layer[:3])
-
-    @cached_property
-    def depth_of(self) -> dict[str, int]:
-        """The layer of each group, from 0."""
-        return {group.name: place // 3 for place, group in enumerate(self.sites)}
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "FixedNetwork":
         weights = tuple(values.get(layer.weight.name, layer.weight.values) for layer in self.layers)
@@ -137,33 +110,33 @@ class FixedNetwork(Network):
         return replace(self, weights=weights, biases=biases)
 
     def chains(self, inputs: Any = None) -> list[Chain]:
-        return [Chain([a.weight.name, a.bias.name], [b.weight.name]) for a, b in pairwise(self.layers)]
+        return [Chain([a.weight.name, a.bias.name], [b.weight.name], a.neurons.name) for a, b in pairwise(self.layers)]
 
-    def prepare(self, inputs: Any, *, device: str = "cpu") -> Prepared:
+    def prepare(self, inputs: Any, *, device: str = "cpu") -> IntegerInputs:
         """From whole numbers in −128..127, shape (samples, features)."""
         check_device(device)
         rows = check_inputs(inputs, self.input_width)
         batches = [
             torch.from_numpy(rows[start : start + _BATCH].T.copy()).to(device) for start in range(0, len(rows), _BATCH)
         ]
-        return Prepared(self, batches, len(rows))
+        return IntegerInputs(self, batches, len(rows))
 
-    def _own(self, inputs: Prepared) -> Prepared:
-        """What another network kept with its inputs is of no use to this one."""
-        return inputs if inputs.network is self else Prepared(self, inputs.batches, inputs.samples)
+    def _own(self, inputs: IntegerInputs) -> IntegerInputs:
+        """These inputs, without what another network has kept in them."""
+        return inputs if inputs.network is self else IntegerInputs(self, inputs.batches, inputs.samples)
 
-    def evaluate(self, inputs: Prepared, damages: Sequence[Damage]) -> Iterator[Outputs]:
+    def evaluate(self, inputs: IntegerInputs, damages: Sequence[Damage]) -> Iterator[Outputs]:
         inputs = self._own(inputs)
         for chunk in chunks(damages, 8 * inputs.samples * self.output_width):
             values = np.empty((len(chunk), inputs.samples, self.output_width), np.int64)
             altered = [self._run(inputs, damage, out) for damage, out in zip(chunk, values, strict=True)]
             yield Outputs(values, np.array(altered, np.int64))
 
-    def _run(self, inputs: Prepared, damage: Damage, out: np.ndarray) -> int:
+    def _run(self, inputs: IntegerInputs, damage: Damage, out: np.ndarray) -> int:
         edits = damage.by_group()
         last = len(self.layers) - 1
-        first = min((self.depth_of[self.sites[name].name] for name in edits), default=last)
-        loaded, altered = self.load(inputs, edits, inputs.batches[0].device)
+        first = min((depth_of(self.layers, self.sites[name]) for name in edits), default=last)
+        loaded, altered = self._load(inputs, edits)
         keeps = inputs.samples * sum(map(len, self.biases)) <= _KEPT_BYTES
         for batch, signals in enumerate(inputs.batches):
             rows = np.arange(batch * _BATCH, batch * _BATCH + signals.shape[1])
@@ -172,74 +145,43 @@ class FixedNetwork(Network):
             for depth in range(start, last + 1):
                 if keeps and 0 < depth <= first:
                     inputs.signals[batch, depth] = signals
-                signals = self.activate(depth, loaded[depth], self.sums(depth, loaded[depth], signals), rows)
+                layer, (weights, bias) = self.layers[depth], loaded[depth]
+                signals = layer.outputs(layer.sums(weights, signals), bias)
+                layer.damage(signals, edits.get(layer.neurons.name, ()), rows)
             out[rows[0] : rows[-1] + 1] = signals.cpu().numpy().T
         return altered
 
-    def load(self, inputs: Prepared, edits: dict[str, list[Edit]], device: torch.device) -> tuple[list[Loaded], int]:
-        """Every layer under the edits, and how many sites they change. It holds until the next call."""
-        loaded, altered = [], 0
-        for depth, layer in enumerate(self.layers):
-            stored = []
-            for group in (layer.weight, layer.bias):
-                values = group.flat
-                if group.name in edits:
-                    if group.name not in inputs.copies:
-                        inputs.copies[group.name] = WorkingCopy(group)
-                    altered += inputs.copies[group.name].damage(edits[group.name])
-                    values = inputs.copies[group.name].values
-                stored.append(torch.from_numpy(values).view(group.shape).to(device))
-            weights, bias = stored[0], stored[1].long()
-            if depth and self.offset:
-                bias += self.offset * weights.sum(dim=1, dtype=torch.int32).long()
-            neuron_edits = edits.get(layer.neurons.name, [])
-            altered += count_altered(layer.neurons, neuron_edits)
-            loaded.append(Loaded(weights, bias, neuron_edits))
-        return loaded, altered
+    def _load(self, inputs: IntegerInputs, edits: dict[str, list[Edit]]) -> tuple[list[tuple], int]:
+        """Each layer's weights and bias under the edits, valid until the next call, and how many sites change."""
+        values, altered = {group.name: group.flat for group in self.sites}, 0
+        for name, each in edits.items():
+            if (group := self.sites[name]).kind.is_signal:
+                altered += count_altered(group, each)
+                continue
+            if name not in inputs.copies:
+                inputs.copies[name] = WorkingCopy(group)
+            altered += inputs.copies[name].damage(each)
+            values[name] = inputs.copies[name].values
+        device = inputs.batches[0].device
+        return [each.tensors(values[each.weight.name], values[each.bias.name], device) for each in self.layers], altered
 
-    def sums(self, depth: int, loaded: Loaded, signals: torch.Tensor) -> torch.Tensor:
-        """A layer's accumulators before its bias, shape (neurons, samples)."""
-        return product(loaded.weights, signals, 2 ** (self.layers[depth].weight.storage.bits - 1))
-
-    def activate(self, depth: int, loaded: Loaded, sums: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-        """What a layer sends on. `rows` are the samples' places in the data."""
-        layer = self.layers[depth]
-        if layer.thresholds is None:
-            signals, low, high, offset = sums + loaded.bias[:, None], -(2**53), 2**53, 0
-        else:
-            signals = activate(sums, loaded.bias, layer.thresholds, self.offset)
-            low, high, offset = 0, self.top, self.offset
-        for edit in loaded.neuron_edits:
-            forced = whole(forced_outputs(edit, layer.neurons, rows), low, high) - offset
-            index = torch.tensor(as_indices(edit.index), dtype=torch.int64, device=signals.device)
-            signals[index] = torch.from_numpy(forced).to(signals).T
-        return signals
-
-    def level_counts(self, inputs: Prepared) -> np.ndarray:
+    def level_counts(self, inputs: IntegerInputs) -> np.ndarray:
         """How many outputs of the undamaged hidden neurons are at each level."""
-        counts = np.zeros(self.top + 1, np.int64)
-        hidden = self.load(inputs, {}, inputs.batches[0].device)[0][:-1]
+        counts, (loaded, _) = np.zeros(self.top + 1, np.int64), self._load(inputs, {})
         for signals in inputs.batches:
-            for depth, loaded in enumerate(hidden):
-                signals = self.activate(depth, loaded, self.sums(depth, loaded, signals), np.empty(0))
-                counts += torch.bincount(signals.ravel().int() + self.offset, minlength=len(counts)).cpu().numpy()
+            for layer, (weights, bias) in zip(self.layers[:-1], loaded[:-1], strict=True):
+                signals = layer.outputs(layer.sums(weights, signals), bias)
+                counts += torch.bincount(signals.ravel().int() + layer.offset, minlength=len(counts)).cpu().numpy()
         return counts
 
-    def scan(self, inputs: Prepared, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
-        from unscathed.engines.integer.scan import Scanner
-
-        if scorer.owner is None or (group.kind.is_signal and any(v.operation == "random" for v in variants)):
+    def scan(self, inputs: IntegerInputs, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
+        # The kernel takes a faulty neuron to output one level for all samples.
+        varying = group.kind.is_signal and any(edit.operation not in ("remove", "set") for edit in variants)
+        if scorer.owner is None or varying:
             return super().scan(inputs, group, variants, scorer)
         inputs = self._own(inputs)
-        inputs.scanner = inputs.scanner or Scanner(self)
-        return inputs.scanner.effects(inputs, group, variants, scorer)
-
-    def size(self, inputs: Any = None) -> Size:
-        return Size(self.input_width + sum(map(len, self.biases)), int(self.work), self.input_width)
-
-    @property
-    def work(self) -> float:
-        return float(sum(weights.size for weights in self.weights))
+        inputs.scanner = inputs.scanner or Scanner(self.layers, inputs.batches)
+        return inputs.scanner.effects(group, variants, scorer)
 
     @property
     def input_width(self) -> int:
@@ -252,8 +194,3 @@ class FixedNetwork(Network):
     @property
     def settings(self) -> dict[str, Any]:
         return {"weight levels": self.levels, "signal bits": self.top.bit_length(), "encoding": self.encoding}
-
-
-def whole(values: np.ndarray, low: int = -(2**53), high: int = 2**53) -> np.ndarray:
-    """The nearest integers that a neuron can output."""
-    return np.rint(np.nan_to_num(values)).clip(low, high).astype(np.int64)

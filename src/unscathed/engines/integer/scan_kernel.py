@@ -24,7 +24,7 @@ _GATHER = np.uint64(0x0102040810204080)
 kernel = njit(cache=True, nogil=True, _nrt=False)
 
 
-class Wiring(NamedTuple):
+class PackedLayers(NamedTuple):
     """The network. Neurons are numbered through all layers, padding included, from `starts[layer]`.
 
     A neuron's weights into the next layer lie together in `columns`, from `column_starts[that layer]` on.
@@ -38,7 +38,7 @@ class Wiring(NamedTuple):
     largest_weight: int
 
 
-class Run(NamedTuple):
+class UndamagedLevels(NamedTuple):
     """The undamaged run of a batch, each array [sample, neuron] or [sample].
 
     A hidden neuron keeps its level while its accumulator moves by `down` to `up`, both included.
@@ -120,26 +120,33 @@ def _find_movers(moves: np.ndarray, down: np.ndarray, up: np.ndarray, scratch: S
 
 @kernel
 def _follow(
-    wiring: Wiring, run: Run, scratch: Scratch, sample: int, layer: int, neuron: int, change: int, clean: int
+    packed: PackedLayers,
+    run: UndamagedLevels,
+    scratch: Scratch,
+    sample: int,
+    layer: int,
+    neuron: int,
+    change: int,
+    clean: int,
 ) -> int:
     """The class that the sample gets when one hidden neuron's level changes."""
-    starts, movers, changes = wiring.starts, scratch.movers, scratch.changes
+    starts, movers, changes = packed.starts, scratch.movers, scratch.changes
     last = len(starts) - 2
     movers[0], changes[0] = neuron, change
     count, total = 1, abs(change)
     for depth in range(layer + 1, last + 1):
-        if depth == last and 2 * wiring.largest_weight * total < run.margins[sample]:
+        if depth == last and 2 * packed.largest_weight * total < run.margins[sample]:
             return clean
         start = starts[depth]
         moves = scratch.moves[: starts[depth + 1] - start]
-        _add_columns(moves, wiring.columns[wiring.column_starts[depth] :], scratch, count)
+        _add_columns(moves, packed.columns[packed.column_starts[depth] :], scratch, count)
         if depth == last:
             break
         count, total = _find_movers(moves, run.down[sample, start:], run.up[sample, start:], scratch), 0
         if count == 0:
             return clean
         accumulators, levels = run.accumulators[sample, start:], run.levels[sample, start:]
-        thresholds = wiring.thresholds[depth]
+        thresholds = packed.thresholds[depth]
         for place in range(count):
             mover = np.uint64(movers[place])
             changes[place] = level_of(accumulators[mover] + moves[mover], thresholds) - levels[mover]
@@ -149,13 +156,13 @@ def _follow(
     for output in range(1, len(outputs)):
         if outputs[output] + scratch.moves[output] > best:
             winner, best = output, outputs[output] + scratch.moves[output]
-    return wiring.owner[winner]
+    return packed.owner[winner]
 
 
 @kernel
 def scan_hidden(
-    wiring: Wiring,
-    run: Run,
+    packed: PackedLayers,
+    run: UndamagedLevels,
     faults: Faults,
     scratch: Scratch,
     inputs: np.ndarray,
@@ -166,7 +173,7 @@ def scan_hidden(
 ) -> None:
     """Add the effects of faults in a hidden layer, whose `inputs` are [sample, source]."""
     layer, amounts, answers = faults.layer, faults.amounts, scratch.answers
-    thresholds, variants = wiring.thresholds[layer], amounts.shape[1]
+    thresholds, variants = packed.thresholds[layer], amounts.shape[1]
     least, most = 0, 0
     for site in range(faults.bounds[0], faults.bounds[-1]):
         for variant in range(variants):
@@ -178,7 +185,7 @@ def scan_hidden(
             lowest, highest = min(lowest, signal), max(highest, signal)
         fall, rise = min(least * highest, most * lowest), max(most * highest, least * lowest)
         for place, neuron in enumerate(faults.neurons):
-            first, stop, at = faults.bounds[place], faults.bounds[place + 1], wiring.starts[layer] + neuron
+            first, stop, at = faults.bounds[place], faults.bounds[place + 1], packed.starts[layer] + neuron
             accumulator, level = run.accumulators[sample, at], np.int64(run.levels[sample, at])
             answers[:] = _UNKNOWN
             answers[level] = was
@@ -188,7 +195,7 @@ def scan_hidden(
                     level_of(accumulator + fall, thresholds), level_of(accumulator + rise, thresholds) + 1
                 ):
                     if new != level:
-                        answers[new] = _follow(wiring, run, scratch, sample, layer, neuron, new - level, was)
+                        answers[new] = _follow(packed, run, scratch, sample, layer, neuron, new - level, was)
                         matters |= answers[new] != was
                 if not matters:
                     continue
@@ -198,15 +205,15 @@ def scan_hidden(
                     if not faults.forced:
                         new = level_of(accumulator + new * signals[faults.sources[site]], thresholds)
                     if answers[new] == _UNKNOWN:
-                        answers[new] = _follow(wiring, run, scratch, sample, layer, neuron, new - level, was)
+                        answers[new] = _follow(packed, run, scratch, sample, layer, neuron, new - level, was)
                     changed[site, variant] += answers[new] != was
                     gained[site, variant] += (answers[new] == truth[sample]) - (was == truth[sample])
 
 
 @kernel
 def scan_output(
-    wiring: Wiring,
-    run: Run,
+    packed: PackedLayers,
+    run: UndamagedLevels,
     faults: Faults,
     scratch: Scratch,
     inputs: np.ndarray,
@@ -223,11 +230,11 @@ def scan_output(
             for other in range(len(outputs)):
                 if other != neuron and (rival < 0 or outputs[other] > outputs[rival]):
                     rival = other
-            if rival < 0 or wiring.owner[rival] == wiring.owner[neuron]:
+            if rival < 0 or packed.owner[rival] == packed.owner[neuron]:
                 continue
             needed = outputs[rival] + (rival < neuron)
             wins = outputs[neuron] >= needed
-            gain = (wiring.owner[rival if wins else neuron] == truth[sample]) - (was == truth[sample])
+            gain = (packed.owner[rival if wins else neuron] == truth[sample]) - (was == truth[sample])
             for site in range(faults.bounds[place], faults.bounds[place + 1]):
                 for variant in range(faults.amounts.shape[1]):
                     new = faults.amounts[site, variant]

@@ -35,6 +35,7 @@ _STAGES = {
     "direct": "Quantising",
     "retrained": "Retraining",
 }
+_QUANTISED = ("direct", "retrained")
 # Float inputs for this many frames take 56 MB.
 _SCORED_AT_ONCE = 2**15
 
@@ -50,7 +51,7 @@ class Entry(NamedTuple):
 
     def __str__(self) -> str:
         method = "" if self.stage == "pretrained" else f"-{self.method}"
-        grid = f"-m{self.levels}-b{self.bits}" if self.stage in ("direct", "retrained") else ""
+        grid = f"-m{self.levels}-b{self.bits}" if self.stage in _QUANTISED else ""
         return f"{self.width}{method}-{self.stage}{grid}"
 
     @property
@@ -155,7 +156,7 @@ def _train(workshop: Workshop, task: tuple[Entry, list[Model]]) -> tuple[Entry, 
         "retrained": stages.retrained,
     }[entry.stage]
     network = make(*(parent.network for parent in parents))
-    encoder = stages.integer_encoder if network.engine == "fixed" else encoder
+    encoder = stages.integer_encoder if entry.stage in _QUANTISED else encoder
     name = trainer.method + ("+aware" if trainer.aware else "")
     if parents:
         return entry, replace(parents[0], network=network, method=name, encoder=encoder)

@@ -14,8 +14,8 @@ from unscathed.engines.layered.slayer.kernels import Alpha, delay, fire
 from unscathed.engines.network import Chain, Network, Outputs, Size, chunks
 from unscathed.faults.damage import Damage, Edit, spans
 from unscathed.faults.editing import count_altered, damaged
-from unscathed.faults.sampling import as_indices, subkey, uniform_table
-from unscathed.faults.signals import forced_outputs
+from unscathed.faults.sampling import as_indices
+from unscathed.faults.signals import edited_outputs
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits
@@ -107,7 +107,7 @@ class SlayerNetwork(Network):
     Its outputs are the last layer's spike counts over `steps` steps.
     """
 
-    engine = "torch"
+    engine = "layered"
 
     weights: tuple[np.ndarray, ...]
     delays: tuple[np.ndarray, ...]
@@ -157,7 +157,7 @@ class SlayerNetwork(Network):
     def with_values(self, values: Mapping[str, np.ndarray]) -> "SlayerNetwork":
         """This network with other weights or delays, by the name of their group."""
         for name in values:
-            if self.sites[name].kind not in ("synapse", "delay"):
+            if self.sites[name].kind not in (Kind.SYNAPSE, Kind.DELAY):
                 raise InputError(f'only weights and delays can be replaced, not "{name}".')
 
         def arrays(part: str) -> tuple[np.ndarray, ...]:
@@ -168,7 +168,7 @@ class SlayerNetwork(Network):
 
     def chains(self, inputs: Any = None) -> list[Chain]:
         """The hidden layers, all of which can be reordered. A neuron takes its axon's delay along."""
-        return [Chain([f"{a}.weight", f"{b}.delay"], [f"{b}.weight"]) for a, b in pairwise(self.layers)]
+        return [Chain([f"{a}.weight", f"{b}.delay"], [f"{b}.weight"], a) for a, b in pairwise(self.layers)]
 
     def size(self, inputs: Any = None) -> Size:
         neurons = self.input_width + sum(map(len, self.weights))
@@ -300,17 +300,22 @@ def _damaged_spikes(
     """Neuron edits on whole spike trains. They act on the axon: the neuron itself goes on as before."""
     if not any(edits):
         return spikes
-    shape = (len(edits), *spikes.shape[1:])
-    kept, forced = np.ones(shape, np.float32), np.zeros(shape, np.float32)
+    damaged_trains = []
     for place, each in enumerate(edits):
-        samples = rows[place % len(rows)]
+        trains, samples = spikes[place % len(spikes)], rows[place % len(rows)]
         for edit in each:
             index, window = as_indices(edit.index), slice(*edit.window or (None,))
-            if edit.operation != "drop":
-                kept[place][index, window] = 0
-                forced[place][index, window] = forced_outputs(edit, group, samples).T[:, None]
-            elif steps := range(shape[2])[window]:
-                passed = [uniform_table(subkey(edit.key, t), samples, index) >= edit.operand for t in steps]
-                for array in (kept, forced):
-                    array[place][index, window] *= np.transpose(passed, (2, 0, 1))
-    return torch.addcmul(torch.from_numpy(forced).to(spikes), spikes, torch.from_numpy(kept).to(spikes))
+            if not (steps := range(trains.shape[1])[window]):
+                continue
+            old = trains[index, window].permute(2, 1, 0)
+            if edit.operation == "drop":
+                # Each step loses other spikes. One mask for all steps keeps the backward pass short.
+                ones = np.ones((len(samples), len(index)), np.float32)
+                passed = np.stack([edited_outputs(ones, edit, group, samples, step) for step in steps], axis=1)
+                new = old * torch.from_numpy(passed).to(old.device)
+            else:
+                new = edited_outputs(old, edit, group, samples)
+            trains = trains.clone()
+            trains[index, window] = new.permute(2, 1, 0)
+        damaged_trains.append(trains)
+    return torch.stack(damaged_trains)
