@@ -45,7 +45,7 @@ def recipe(**settings):
 
 def test_retraining_recovers_direct_quantisation():
     models = real, direct, retrained = [trained(stage=s, signal_bits=1) for s in ("float", "direct", "retrained")]
-    assert [model.network.engine for model in models] == ["torch", "fixed", "fixed"]
+    assert [model.network.engine for model in models] == ["torch", "integer", "integer"]
     assert accuracy(real) > 0.94 < accuracy(retrained)
     assert 1 - Evaluator(retrained, TRAIN).clean_score < (1 - Evaluator(direct, TRAIN).clean_score) / 2
     assert accuracy(real, rate=0.5) < accuracy(real)

@@ -54,12 +54,16 @@ def reference(network, inputs, damage):
         if number < len(network.weights):
             signals = (signals[:, :, None] >= network.thresholds[number - 1]).sum(axis=2)
         for edit in edits.get(f"fc{number}", []):
-            forced = forced_outputs(edit, network.sites[edit.group], np.arange(len(inputs)))
-            signals[:, as_indices(edit.index)] = np.rint(forced)
+            at, hidden = as_indices(edit.index), number < len(network.weights)
+            if edit.operation in ("add", "scale"):
+                new = signals[:, at] + edit.operand if edit.operation == "add" else signals[:, at] * edit.operand
+                signals[:, at] = np.rint(new.clip(0, network.top) if hidden else new)
+            else:
+                signals[:, at] = np.rint(forced_outputs(edit, network.sites[edit.group], np.arange(len(inputs))))
     return signals
 
 
-def judge_of(network, prepared, rng, owner=None):
+def scorer_of(network, prepared, rng, owner=None):
     owner = np.arange(network.output_width) if owner is None else owner
     clean = owner[network.respond(prepared).argmax(axis=-1)]
     truth = np.where(rng.random(len(clean)) < 0.5, clean, rng.choice(owner, len(clean)))
@@ -170,7 +174,7 @@ def test_the_scan_equals_brute_force(seed, widths, count, bits, encoding):
     rng = np.random.default_rng(seed)
     network = random_network(rng, widths, count, bits, encoding)
     prepared = network.prepare(rng.integers(-128, 128, (30, widths[0])))
-    scorer = judge_of(network, prepared, rng, rng.integers(0, 3, widths[-1]) if seed % 2 else None)
+    scorer = scorer_of(network, prepared, rng, rng.integers(0, 3, widths[-1]) if seed % 2 else None)
     for fault in map(as_fault, SCANNED):
         for group in filter(fault.fits, network.sites):
             if (fault.name, group.role) not in [("weight-random", "bias"), ("neuron-random", "output")]:
@@ -184,7 +188,7 @@ def test_the_scan_of_wide_layers_on_two_threads(monkeypatch, count, bits, sample
     rng = np.random.default_rng(1)
     network = random_network(rng, [40, 70, 130, 40, 6], count, bits)
     prepared = network.prepare(rng.integers(-128, 128, (samples, 40)))
-    scorer = judge_of(network, prepared, rng)
+    scorer = scorer_of(network, prepared, rng)
     for group in network.sites.synapses():
         # One stretch of a row, which takes the path that tries every level, and scattered sites.
         index = np.union1d(np.arange(20), rng.choice(group.size, 15))
@@ -193,6 +197,26 @@ def test_the_scan_of_wide_layers_on_two_threads(monkeypatch, count, bits, sample
                 network, prepared, scorer, group, as_fault("bit-flip").single(group, index)
             )
         assert found.changed.any()
+
+
+@pytest.mark.parametrize("bits", [3, 8])
+@pytest.mark.parametrize("name", ["fc1", "fc3"])
+@pytest.mark.parametrize(("operation", "operand"), [("scale", 1.0), ("scale", -0.3), ("scale", 2.6), ("add", 500.0)])
+def test_neurons_can_be_scaled_and_shifted_in_runs_and_in_scans(operation, operand, name, bits):
+    rng = np.random.default_rng(0)
+    network, inputs = random_network(rng, [8, 6, 6, 3], 7, bits), rng.integers(-128, 128, (60, 8))
+    prepared, edit = network.prepare(inputs), Edit(name, np.arange(3), operation, operand)
+    damage = Damage((edit,))
+    np.testing.assert_array_equal(network.respond(prepared, damage), reference(network, inputs, damage))
+    assert_scan_is_brute_force(network, prepared, scorer_of(network, prepared, rng), network.sites[name], [edit])
+
+
+def test_a_later_batch_meets_the_random_levels_of_its_own_samples():
+    rng = np.random.default_rng(0)
+    network, inputs = random_network(rng, [8, 6, 3]), rng.integers(-128, 128, (40, 8))
+    (damage,) = as_fault("neuron-random").draw(network.sites, 0.5, rng)
+    later = network.respond(network.prepare(inputs[25:]), damage.for_batch(25, network.sites))
+    np.testing.assert_array_equal(later, reference(network, inputs, damage)[25:])
 
 
 def test_a_decoder_without_owners_takes_the_plain_path():

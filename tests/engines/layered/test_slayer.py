@@ -94,6 +94,25 @@ def test_trains_and_blocks_of_rows_change_nothing(monkeypatch):
     np.testing.assert_equal(network.respond(network.prepare(trains), damage), whole)
 
 
+def test_a_later_batch_loses_the_spikes_of_its_own_samples():
+    network, spikes = example()
+    (damage,) = as_fault("spike-drop & neuron-random").draw(network.sites, 0.3, np.random.default_rng(0))
+    later = network.respond(network.prepare(spikes[4:]), damage.for_batch(4, network.sites))
+    np.testing.assert_equal(later, network.respond(network.prepare(spikes), damage)[4:])
+
+
+@pytest.mark.parametrize(
+    ("operation", "operand", "level"), [("scale", 1.0, None), ("add", 0.0, None), ("scale", 0.2, 0), ("add", 1.0, 1)]
+)
+def test_a_scaled_or_shifted_spike_is_still_a_spike_or_none(operation, operand, level):
+    network, spikes = example()
+    expected = network.run(spikes)["fc1"]
+    if level is not None:
+        expected[:, 5:12, :2] = level
+    damage = Damage((Edit("fc1", np.arange(2), operation, operand, (5, 12)),))
+    np.testing.assert_equal(network.run(spikes, damage=damage)["fc1"], expected)
+
+
 def test_a_chain_can_be_reordered():
     network, spikes = example()
     ((rows, columns, _),), order = network.chains(), np.array([3, 0, 5, 1, 4, 2])
