@@ -168,6 +168,13 @@ class Network(ABC):
         """This network with its unbounded signals held to the ranges that they have on these prepared batches."""
         return None
 
+    def tensor_file(self, header: Callable[[dict[str, Any]], dict[str, str]]) -> bytes | None:
+        """For saving a network whose code no file can hold: its tensors, as the bytes of a safetensors file.
+
+        `header` turns what else the network wants kept, as JSON values, into that file's metadata.
+        """
+        return None
+
     @property
     def diagram(self) -> dict[str, np.ndarray]:
         """For drawing a sparse network: the `sources` and `targets` of its synapses, its `inputs` and `outputs`."""

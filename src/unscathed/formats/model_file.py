@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import safe_open
 
-from unscathed.formats.records import VERSION, check_version, from_record, surroundings, to_record
+from unscathed.formats.records import VERSION, check_version, from_record, is_storable, surroundings, to_record
 from unscathed.models.model import Model
 from unscathed.support import files
 from unscathed.support.errors import InputError
@@ -18,20 +18,13 @@ from unscathed.support.identity import digest
 KEY = "unscathed"
 
 
-def is_foreign(model: Model) -> bool:
-    """Whether the network is a user's own module, whose code no file of ours can hold."""
-    return type(model.network).__name__ == "ModuleNetwork"
-
-
 def header(content: dict[str, Any]) -> dict[str, str]:
     return {KEY: json.dumps({"version": VERSION, **content})}
 
 
 def to_bytes(model: Model) -> bytes:
-    if is_foreign(model):
-        from unscathed.formats.modules import weights_to_bytes
-
-        return weights_to_bytes(model)
+    if tensors := model.network.tensor_file(lambda content: header({"surroundings": surroundings(model), **content})):
+        return tensors
     arrays: dict[str, np.ndarray] = {}
     record = to_record(model, arrays)
     return safetensors.numpy.save(arrays, header({"model": record, "checksum": _checksum(record, arrays)}))
@@ -77,7 +70,6 @@ def fingerprint(model: Model) -> str:
     arrays: dict[str, np.ndarray] = {}
     # What a model has seen changes none of its answers, and result folders hold fingerprints without it.
     model = replace(model, seen=())
-    if is_foreign(model):
-        network: Any = model.network
-        return digest(_checksum(surroundings(model, arrays), arrays), network.fingerprint())
-    return _checksum(to_record(model, arrays), arrays)
+    if is_storable(model.network):
+        return _checksum(to_record(model, arrays), arrays)
+    return digest(_checksum(surroundings(model, arrays), arrays), model.network.fingerprint())

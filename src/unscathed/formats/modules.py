@@ -14,18 +14,15 @@ import torch
 from torch import nn
 
 from unscathed.engines.torch.calling import Calling
-from unscathed.engines.torch.module import ModuleNetwork
-from unscathed.engines.torch.snapshot import borrowed
-from unscathed.formats.model_file import header, read_header
-from unscathed.formats.records import from_fields, surroundings
+from unscathed.engines.torch.module import CODES, ModuleNetwork, is_plain
+from unscathed.formats.model_file import read_header
+from unscathed.formats.records import from_fields
 from unscathed.models.model import Model
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, listing, reading, unknown
 from unscathed.support.identity import digest
 
 OPTIONS = ("classes", "storage", "steps", "stepwise", "time_first", "batch_size", "output")
-# Marks the stored values of a group that a state dict has no plain tensor for.
-_CODES = "#codes"
 
 
 def from_torch(
@@ -122,16 +119,12 @@ def _build(path: Path, function: str) -> nn.Module:
     return module
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_quantized
-
-
 def _load_tensors(module: nn.Module, path: Path) -> dict[str, np.ndarray]:
     """Load a file's tensors into a module of our own. Returns the stored values that came beside them."""
     tensors = safetensors.torch.load_file(path)
-    codes = {name.removesuffix(_CODES): tensors.pop(name).numpy() for name in list(tensors) if _CODES in name}
+    codes = {name.removesuffix(CODES): tensors.pop(name).numpy() for name in list(tensors) if CODES in name}
     state = module.state_dict()
-    plain = {name: tensor for name, tensor in state.items() if _is_plain(tensor)}
+    plain = {name: tensor for name, tensor in state.items() if is_plain(tensor)}
     # A file may hold tied tensors once.
     loaded = {plain[name].data_ptr() for name in tensors if name in plain and plain[name].layout == torch.strided}
     missing = [
@@ -149,26 +142,3 @@ def _load_tensors(module: nn.Module, path: Path) -> dict[str, np.ndarray]:
     except RuntimeError as error:
         raise InputError(f"its tensors do not fit the module. {' '.join(str(error).split())}") from error
     return codes
-
-
-def weights_to_bytes(model: Model) -> bytes:
-    """The module's state dict as safetensors, with the rest of the model in the header."""
-    network = model.network
-    assert isinstance(network, ModuleNetwork)
-    handles, tensors = network.handles, {}
-    with borrowed(network.module):
-        for name, handle in handles.items():
-            if handle.plain and handle.differs:
-                handle.install(handle.real(torch.tensor(handle.group.flat)))
-            elif not handle.plain and (handle.differs or not isinstance(handle.like, nn.Parameter)):
-                tensors[name + _CODES] = torch.tensor(handle.group.values).contiguous()
-        for name, tensor in network.module.state_dict().items():
-            if _is_plain(tensor):
-                tensors[name] = tensor.to_dense().cpu().clone(memory_format=torch.contiguous_format)
-    content = {
-        "surroundings": surroundings(model),
-        "options": {name: v for name, v in network.settings.items() if name in OPTIONS and name != "output"},
-        "ranges": network.ranges,
-        "scales": {name: float(s.scale) for name, s in handles.items() if s.plain and s.scale is not None},
-    }
-    return safetensors.torch.save(tensors, header(content))

@@ -39,6 +39,11 @@ _CLASSES = {
 }
 
 
+def is_storable(part: object) -> bool:
+    """Whether a part of a model is of one of the classes that a file can hold, and not of a subclass or a namesake."""
+    return type(part).__module__ == f"unscathed.{_CLASSES.get(type(part).__name__)}"
+
+
 def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "model") -> Any:
     """Arrays go into `arrays` under their path or, without it, into the record itself."""
     if is_dataclass(value):

@@ -20,7 +20,7 @@ from unscathed.engines.torch.neurons.discovery import Neurons
 from unscathed.engines.torch.runner import Runner
 from unscathed.engines.torch.scan import scanning
 from unscathed.engines.torch.scan.graph import graph_of
-from unscathed.engines.torch.snapshot import lock_of
+from unscathed.engines.torch.snapshot import borrowed, lock_of
 from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
 from unscathed.engines.torch.weights.reach import check_reach
 from unscathed.engines.torch.weights.storing import checked_values, parse_storage, stored_as
@@ -29,6 +29,9 @@ from unscathed.faults.sites import Group, Sites
 from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
+
+# In a file of tensors, this marks the stored values of a group that a state dict has no plain tensor for.
+CODES = "#codes"
 
 
 class Prepared:
@@ -52,6 +55,10 @@ class _Survey(NamedTuple):
     sites: Sites
     versions: list[tuple]
     content: list[tuple]
+
+
+def is_plain(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_quantized
 
 
 def check_module(module: Any) -> None:
@@ -222,6 +229,26 @@ class ModuleNetwork(Network):
         calling["output"] = calling["output"] and getattr(calling["output"], "__name__", "custom")
         given = {**calling, "storage": self.storage, "clipped": bool(self.ranges)}
         return {name: value for name, value in given.items() if value}
+
+    def tensor_file(self, header: Callable[[dict[str, Any]], dict[str, str]]) -> bytes:
+        import safetensors.torch
+
+        handles, tensors = self.handles, {}
+        with borrowed(self.module):
+            for name, handle in handles.items():
+                if handle.plain and handle.differs:
+                    handle.install(handle.real(torch.tensor(handle.group.flat)))
+                elif not handle.plain and (handle.differs or not isinstance(handle.like, nn.Parameter)):
+                    tensors[name + CODES] = torch.tensor(handle.group.values).contiguous()
+            for name, tensor in self.module.state_dict().items():
+                if is_plain(tensor):
+                    tensors[name] = tensor.to_dense().cpu().clone(memory_format=torch.contiguous_format)
+        content = {
+            "options": {name: value for name, value in self.settings.items() if name not in ("output", "clipped")},
+            "ranges": self.ranges,
+            "scales": {name: float(s.scale) for name, s in handles.items() if s.plain and s.scale is not None},
+        }
+        return safetensors.torch.save(tensors, header(content))
 
     def fingerprint(self) -> str:
         """The same for the same layers, numbers and settings."""
