@@ -54,7 +54,7 @@ def as_module(model: Model, convolutions: bool = False) -> nn.Sequential:
 
 
 def sweep_trial(evaluator: Evaluator, inputs: torch.Tensor, rng: np.random.Generator) -> None:
-    fault, sites, truth = as_fault("synapse-dead"), evaluator.sites(), torch.from_numpy(evaluator.truth)
+    fault, sites, truth = as_fault("synapse-dead"), evaluator.sites(), torch.from_numpy(evaluator.scorer.truth)
     ours = seconds(lambda: evaluator.score(fault.draw(sites, 0.1, rng)), 1)
     title = "a sweep trial, 10% of weights dead, drawing included"
     module = as_module(evaluator.model)
@@ -94,14 +94,14 @@ def scan(evaluator: Evaluator, every: int = 1) -> tuple[float, dict[str, np.ndar
 
 
 def check_by_brute_force(evaluator: Evaluator, found: dict[str, np.ndarray], rng: np.random.Generator) -> None:
-    agreed, checked, clean = 0, 0, np.count_nonzero(evaluator.clean == evaluator.truth)
+    agreed, checked, clean = 0, 0, np.count_nonzero(evaluator.scorer.clean == evaluator.scorer.truth)
     for name, effects in found.items():
         for critical in (True, False):
             faults = np.argwhere((effects[0] > 0) == critical)
             for site, variant in rng.choice(faults, min(len(faults), 100 // len(found)), replace=False):
                 edit = RANDOM.single(evaluator.sites()[name], np.array([site]))[variant]
                 scores = evaluator.score([Damage((edit,))])
-                agreed += (scores.changed[0], scores.correct[0] - clean) == tuple(effects[:, site, variant])
+                agreed += (scores.changed[0], scores.total[0] - clean) == tuple(effects[:, site, variant])
                 checked += 1
     print(f"{agreed} of {checked} faults, half of them critical, agree with brute force.")
 

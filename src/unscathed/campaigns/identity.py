@@ -21,11 +21,11 @@ Sketch = dict[str, Any]
 
 def sketch(evaluator: Evaluator, damage: Damage) -> Sketch:
     """A few numbers that follow from a model's undamaged outputs, from its score, and from a `damage` of its fault."""
-    rows = np.unique(np.linspace(0, len(evaluator) - 1, _SKETCHED_ROWS).astype(np.int64))
-    outputs = np.nan_to_num(evaluator.clean_outputs[rows].reshape(len(rows), -1), posinf=0, neginf=0).astype(np.float64)
-    # With each row's outputs given to the next row, two measures differ even where both are perfect otherwise.
-    both = np.stack([evaluator.clean_outputs, np.roll(evaluator.clean_outputs, 1, axis=0)])
-    scores = evaluator.tally(both, np.zeros(2, np.int64)).score if evaluator.measure else np.empty(0)
+    clean = evaluator.clean_outputs
+    rows = np.unique(np.linspace(0, len(clean) - 1, _SKETCHED_ROWS).astype(np.int64))
+    outputs = np.nan_to_num(clean[rows].reshape(len(rows), -1), posinf=0, neginf=0).astype(np.float64)
+    # On outputs that belong to other rows, two scores differ even where both are perfect otherwise.
+    scores = [evaluator.clean_score, evaluator.chance_score()]
     operands = [np.mean(np.asarray(edit.operand, np.float64)) for edit in damage.edits]
     return {
         "outputs": _numbers(outputs @ np.cos(np.arange(outputs.shape[1]))),
@@ -81,7 +81,7 @@ def trial_that_differs(
             damage.faulted,
             again.altered[0],
         )
-        same &= max(abs(row.correct - again.correct[0]), abs(row.changed - again.changed[0])) <= slack
+        same &= max(abs(row.correct - again.total[0]), abs(row.changed - again.changed[0])) <= slack
         if not (same and np.isclose(row.score, again.score[0], _ROUNDING, slack / len(evaluator), equal_nan=True)):
             return (
                 f'trial {row.trial} of "{subject.method}" at rate {row.rate:g} (it scored {row.score:.4g} on '

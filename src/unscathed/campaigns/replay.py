@@ -1,5 +1,6 @@
 """The damage of any past trial."""
 
+from unscathed.models.tasks.choice import as_task
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ def replay(results: Results, task: str, model: Model | Mapping[str, Model], X: A
     )
     check_choice("model", row["method"], models)
     rows = rows_to_score(models.values(), as_dataset(X, y), classes=not measure)
-    evaluator = Evaluator(models[row["method"]], rows.data, measure=measure)
+    evaluator = Evaluator(models[row["method"]], rows.data, task=as_task(rows.data, None, measure))
     injection = InjectionPlan.of(row["fault"], None, settings["seed"], None)
     subject = Subject(row["data"], int(row["split"]), row["method"], int(row["network"]))
     piece = TrialChunk(row["only"], float(row["rate"]), int(row["trial"]), int(row["trial"]) + 1)

@@ -1,5 +1,6 @@
 """Accuracy against fault rate, for trained models."""
 
+from unscathed.models.tasks.choice import MeasureLike, as_task
 import glob
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,7 +32,7 @@ from unscathed.campaigns.trials import (
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.faults.base import FaultLike
 from unscathed.formats.model_file import fingerprint
-from unscathed.models.evaluator import Evaluator, Measure
+from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_number
@@ -53,12 +54,12 @@ class Evaluators:
     models: dict[str, Model]
     data: Dataset
     device: str = "cpu"
-    measure: Measure | None = None
+    measure: MeasureLike = None
     _ready: dict[str, Evaluator] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Evaluator:
         if name not in self._ready:
-            self._ready[name] = Evaluator(self.models[name], self.data, measure=self.measure, device=self.device)
+            self._ready[name] = Evaluator(self.models[name], self.data, task=as_task(self.data, None, self.measure), device=self.device)
         return self._ready[name]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def sweep(
     only: str | Sequence[str] | None = None,
     per_layer: bool = False,
     precision: float | None = None,
-    measure: Measure | None = None,
+    measure: MeasureLike = None,
     out: str | Path | None = None,
     jobs: int | None = None,
     device: str = "cpu",

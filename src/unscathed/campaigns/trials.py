@@ -180,7 +180,7 @@ def network_row(evaluator: Evaluator, subject: Subject, seconds: float = np.nan)
     facts: dict[str, Any] = {
         "accuracy": evaluator.clean_score,
         "seconds": round(seconds, 3),
-        "baseline": evaluator.baseline,
+        "baseline": evaluator.task.baseline,
     }
     facts |= {**subject._asdict(), **evaluator.costs(), "off_chip": "; ".join(model.off_chip + biases)}
     return line(facts.get(name) for name in NETWORKS) + "\n"

@@ -46,7 +46,7 @@ def train(
         save(model, out)
         files.remove(checkpoint_files(checkpoints), within=out.parent)
         evaluator = Evaluator(model, rows.take(rows.split(split_seed)[1]), device=device)
-    for warning in never_seen(evaluator.data.y, evaluator.truth >= len(model.labels)):
+    for warning in never_seen(evaluator.data.y, evaluator.scorer.truth >= len(model.labels)):
         log.warning(warning)
     costs = evaluator.costs()
     if json:

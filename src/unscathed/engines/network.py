@@ -131,6 +131,10 @@ class Network(ABC):
     def output_width(self) -> int | None:
         return None
 
+    def output_shape(self, inputs: Any) -> tuple[int, ...]:
+        """The shape of one sample's outputs on prepared inputs, if that is known without running them all."""
+        return (self.output_width or 1,)
+
     def input_spikes(self, inputs: Any) -> float | None:
         """The mean number of spikes that go in for a sample, where inputs are spikes."""
         return None

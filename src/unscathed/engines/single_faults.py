@@ -10,35 +10,49 @@ from unscathed.faults.damage import Damage, Edit
 
 
 class Effects(NamedTuple):
-    """Predictions `changed`, and right answers `gained` (negative for lost), each int32 (sites, variants)."""
+    """How many answers each fault has `changed`, and what the sum of the samples' scores has `gained` by it.
+
+    Both have shape (sites, variants). For a classifier, `gained` is right answers, and negative for those lost.
+    """
 
     changed: np.ndarray
     gained: np.ndarray
 
     @classmethod
-    def none(cls, variants: Sequence[Edit]) -> "Effects":
+    def none(cls, variants: Sequence[Edit], gain_type: type = np.int32) -> "Effects":
         shape = (len(variants[0].index), len(variants))
-        return cls(np.zeros(shape, np.int32), np.zeros(shape, np.int32))
+        return cls(np.zeros(shape, np.int32), np.zeros(shape, gain_type))
 
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """How a model turns outputs into classes, with the undamaged and the true class of each sample.
+    """Turns the outputs of one batch under a fault into its effects, whatever the task.
 
-    `owner` is the class of each output where the class is simply that of the highest output (the first
-    on a tie), and None for any other decoder. Shortcuts that never form whole outputs need it.
+    Attributes
+    ----------
+    compare
+        `compare(outputs, rows)` takes outputs of the samples `rows`, a row each, and gives for each whether its
+        answer has changed, and the score that it has gained.
+    gain_type
+        The type of `Effects.gained`.
+    owner
+        The class of each output where the answer is simply the class of the highest one (the first on a tie), and
+        otherwise None. Shortcuts that never form whole outputs need it.
+    clean, truth
+        With an `owner`: each sample's undamaged class, and its true one.
     """
 
-    decode: Callable[[np.ndarray], np.ndarray]
+    compare: Callable[[np.ndarray, Any], tuple[np.ndarray, np.ndarray]]
+    gain_type: type
+    owner: np.ndarray | None
     clean: np.ndarray
     truth: np.ndarray
-    owner: np.ndarray | None
 
     def count(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Changed and gained for each damage of `outputs[damage, sample, output]`."""
-        codes = self.decode(outputs)
-        gained = (codes == self.truth).sum(axis=1) - np.count_nonzero(self.clean == self.truth)
-        return (codes != self.clean).sum(axis=1), gained
+        """Changed and gained for each damage of `outputs[damage, sample, ...]`."""
+        damages, samples = outputs.shape[:2]
+        changed, gained = self.compare(outputs.reshape(-1, *outputs.shape[2:]), np.tile(np.arange(samples), damages))
+        return changed.reshape(damages, -1).sum(axis=1), gained.reshape(damages, -1).sum(axis=1)
 
 
 def one_by_one(
@@ -48,7 +62,7 @@ def one_by_one(
     needed: np.ndarray | None = None,
 ) -> Effects:
     """Run the network once for each fault, or for those that the mask `needed[site, variant]` marks."""
-    effects = Effects.none(variants)
+    effects = Effects.none(variants, scorer.gain_type)
     sites, kinds = np.nonzero(np.ones(effects.changed.shape, np.bool_) if needed is None else needed)
     damages = [
         Damage((variants[kind].narrowed(slice(site, site + 1)),))

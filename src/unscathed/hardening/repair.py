@@ -47,7 +47,7 @@ def repair(
     judged = at_most(training, _JUDGING_ROWS)
 
     def better(old: Model, new: Model) -> Model:
-        return max((new, old), key=lambda each: Evaluator(each, judged, device=device).score([defects]).correct[0])
+        return max((new, old), key=lambda each: Evaluator(each, judged, device=device).score([defects]).score[0])
 
     with threads.limited(jobs, model.network.work * _BATCH):
         evaluator = Evaluator(model, judged, device=device)

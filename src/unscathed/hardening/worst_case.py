@@ -104,7 +104,7 @@ def _search(
         chosen: list[Single] = []
         while candidates and len(chosen) < faults:
             so_far = damage_of(chosen)
-            best = list(candidates)[int(np.argmin(_standing(search, [so_far + each for each in candidates.values()])))]
+            best = list(candidates)[int(np.argmin(search.merit([so_far + each for each in candidates.values()])))]
             chosen.append(best)
             candidates = {each: damage for each, damage in candidates.items() if each[:2] != best[:2]}
             advance("Searching", len(chosen), faults)
@@ -129,20 +129,6 @@ def _candidates(found: Scan, evaluator: Evaluator, count: int) -> list[Single]:
             harm = (group.gained[place], -group.changed[place], -size[place] / (size.max() or 1))
             ranked.append((harm, (name, int(sites[place]), int(variants[place]))))
     return [single for _, single in sorted(ranked)[:count]]
-
-
-def _standing(evaluator: Evaluator, damages: list[Damage]) -> np.ndarray:
-    """Right answers under each damage, plus a fraction for how safe they are, which breaks ties."""
-    model, found = evaluator.model, []
-    rows = np.flatnonzero(evaluator.clean == evaluator.truth)
-    scale = float(np.std(model.decoder(evaluator.clean_outputs))) or 1.0
-    for chunk in model.network.evaluate(evaluator.inputs, [model.logical(damage) for damage in damages]):
-        scores = np.nan_to_num(model.decoder(chunk.values)[:, rows].astype(np.float64), posinf=0, neginf=0)
-        own = scores[:, np.arange(len(rows)), evaluator.truth[rows]]
-        scores[:, np.arange(len(rows)), evaluator.truth[rows]] = -np.inf
-        safety = np.tanh(np.maximum(own - scores.max(axis=2), 0) / scale).sum(axis=1) / (len(rows) + 1)
-        found.append(evaluator.tally(*chunk).correct + safety)
-    return np.concatenate(found)
 
 
 def _random_singles(found: Scan, rng: np.random.Generator, count: int) -> list[Single]:

@@ -1,10 +1,32 @@
 """From a network's outputs to a score for each class. The highest wins; a tie goes to the first."""
 
+from typing import Any
 from dataclasses import dataclass
 
 import numpy as np
 
 from unscathed.support.errors import InputError, check_count
+
+NO_ANSWER = -1
+# So many outputs from 0 to 1 are no logits that happen to lie there.
+_ENOUGH_TO_TELL = 8
+
+
+def threshold_for(low: float, high: float, count: int) -> float:
+    """Where a yes-or-no output turns to yes, given that `count` undamaged ones range from `low` to `high`."""
+    if low < 0 or high > 1:
+        return 0.0
+    if count < _ENOUGH_TO_TELL:
+        raise InputError(
+            "these few outputs all lie from 0 to 1, so they may be logits or probabilities. Give more rows, or pass "
+            "task=us.Classification(threshold=0) for logits and 0.5 for probabilities."
+        )
+    return 0.5
+
+
+def yes_or_no(outputs: np.ndarray, threshold: float) -> np.ndarray:
+    """1 for each output above the threshold, 0 for one that is not, and NO_ANSWER for one that is not finite."""
+    return np.where(np.isfinite(outputs), outputs > threshold, np.int8(NO_ANSWER))
 
 
 @dataclass(frozen=True)
@@ -19,10 +41,11 @@ class Votes:
     def outputs_for(self, classes: int) -> int:
         return classes * self.per_class
 
-    def __call__(self, outputs: np.ndarray) -> np.ndarray:
+    def __call__(self, outputs: Any) -> Any:
+        """Takes an array or a tensor."""
         if self.per_class == 1:
             return outputs
-        return outputs.reshape(*outputs.shape[:-1], -1, self.per_class).sum(axis=-1)
+        return outputs.reshape(*outputs.shape[:-1], -1, self.per_class).sum(-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +64,10 @@ class Readout:
             raise InputError(f"the readout does not have {classes} classes.")
         return self.weights.shape[1]
 
-    def __call__(self, outputs: np.ndarray) -> np.ndarray:
+    def __call__(self, outputs: Any) -> Any:
+        """Takes an array or a tensor."""
+        if not isinstance(outputs, np.ndarray):
+            return outputs @ outputs.new_tensor(self.weights.T) + outputs.new_tensor(self.bias)
         return outputs.astype(np.float64) @ self.weights.T + self.bias
 
 

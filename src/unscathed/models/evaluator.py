@@ -1,90 +1,124 @@
-"""A model and labelled rows, prepared once and scored under many damages."""
+"""A model and its data, prepared once and scored under many damages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from unscathed.data.dataset import Dataset
-from unscathed.data.labels import label_names
+from unscathed.data.source import Source
 from unscathed.engines.single_faults import Scorer
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
-from unscathed.models.decoders import Votes
-from unscathed.models.model import NO_ANSWER, Model
-from unscathed.support.errors import InputError, listing
+from unscathed.models.batches import PreparedBatches, ScoredBatch, merged_sites
+from unscathed.models.model import Model
+from unscathed.models.tasks.choice import as_task
+from unscathed.models.tasks.task import Task, any_in_row
+from unscathed.support import limits
+from unscathed.support.errors import InputError
 
-Measure = Callable[[np.ndarray, np.ndarray], float]
+# A measure that needs all outputs at once gets those of so many damages in one pass over the data.
+_GATHERED_BYTES = 2**27
 
 
 class Scores(NamedTuple):
-    """One entry a damage. `score` is the accuracy, or the user's own measure."""
+    """One entry a damage: the sites `altered`, the sum of the samples' scores, and the task's `score`.
+
+    `changed` and `nonfinite` count samples: those with another answer, and those with a NaN or infinite output.
+    """
 
     altered: np.ndarray
-    correct: np.ndarray
+    total: np.ndarray
     changed: np.ndarray
     nonfinite: np.ndarray
     score: np.ndarray
 
 
 class Evaluator:
-    """`measure(outputs, y)`, if given, replaces accuracy as the score."""
+    """Scores one model on one data source, for one task.
 
-    def __init__(self, model: Model, data: Dataset, *, measure: Measure | None = None, device: str = "cpu"):
-        if data.y is None:
-            raise InputError("scoring needs labels. Pass y, or a DataLoader of (inputs, labels) batches.")
-        if unscored := [label for label, folded in model.fold.items() if folded is None]:
-            data = data.take(np.flatnonzero(~np.isin(data.y, unscored)))
-        self.model, self.data, self.measure = model, data if measure else data.labelled(), measure
-        self.inputs = model.prepare(self.data.X, device)
-        self.clean_outputs = model.network.respond(self.inputs)
-        self.clean = model.decode(self.clean_outputs)
-        self.truth = self._truth()
-        self._undamaged = self.tally(self.clean_outputs[None], np.zeros(1, np.int64))
+    Attributes
+    ----------
+    data
+        The samples that the task can score.
+    task
+        The task, fitted to this model.
+    weight
+        The number of answers over all samples.
+    undamaged
+        The scores of the undamaged model, with one entry.
+    """
 
-    def _truth(self) -> np.ndarray:
-        y, scores = self.data.y, self.model.decoder(self.clean_outputs)
-        if self.measure and (y.ndim > 1 or scores.ndim != 2 or (y.dtype.kind == "f" and np.any(y % 1))):
-            return np.full(self.clean.shape, NO_ANSWER - 1)
-        if not self.measure and (y.ndim > 1 or scores.ndim != 2 or scores.shape[1] < 2):
-            raise InputError(
-                f"accuracy needs one label a row and one output a class, but the labels have shape {y.shape} and "
-                f"the outputs {scores.shape}. Pass a measure of your own for anything else."
-            )
-        truth = self.model.truth(y, scores.shape[1])
-        strangers = truth >= scores.shape[1]
-        # A few rows of a class that training never saw are merely wrong; numbered outputs have no such excuse.
-        if not self.measure and strangers.mean() > (0.5 if self.model.classes else 0):
-            raise InputError(
-                f"the labels {listing(np.unique(label_names(y[strangers])), 8)} are not among the model's "
-                f"classes: {listing(self.model.classes or range(scores.shape[1]), 8)}."
-            )
-        return truth
+    def __init__(self, model: Model, data: Source, *, task: Task | None = None, device: str = "cpu") -> None:
+        task = task or as_task(data)
+        self.model, self.data = model, task.usable(model, data)
+        self._prepared = PreparedBatches(model, self.data, device)
+        self.task = task.fitted(model, self._prepared)
+        self._scored: list[ScoredBatch] | None = None
+        if not self.data.streams:
+            self._scored = list(self.batches())
+        self.weight, self._output_bytes, self._total = 0, 0, 0
+        nonfinite = 0
+        for batch in self.batches():
+            self.weight += self.task.sample_weights(batch.targets).sum()
+            self._total += batch.clean_scores.sum()
+            self._output_bytes += batch.output_bytes
+            nonfinite += batch.nonfinite
+        if not self.weight > 0:
+            raise InputError(f"{data.name} has nothing to score.")
+        if self.task.needs_all_outputs:
+            limits.check_limit("the size of the outputs that a measure needs at once", self._output_bytes, 2**32)
+            score = self._of_all_outputs([batch.clean for batch in self.batches()])
+        else:
+            score = self.overall(np.array([self._total]))[0]
+        self.undamaged = Scores(*(np.array([each]) for each in (0, self._total, 0, nonfinite, score)))
 
     def __len__(self) -> int:
         return len(self.data)
 
+    def batches(self) -> Iterator[ScoredBatch]:
+        """Each prepared batch. Those of a stream are read and prepared anew."""
+        if self._scored is not None:
+            return iter(self._scored)
+        return (ScoredBatch(each, self.task) for each in self._prepared.prepared())
+
+    @property
+    def inputs(self) -> Any:
+        """The first batch's prepared inputs."""
+        return self._prepared.first
+
+    @property
+    def scorer(self) -> Scorer:
+        """What judges single faults on the first batch."""
+        return next(self.batches()).scorer
+
+    @property
+    def clean_outputs(self) -> np.ndarray:
+        """The first batch's undamaged outputs."""
+        return next(self.batches()).clean
+
     @property
     def clean_score(self) -> float:
-        return float(self._undamaged.score[0])
-
-    @property
-    def baseline(self) -> float:
-        """The accuracy of always answering these rows' most common class."""
-        return np.nan if self.measure else float(np.bincount(self.truth).max() / len(self))
+        return float(self.undamaged.score[0])
 
     @cached_property
-    def _all_sites(self) -> Sites:
-        return self.model.network.sites_on(self.inputs)
+    def _all_sites(self) -> tuple[Sites, list[str]]:
+        return merged_sites(self.model.network.sites_on(each.inputs) for each in self._prepared.prepared())
 
     def logical_sites(self, fault: Fault | None = None) -> Sites:
         """The network's sites. Faults of weights alone spare a module the run that finds its neurons."""
         known = self.model.network.sites
         if fault and all(p.kind == "synapse" and not p.window and p.eligible(known) for p in fault.parts):
             return known
-        return self._all_sites
+        sites, unsteady = self._all_sites
+        if fault and unsteady:
+            raise InputError(
+                f'the neurons of "{unsteady[0]}" differ in number from batch to batch, so a fault cannot name one. '
+                "Pad all batches to one length."
+            )
+        return sites
 
     def sites(self, fault: Fault | None = None, only: str | Sequence[str] | None = None) -> Sites:
         """The physical sites that `only` selects."""
@@ -92,39 +126,88 @@ class Evaluator:
 
     def score(self, damages: Sequence[Damage]) -> Scores:
         """Score physical damages. One that leaves nothing changed is not run."""
+        return self._score(damages)[0]
+
+    def merit(self, damages: Sequence[Damage]) -> np.ndarray:
+        """For a search: greater for a better score and, among equal scores, for safer answers."""
+        scores, safety = self._score(damages, with_safety=True)
+        return self.task.sign("a search") * scores.score + safety / (len(self) + 1) / self.weight
+
+    def overall(self, totals: np.ndarray) -> np.ndarray:
+        """The task's score for each of these sums of the samples' scores."""
+        with np.errstate(all="ignore"):
+            scores = np.array([self.task.overall(mean) for mean in totals / self.weight], np.float64)
+        return np.where(np.isnan(scores), self.task.worst, scores)
+
+    def _score(self, damages: Sequence[Damage], with_safety: bool = False) -> tuple[Scores, np.ndarray]:
         logical = [self.model.logical(damage) for damage in damages]
-        running = np.array([bool(damage.edits) for damage in logical], np.bool_)
-        scores = Scores(*(np.repeat(column, len(damages)) for column in self._undamaged))
-        places, start = np.flatnonzero(running), 0
-        for chunk in self.model.network.evaluate(self.inputs, [logical[place] for place in places]):
-            stop = start + len(chunk.altered)
-            for column, values in zip(scores, self.tally(*chunk), strict=True):
-                column[places[start:stop]] = values
-            start = stop
-        return scores
+        places = np.flatnonzero([with_safety or bool(damage.edits) for damage in logical])
+        scores, safety = Scores(*(np.repeat(each, len(damages)) for each in self.undamaged)), np.zeros(len(damages))
+        size = max(1, _GATHERED_BYTES // self._output_bytes if self.task.needs_all_outputs else len(places))
+        for part in (places[start : start + size] for start in range(0, len(places), size)):
+            found, safety[part] = self._run([logical[place] for place in part], with_safety)
+            for column, values in zip(scores, found, strict=True):
+                column[part] = values
+        return scores, safety
 
-    def tally(self, outputs: np.ndarray, altered: np.ndarray) -> Scores:
-        codes = self.model.decode(outputs)
+    def _run(self, damages: list[Damage], with_safety: bool) -> tuple[Scores, np.ndarray]:
+        """One pass over the data, under each of these logical damages."""
+        altered, changed, nonfinite = (np.zeros(len(damages), np.int64) for _ in range(3))
+        total, safety = np.zeros(len(damages), self.undamaged.total.dtype), np.zeros(len(damages))
+        gathered: list[list[np.ndarray]] = [[] for _ in damages] if self.task.needs_all_outputs else []
+        for batch in self.batches():
+            stop = 0
+            for chunk in self.model.network.evaluate(batch.inputs, self.for_batch(damages, batch)):
+                at, outputs = slice(stop, stop := stop + len(chunk.values)), chunk.values
+                flat, rows = outputs.reshape(-1, *outputs.shape[2:]), batch.rows(len(outputs))
+                per_sample = [*batch.compare(flat, rows)]
+                per_sample.append(any_in_row(~np.isfinite(flat)) if flat.dtype.kind == "f" else None)
+                per_sample.append(self.task.safety(flat, batch.targets[rows]) if with_safety else None)
+                for column, values in zip((changed, total, nonfinite, safety), per_sample, strict=True):
+                    if values is not None:
+                        column[at] += values.reshape(len(outputs), -1).sum(axis=1)
+                altered[at] = chunk.altered
+                for parts, each in zip(gathered[at], outputs, strict=False):
+                    parts.append(each)
+        score = np.array(list(map(self._of_all_outputs, gathered))) if gathered else self.overall(total)
+        return Scores(altered, total, changed, nonfinite, score), safety
 
-        def rows_with(flags: np.ndarray) -> np.ndarray:
-            return flags.reshape(len(outputs), len(self), -1).any(axis=2).sum(axis=1)
-
-        correct = rows_with(codes == self.truth)
-        if self.measure:
-            score = np.array([float(self.measure(each, self.data.y)) for each in outputs])
-        else:
-            score = correct / len(self)
-        return Scores(altered, correct, rows_with(codes != self.clean), rows_with(codes == NO_ANSWER), score)
+    def for_batch(self, damages: list[Damage], batch: ScoredBatch) -> list[Damage]:
+        """Logical damages as one batch of the data meets them."""
+        if batch.stop - batch.start == len(self):
+            return damages
+        known = self.model.network.sites
+        stored = all(edit.group in known and not known[edit.group].kind.is_signal for d in damages for edit in d.edits)
+        return damages if stored else [damage.for_batch(batch.start, self._all_sites[0]) for damage in damages]
 
     @cached_property
-    def scorer(self) -> Scorer:
-        owner = None
-        if self.model.decoder == Votes(1):
-            owner = np.arange(self.clean_outputs.shape[-1]) if self.model.folding is None else self.model.folding
-        return Scorer(self.model.decode, self.clean, self.truth, owner)
+    def _all_targets(self) -> np.ndarray:
+        parts = [batch.clean if batch.given_targets is None else batch.given_targets for batch in self.batches()]
+        return _joined(parts)
+
+    def _of_all_outputs(self, parts: list[np.ndarray]) -> float:
+        score = self.task.of_all_outputs(_joined(parts), self._all_targets)
+        return self.task.worst if np.isnan(score) else score
+
+    def chance_score(self) -> float:
+        """The score with each sample's outputs given to the next one, on the first batch alone."""
+        batch = next(self.batches())
+        outputs = np.roll(batch.clean, 1, axis=0)
+        if self.task.needs_all_outputs:
+            return self.task.of_all_outputs(outputs, self._all_targets[: len(outputs)])
+        return float(self.overall(batch.compare(outputs, batch.rows(1))[1].sum(keepdims=True))[0])
 
     def costs(self) -> dict[str, Any]:
-        """What the model takes of a chip."""
+        """What the model takes of a chip. Of data in several batches, the first gives the spikes and neurons."""
         network = self.model.network
         spikes = network.input_spikes(self.inputs)
         return {**network.size(self.inputs)._asdict(), "input_spikes": spikes, "bits": self.model.bits}
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise InputError(
+            "a measure gets the outputs and the targets of all samples as one array each, and these batches differ in "
+            "shape. Pad them to one length, or write a us.Task, which scores sample by sample."
+        )
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -18,11 +18,10 @@ from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
 from unscathed.hardware.hardware import DIRECT, Hardware
 from unscathed.hardware.protection import Protection
-from unscathed.models.decoders import Decoder, Readout, Votes
+from unscathed.models.decoders import NO_ANSWER, Decoder, Readout, Votes, threshold_for, yes_or_no
 from unscathed.models.encoders import Columns, Encoder
 from unscathed.support.errors import InputError, check_count
 
-NO_ANSWER = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +94,8 @@ class Model:
         inputs, outputs = self.network.input_width, self.network.output_width
         if self.encoder and inputs not in (None, self.encoder.width):
             raise InputError(f"the encoder gives {self.encoder.width} inputs, but the network takes {inputs}.")
-        if self.classes is not None and outputs not in (None, self.decoder.outputs_for(len(self.classes))):
+        one_logit = outputs == 1 and len(self.classes or ()) == 2
+        if self.classes and not one_logit and outputs not in (None, self.decoder.outputs_for(len(self.classes))):
             raise InputError(f"the network's {outputs} outputs do not fit {len(self.classes)} classes.")
         self.hardware.check(self.network.sites)
 
@@ -165,6 +165,16 @@ class Model:
         if outputs.dtype.kind == "f" and not (finite := np.isfinite(outputs)).all():
             codes[~finite.all(axis=-1)] = NO_ANSWER
         return codes
+
+    def owners(self, outputs: int) -> np.ndarray | None:
+        """The class of each of so many outputs, if the answer is simply the class of the highest."""
+        if self.decoder != Votes(1):
+            return None
+        return np.arange(outputs) if self.folding is None else self.folding
+
+    def is_unscored(self, y: np.ndarray) -> np.ndarray:
+        """A mask of the labels that the fold leaves out."""
+        return pd.Index(y).isin([label for label, folded in self.fold.items() if folded is None])
 
     def truth(self, y: np.ndarray, classes: int) -> np.ndarray:
         """Labels as `decode` numbers them. One that the model lacks gets a number that it never gives."""

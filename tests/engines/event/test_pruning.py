@@ -1,3 +1,4 @@
+from tests.scorers import class_scorer
 import numpy as np
 import pytest
 
@@ -34,7 +35,7 @@ def test_the_scan_equals_brute_force(name):
         network = any_network(rng, neurons=12, synapses=20, steps=20, discrete=True)
         inputs = network.prepare(any_spikes(rng, network, 140 if seed % 2 else 3, 8))
         clean = fingerprint(network.respond(inputs))
-        scorer = Scorer(fingerprint, clean, np.roll(clean, 1), None)
+        scorer = class_scorer(fingerprint, clean, np.roll(clean, 1), None)
         for group in fault.groups(network.sites.select("*")):
             variants = fault.single(group, np.arange(group.size))
             plain = one_by_one(lambda damages, n=network, i=inputs: n.evaluate(i, damages), variants, scorer)

@@ -1,5 +1,6 @@
 """The fixed engine against a plain int64 reference, and its scan against brute force."""
 
+from tests.scorers import class_scorer
 from dataclasses import replace
 
 import numpy as np
@@ -67,7 +68,7 @@ def scorer_of(network, prepared, rng, owner=None):
     owner = np.arange(network.output_width) if owner is None else owner
     clean = owner[network.respond(prepared).argmax(axis=-1)]
     truth = np.where(rng.random(len(clean)) < 0.5, clean, rng.choice(owner, len(clean)))
-    return Scorer(lambda outputs: owner[outputs.argmax(axis=-1)], clean, truth, owner)
+    return class_scorer(lambda outputs: owner[outputs.argmax(axis=-1)], clean, truth, owner)
 
 
 seeds = st.integers(0, 2**32)
@@ -224,7 +225,7 @@ def test_a_decoder_without_owners_takes_the_plain_path():
     network = random_network(rng, [4, 4, 3])
     prepared = network.prepare(rng.integers(-128, 128, (30, 4)))
     lowest = network.respond(prepared).argmin(axis=-1)
-    scorer, group = Scorer(lambda outputs: outputs.argmin(axis=-1), lowest, lowest, None), network.sites["fc1"]
+    scorer, group = class_scorer(lambda outputs: outputs.argmin(axis=-1), lowest, lowest, None), network.sites["fc1"]
     found = assert_scan_is_brute_force(network, prepared, scorer, group, [Edit("fc1", np.arange(4), "remove")])
     assert found.changed.any()
 

@@ -1,3 +1,4 @@
+from unscathed.models.tasks.measure import Measure
 import pickle
 import warnings
 from collections import OrderedDict
@@ -365,7 +366,7 @@ def test_a_data_loader_and_a_measure_of_ones_own():
     module, X = specimen("relu")
     targets = torch.ones(11, 3)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.tensor(X), targets), batch_size=4)
-    evaluator = Evaluator(from_torch(module), as_dataset(loader), measure=lambda out, y: np.abs(out - y).mean())
+    evaluator = Evaluator(from_torch(module), as_dataset(loader), task=Measure(lambda out, y: np.abs(out - y).mean(), greater_is_better=False))
     assert evaluator.clean_score == pytest.approx(np.abs(plain_outputs(module, X) - 1).mean())
 
 

@@ -58,7 +58,7 @@ def is_confirmed(
     whole = evaluator.score([Damage(), *damages])
     gaps = np.maximum(
         np.abs(whole.changed[1:] - effects.changed[places]),
-        np.abs(whole.correct[1:] - whole.correct[0] - effects.gained[places]),
+        np.abs(whole.total[1:] - whole.total[0] - effects.gained[places]),
     )
     return all(gap <= _near_ties(evaluator, damage) for gap, damage in zip(gaps, damages, strict=True) if gap)
 

@@ -166,6 +166,9 @@ class ModuleNetwork(Network):
             vars(self)["_runs"].add(inputs)
         return inputs.runners[self]
 
+    def output_shape(self, inputs: Any) -> tuple[int, ...]:
+        return self.runner(inputs).output_shape
+
     def sites_on(self, inputs: Prepared) -> Sites:
         return self.runner(inputs).sites
 

@@ -124,7 +124,7 @@ class Workshop:
             model, wrong, starts = self.load(entry), [], []
             for rows in np.array_split(np.arange(len(self.test)), -(-len(self.test) // _SCORED_AT_ONCE)):
                 evaluator = Evaluator(model, self.test.take(rows), device=self.device)
-                wrong.append(evaluator.clean != evaluator.truth)
+                wrong.append(evaluator.scorer.clean != evaluator.scorer.truth)
                 starts.append(evaluator.data.X.bounds[evaluator.data.X.rows, 0])
             _, recording, frames = np.unique(np.concatenate(starts), return_inverse=True, return_counts=True)
             counts = np.bincount(recording, np.concatenate(wrong)).astype(int)

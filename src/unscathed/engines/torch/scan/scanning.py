@@ -38,7 +38,7 @@ def scan(runner: Runner, group: Group, variants: Sequence[Edit], scorer: Scorer)
     graph = graph_of(runner)
     if graph is None or len(runner.output_shape) != 1:
         return None
-    tally = _Tally(graph, scorer, Effects.none(variants))
+    tally = _Tally(graph, scorer, Effects.none(variants, scorer.gain_type))
     if group.kind.is_signal:
         start = graph.hooked.get(group.name)
         if start is None or graph.example[start].shape[1:] != group.shape:
@@ -221,12 +221,9 @@ class _Tally:
             for each in graph.last_used_by[node]:
                 live.pop(each, None)
         rows, numbers = block.rows[samples.cpu().numpy()], faults.cpu().numpy()
-        codes, scorer = self.scorer.decode(live[graph.nodes[-1]].cpu().numpy()), self.scorer
-        changed = codes != scorer.clean[rows]
-        codes, rows, numbers = codes[changed], rows[changed], numbers[changed]
-        gained = (codes == scorer.truth[rows]).astype(np.int32) - (scorer.clean[rows] == scorer.truth[rows])
-        np.add.at(self.effects.changed.reshape(-1), numbers, 1)
-        np.add.at(self.effects.gained.reshape(-1), numbers, gained)
+        changed, gained = self.scorer.compare(live[graph.nodes[-1]].cpu().numpy(), rows)
+        np.add.at(self.effects.changed.reshape(-1), numbers[changed], 1)
+        np.add.at(self.effects.gained.reshape(-1), numbers[gained != 0], gained[gained != 0])
 
 
 def _length(change: torch.Tensor, axis: int) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""Tasks: what a model's answers are, and how they are scored."""

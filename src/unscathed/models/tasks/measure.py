@@ -1,0 +1,105 @@
+"""A user's own score."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field, replace
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from unscathed.data.source import Batch, Source
+from unscathed.models.model import Model
+from unscathed.models.tasks.classification import Agreement, Classification
+from unscathed.models.tasks.regression import Regression
+from unscathed.models.tasks.task import Task, Undamaged
+from unscathed.support.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Measure(Task):
+    """A score that `function(outputs, y)` computes from NumPy arrays: the raw outputs and targets of all samples.
+
+    Without targets, `y` is the undamaged outputs. `bounds` and `drop` are as for any `Task`.
+
+    Attributes
+    ----------
+    greater_is_better
+        True for a score such as F1, and False for an error or a loss.
+    name
+        What tables and figures call the score. By default the function's name.
+    task
+        Says what an answer is, and so when it has changed. By default that is read off the outputs and the targets.
+    """
+
+    needs_all_outputs = True
+
+    function: Callable[[np.ndarray, np.ndarray], float]
+    _: KW_ONLY
+    greater_is_better: bool | None = field()
+    name: str = ""
+    bounds: tuple[float, float] = (-inf, inf)
+    drop: float | None = None
+    task: Any = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise InputError(f"a measure is a function of the outputs and the targets, not {self.function!r}.")
+        if not self.name:
+            name = getattr(self.function, "__name__", "score")
+            object.__setattr__(self, "name", name if name.isidentifier() else "score")
+
+    @property
+    def change(self) -> str:  # type: ignore[override]
+        return self.task.change
+
+    @property
+    def counts_right_answers(self) -> bool:  # type: ignore[override]
+        # A bare function stands in for accuracy, in the same tables.
+        return self.greater_is_better is None
+
+    def usable(self, model: Model, data: Source) -> Source:
+        unscored = model.is_unscored(data.y) if data.y is not None and data.y.ndim == 1 else np.zeros(1, np.bool_)
+        return data.take(np.flatnonzero(~unscored)) if unscored.any() else data
+
+    def fitted(self, model: Model, undamaged: Undamaged) -> Task:
+        return replace(self, task=self.task.fitted(model, undamaged) if self.task else _likeliest(model, undamaged))
+
+    def of_all_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> float:
+        try:
+            score = self.function(outputs, targets)
+        except Exception:
+            # Many metrics, scikit-learn's among them, refuse NaN. Such a trial is as bad as one that scores NaN.
+            if np.isfinite(outputs).all():
+                raise
+            return np.nan
+        if np.size(score) != 1 and np.shape(score):
+            raise InputError(f'the measure "{self.name}" must return one number, not shape {tuple(np.shape(score))}.')
+        return float(score.item() if hasattr(score, "item") else score)
+
+    def targets(self, batch: Batch, undamaged: np.ndarray) -> np.ndarray:
+        return self.task.targets(batch, undamaged)
+
+    def answers(self, outputs: np.ndarray) -> np.ndarray:
+        return self.task.answers(outputs)
+
+    def changed(self, answers: np.ndarray, undamaged: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return self.task.changed(answers, undamaged, targets)
+
+    def sample_scores(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The right answers, if there are such. They do not enter the score."""
+        counted = self.task.counts_right_answers
+        return self.task.sample_scores(outputs, targets) if counted else np.zeros(len(outputs), np.int64)
+
+
+def _likeliest(model: Model, undamaged: Undamaged) -> Task:
+    """Classes where the targets or the outputs show some, and otherwise quantities."""
+    batch, outputs = next(iter(undamaged))
+    targets = batch.targets
+    if targets is not None:
+        with suppress(InputError):
+            return Classification().laid_out(model, undamaged)
+    if targets is None or (outputs.ndim == 2 and targets.ndim == 1 and targets.dtype.kind != "f"):
+        with suppress(InputError):
+            return Agreement().fitted(model, undamaged)
+    return Regression(uses_targets=False).fitted(model, undamaged)
