@@ -1,6 +1,5 @@
 """The damage of any past trial."""
 
-from unscathed.models.tasks.choice import as_task
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from unscathed.data.dataset import as_dataset
 from unscathed.faults.damage import Damage
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
+from unscathed.models.tasks.choice import as_task
 from unscathed.support.errors import InputError, check_choice
 
 

@@ -1,6 +1,5 @@
 """Accuracy against fault rate, for trained models."""
 
-from unscathed.models.tasks.choice import MeasureLike, as_task
 import glob
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,6 +33,7 @@ from unscathed.faults.base import FaultLike
 from unscathed.formats.model_file import fingerprint
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
+from unscathed.models.tasks.choice import MeasureLike, as_task
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_number
 from unscathed.support.identity import digest
@@ -59,7 +59,9 @@ class Evaluators:
 
     def __getitem__(self, name: str) -> Evaluator:
         if name not in self._ready:
-            self._ready[name] = Evaluator(self.models[name], self.data, task=as_task(self.data, None, self.measure), device=self.device)
+            self._ready[name] = Evaluator(
+                self.models[name], self.data, task=as_task(self.data, None, self.measure), device=self.device
+            )
         return self._ready[name]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class PreparedBatch:
 
 
 class PreparedBatches:
-    """Iterating gives each batch with its undamaged outputs. Data that fits is prepared once, and a stream each time."""
+    """Iterating gives each batch and its undamaged outputs. Data that fits is prepared once, a stream each time."""
 
     def __init__(self, model: Model, data: Source, device: str) -> None:
         self._model, self._data, self._device = model, data, device

@@ -1,7 +1,7 @@
 """From a network's outputs to a score for each class. The highest wins; a tie goes to the first."""
 
-from typing import Any
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 

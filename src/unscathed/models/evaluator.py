@@ -1,7 +1,6 @@
 """A model and its data, prepared once and scored under many damages."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -160,7 +159,7 @@ class Evaluator:
             for chunk in self.model.network.evaluate(batch.inputs, self.for_batch(damages, batch)):
                 at, outputs = slice(stop, stop := stop + len(chunk.values)), chunk.values
                 flat, rows = outputs.reshape(-1, *outputs.shape[2:]), batch.rows(len(outputs))
-                per_sample = [*batch.compare(flat, rows)]
+                per_sample: list[Any] = [*batch.compare(flat, rows)]
                 per_sample.append(any_in_row(~np.isfinite(flat)) if flat.dtype.kind == "f" else None)
                 per_sample.append(self.task.safety(flat, batch.targets[rows]) if with_safety else None)
                 for column, values in zip((changed, total, nonfinite, safety), per_sample, strict=True):

@@ -18,10 +18,9 @@ from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
 from unscathed.hardware.hardware import DIRECT, Hardware
 from unscathed.hardware.protection import Protection
-from unscathed.models.decoders import NO_ANSWER, Decoder, Readout, Votes, threshold_for, yes_or_no
+from unscathed.models.decoders import NO_ANSWER, Decoder, Readout, Votes
 from unscathed.models.encoders import Columns, Encoder
 from unscathed.support.errors import InputError, check_count
-
 
 
 @dataclass(frozen=True, eq=False)

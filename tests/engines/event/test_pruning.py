@@ -1,11 +1,11 @@
-from tests.scorers import class_scorer
 import numpy as np
 import pytest
 
 from tests.engines.event.reference import any_network, any_spikes
+from tests.scorers import class_scorer
 from unscathed.engines.event.circuit import Circuit
 from unscathed.engines.event.pruning import can_matter
-from unscathed.engines.single_faults import Scorer, one_by_one
+from unscathed.engines.single_faults import one_by_one
 from unscathed.faults.base import as_fault
 
 FAULTS = [

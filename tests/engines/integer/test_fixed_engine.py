@@ -1,6 +1,5 @@
 """The fixed engine against a plain int64 reference, and its scan against brute force."""
 
-from tests.scorers import class_scorer
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.scorers import class_scorer
 from unscathed.engines.integer import levels, products, scan
 from unscathed.engines.integer.network import FixedNetwork
-from unscathed.engines.single_faults import Scorer, one_by_one
+from unscathed.engines.single_faults import one_by_one
 from unscathed.faults.base import as_fault
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged

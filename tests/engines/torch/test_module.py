@@ -1,4 +1,3 @@
-from unscathed.models.tasks.measure import Measure
 import pickle
 import warnings
 from collections import OrderedDict
@@ -17,6 +16,7 @@ from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sampling import as_indices
 from unscathed.formats.modules import from_torch
 from unscathed.models.evaluator import Evaluator
+from unscathed.models.tasks.measure import Measure
 from unscathed.support.errors import InputError
 
 
@@ -366,7 +366,11 @@ def test_a_data_loader_and_a_measure_of_ones_own():
     module, X = specimen("relu")
     targets = torch.ones(11, 3)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.tensor(X), targets), batch_size=4)
-    evaluator = Evaluator(from_torch(module), as_dataset(loader), task=Measure(lambda out, y: np.abs(out - y).mean(), greater_is_better=False))
+    evaluator = Evaluator(
+        from_torch(module),
+        as_dataset(loader),
+        task=Measure(lambda out, y: np.abs(out - y).mean(), greater_is_better=False),
+    )
     assert evaluator.clean_score == pytest.approx(np.abs(plain_outputs(module, X) - 1).mean())
 
 

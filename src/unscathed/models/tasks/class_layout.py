@@ -44,7 +44,7 @@ def find_layout(
         if multi_label is not None:
             here = {each for each in here if (each.axis is None) == multi_label or outputs[0].size == 1}
         if not (fitting := here if fitting is None else fitting & here):
-            labels = f"labels of shape {np.shape(batch.targets)}" if labelled else "data without labels"
+            labels = f"labels of shape {getattr(batch.targets, 'shape', ())}" if labelled else "data without labels"
             raise InputError(f"outputs of shape {outputs.shape} and {labels} do not show classes. {_remedy(labelled)}")
         if Layout() in fitting and len(finite := outputs[np.isfinite(outputs)]):
             low, high, count = min(low, finite.min()), max(high, finite.max()), count + len(finite)

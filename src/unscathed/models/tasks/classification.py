@@ -93,7 +93,9 @@ class Classification(Task):
                 given, ignored = task._labels(batch.targets)
                 codes, distinct = pd.factorize(given[~ignored], use_na_sentinel=False)
                 labels.update(dict(zip(distinct.tolist(), np.bincount(codes).tolist(), strict=True)))
-        task = replace(task, spread=float(np.sqrt(max(0, squares[2] / squares[0] - (squares[1] / squares[0]) ** 2))) or 1.0)
+        task = replace(
+            task, spread=float(np.sqrt(max(0, squares[2] / squares[0] - (squares[1] / squares[0]) ** 2))) or 1.0
+        )
         return task._checked(labels, task._classes(decoded)) if self.has_labels else task
 
     def _classes(self, scores: np.ndarray) -> int:
@@ -120,7 +122,7 @@ class Classification(Task):
             raise InputError(
                 f"the labels {listing(np.unique(label_names(names[truth >= classes])), 8)} are not among the model's "
                 f"classes: {listing(model.classes or range(classes), 8)}. "
-                f"To leave out the pixels or tokens of one label, pass task=us.Classification(ignore=...). {OTHER_TASKS}"
+                f"{OTHER_TASKS} To leave out one label's pixels or tokens, pass task=us.Classification(ignore=...)."
             )
         return replace(self, model=model, baseline=float(np.bincount(truth, counts).max() / counts.sum()))
 

@@ -55,7 +55,7 @@ class Regression(Task):
                 raise InputError("the number of outputs differs from batch to batch. Give them a last axis of 1.")
             known, moved = ~np.isnan(columns), np.nan_to_num(columns - origin)
             sums = sums + np.stack([known.sum(axis=0), moved.sum(axis=0), np.square(moved).sum(axis=0)])
-            gaps += np.count_nonzero(np.isnan(np.asarray(batch.targets, float))) if task._has_targets(batch) else 0
+            gaps += int(np.isnan(np.asarray(batch.targets, float)).sum()) if task._has_targets(batch) else 0
         if not sums[0].any():
             raise InputError("every target is missing, so there is nothing to score.")
         if gaps:
@@ -68,7 +68,9 @@ class Regression(Task):
         words = "1% of the standard deviation of its targets" if self.tolerance is None else f"{self.tolerance:g}"
         return replace(
             task,
-            tolerance=_TOLERANCE * np.where(variance, np.sqrt(variance), size) if self.tolerance is None else self.tolerance,
+            tolerance=_TOLERANCE * np.where(variance, np.sqrt(variance), size)
+            if self.tolerance is None
+            else self.tolerance,
             drop=_DROP * (baseline or float(size.mean())) if self.drop is None else self.drop,
             baseline=baseline,
             change=f"an output has moved from the undamaged one by more than {words}",

@@ -61,7 +61,7 @@ class Task(ABC):
         return self
 
     def targets(self, batch: Batch, undamaged: np.ndarray) -> np.ndarray:
-        """What the other methods get as `targets`. By default the batch's own or, without any, the undamaged outputs."""
+        """What the other methods get as `targets`: the batch's own or, without any, the undamaged outputs."""
         return undamaged if batch.targets is None else batch.targets
 
     @abstractmethod
@@ -131,7 +131,7 @@ def sign_of(greater_is_better: bool | None, purpose: str) -> int:
 
 
 def any_in_row(flags: np.ndarray) -> np.ndarray:
-    return flags if flags.ndim == 1 else flags.reshape(len(flags), -1).any(axis=1)
+    return flags if flags.ndim == 1 else np.asarray(flags.reshape(len(flags), -1).any(axis=1))
 
 
 def sum_of_row(values: np.ndarray) -> np.ndarray:

@@ -125,7 +125,8 @@ class Workshop:
             for rows in np.array_split(np.arange(len(self.test)), -(-len(self.test) // _SCORED_AT_ONCE)):
                 evaluator = Evaluator(model, self.test.take(rows), device=self.device)
                 wrong.append(evaluator.scorer.clean != evaluator.scorer.truth)
-                starts.append(evaluator.data.X.bounds[evaluator.data.X.rows, 0])
+                scored = next(evaluator.data.batches()).inputs
+                starts.append(scored.bounds[scored.rows, 0])
             _, recording, frames = np.unique(np.concatenate(starts), return_inverse=True, return_counts=True)
             counts = np.bincount(recording, np.concatenate(wrong)).astype(int)
             written.write(self.out, name, json.dumps({"wrong": counts.tolist(), "frames": frames.tolist()}))
