@@ -1,24 +1,32 @@
-"""Rows with labels, and how they are split."""
+"""One table or array of inputs with its targets, which is what trainers take."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
-from unscathed.data.labels import has_label, label_names
-from unscathed.data.source import Batch, Source
+from unscathed.data import arrays
+from unscathed.data.arrays import LazyArray, as_array, byte_count, cut, is_lazy, is_small, loaded, row_shapes, take
+from unscathed.data.labels import label_names
+from unscathed.data.loaders.forms import as_targets, has_several_inputs, is_loader
+from unscathed.data.loaders.gathering import gather
+from unscathed.data.source import Batch, Source, numbered
 from unscathed.data.speech.frames import Frames
-from unscathed.support.errors import InputError, listing
+from unscathed.support import limits
+from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset(Source):
-    """Rows `X` in memory (an array, a DataFrame or speech frames), and their targets `y`."""
+    """Rows `X` (an array, a DataFrame, speech frames or an array on disk), and their targets `y`.
+
+    `continuous` says that the targets were read as quantities, though they may be whole numbers.
+    """
 
     X: Any
     y: Any = None
@@ -28,6 +36,7 @@ class Dataset(Source):
     target: str | None = None
     header: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    continuous: bool = False
 
     def __post_init__(self) -> None:
         if len(self.X) == 0:
@@ -40,51 +49,43 @@ class Dataset(Source):
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for the same values and labels, whatever file or container held them."""
-        if isinstance(self.X, Frames):
-            parts: list[Any] = [self.X.features, self.X.rows]
-        elif isinstance(self.X, pd.DataFrame):
-            numbers = self.X.select_dtypes(["number", "bool"])
-            parts = [numbers.to_numpy(np.float64, na_value=np.nan)]
-            parts += [self.X[name].astype(object).fillna("").tolist() for name in self.X if name not in numbers]
-        else:
-            parts = [self.X.astype(np.float64, copy=False) if self.X.ndim == 2 else self.X]
-        return digest(*parts, self.y if self.y is None or self.y.ndim > 1 else label_names(self.y).tolist())
+        if not isinstance(self.X, Frames):
+            return super().fingerprint
+        labels = self.y if self.y is None or self.y.ndim > 1 else label_names(self.y).tolist()
+        return digest(self.X.features, self.X.rows, labels)
+
+    @cached_property
+    def has_targets(self) -> bool:
+        return self.y is not None
+
+    @cached_property
+    def streams(self) -> bool:
+        # Frames are never gathered whole, and what is prepared from them is smaller.
+        return is_lazy(self.X) or byte_count(self.X) > arrays.MEMORY_BYTES * (8 if isinstance(self.X, Frames) else 1)
 
     def batches(self) -> Iterator[Batch]:
-        yield Batch(self.X, self.y, 0, len(self))
+        return numbered(cut((self.X, self.y)) if self.streams else [(self.X, self.y)])
 
     def take(self, rows: np.ndarray) -> "Dataset":
-        labels = None if self.y is None else self.y[rows]
-        return Dataset(take(self.X, rows), labels, self.name, fold=self.fold)
+        X, y = take((self.X, self.y), rows)
+        X = loaded(X) if is_small(byte_count(X)) else X
+        return Dataset(X, y, self.name, fold=self.fold, continuous=self.continuous)
 
     def labelled(self) -> "Dataset":
-        """The data without its rows that have no label. A note says how many those were."""
-        if self.y is None or self.y.ndim != 1 or (present := has_label(self.y)).all():
-            return self
-        if not present.any():
-            raise InputError(f"no row of {self.name} has a label.")
-        rows = np.flatnonzero(present)
+        return cast(Dataset, super().labelled())
+
+    def _only(self, rows: np.ndarray, note: str) -> "Dataset":
         return replace(
             self,
             X=take(self.X, rows),
             y=np.array(self.y[rows].tolist()),
             test_rows=None if self.test_rows is None else np.flatnonzero(np.isin(rows, self.test_rows)),
-            notes=(*self.notes, f"left out {len(self) - len(rows):,} rows without a label"),
+            notes=(*self.notes, note),
         )
 
-    def describe(self) -> str:
-        """One line that says what was read."""
-        parts = [f"{len(self):,} rows", f"{prod(self.X.shape[1:]):,} features"]
-        if self.y is not None:
-            classes = np.unique(self.y)
-            where = f'label "{self.target}"' if self.target else "labels"
-            parts.append(f"{where} with {len(classes)} classes ({listing(classes, 6)})")
-        return f"Read {self.name}: " + "; ".join([", ".join(parts), *self.notes]) + "."
-
-
-def take(X: Any, rows: np.ndarray | slice) -> Any:
-    return X.iloc[rows] if isinstance(X, pd.DataFrame) else X[rows]
+    def _contents(self) -> list[str]:
+        features = f"{prod(self.X.shape[1:]):,} features"
+        return [f"{len(self):,} rows", features, *self._targets_in_words(self.continuous)]
 
 
 def blocks(X: Any) -> Iterator[np.ndarray]:
@@ -93,17 +94,6 @@ def blocks(X: Any) -> Iterator[np.ndarray]:
     for start in range(0, len(X), size):
         block = np.asarray(X[start : start + size], np.float64)
         yield block.reshape(len(block), -1)
-
-
-def as_array(values: Any) -> np.ndarray:
-    """An array from a list, a sparse matrix or a torch tensor."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        values = values.float() if "bfloat" in str(values.dtype) else values
-    try:
-        return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
-    except ValueError as error:
-        raise InputError(f"the data is not a rectangular array: {error}") from error
 
 
 def as_rows(X: Any) -> Any:
@@ -115,27 +105,29 @@ def as_rows(X: Any) -> Any:
     return pd.DataFrame(rows).infer_objects() if rows.dtype.kind in "OUS" and rows.ndim == 2 else rows
 
 
-def _inputs_and_labels(batch: Any) -> tuple[np.ndarray, np.ndarray]:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        found = f"{len(batch)} items" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
-        raise InputError(f"a DataLoader must give (inputs, labels), but a batch of this one is {found}.")
-    return as_array(batch[0]), as_array(batch[1])
-
-
 def as_dataset(X: Any, y: Any = None) -> Dataset:
-    """A Dataset from arrays, tensors, a DataFrame, or a DataLoader of (inputs, labels) batches.
+    """A Dataset from whatever gives one array of inputs: an array, a tensor, a DataFrame, a loader or a source.
 
     Given with a Dataset, `y` replaces its labels.
     """
-    if isinstance(X, Dataset) and y is None:
-        return X
-    if y is None and hasattr(X, "batch_sampler"):
-        batches = [_inputs_and_labels(batch) for batch in X]
-        X, y = (np.concatenate(side) for side in zip(*batches, strict=True))
-    labels = None if y is None else as_array(y)
-    if labels is not None and labels.dtype.kind == "U" and isinstance(y, list | tuple):
-        # NumPy has turned any NaN among the texts into the text "nan".
-        labels = np.array(y, object) if pd.isna(np.array(y, object)).any() else labels
-    if labels is not None and labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    return replace(X, y=labels) if isinstance(X, Dataset) else Dataset(as_rows(X), labels)
+    if isinstance(X, Dataset):
+        return X if y is None else replace(X, y=as_targets(y))
+    if is_loader(X, y):
+        X, y = gather(X, y, limits.ARRAY_BYTES), None
+    if isinstance(X, LazyArray) or (isinstance(X, Source) and X.streams):
+        raise InputError("the data is too large to hold in memory, as training needs. Use fewer or smaller samples.")
+    if isinstance(X, Source):
+        pieces = [batch[:2] for batch in X.batches()]
+        if any(row_shapes(piece) != row_shapes(pieces[0]) for piece in pieces):
+            raise InputError("the samples differ in shape, but training needs one array. Pad them to one length.")
+        inputs, targets = arrays.join(pieces)
+        if not isinstance(inputs, tuple | dict):
+            targets = as_targets(targets if y is None else y)
+            return Dataset(as_rows(inputs), targets, X.name, X.test_rows, dict(X.fold), X.target, X.header, X.notes)
+    if isinstance(X, Source) or (has_several_inputs(X, y) and not _are_vectors(X)):
+        raise InputError("the data has several inputs for each sample, but this takes one array. Join them.")
+    return Dataset(as_rows(X), as_targets(y))
+
+
+def _are_vectors(X: Any) -> bool:
+    return isinstance(X, tuple) and all(len(each.shape) == 1 for each in X)

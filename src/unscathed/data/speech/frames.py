@@ -30,6 +30,11 @@ class Frames:
     def shape(self) -> tuple[int, int]:
         return len(self.rows), CONTEXT * self.features.shape[1]
 
+    @property
+    def nbytes(self) -> int:
+        """The size that it has once gathered."""
+        return self.shape[0] * self.shape[1] * self.features.itemsize
+
     def __len__(self) -> int:
         return len(self.rows)
 

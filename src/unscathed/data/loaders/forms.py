@@ -1,0 +1,193 @@
+"""What a sample or a batch holds: which part is the target, and which axis runs over the samples."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unscathed.data.arrays import Samples, as_array, map_parts, parts, recut
+from unscathed.data.source import Source
+from unscathed.support.errors import InputError, listing
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_TIME_FIRST = (
+    "Put the samples on the first axis, as pad_sequence(batch_first=True) does. "
+    "For a module that takes time first, add from_torch(time_first=True)."
+)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "toarray")
+
+
+def _has_axes(value: Any) -> bool:
+    return _is_array(value) and len(getattr(value, "shape", ())) > 0
+
+
+def has_several_inputs(X: Any, y: Any) -> bool:
+    """Whether X is a mapping or a tuple of arrays. A tuple with an entry for each label is rows, as a list is."""
+    if isinstance(X, tuple) and X and all(map(_has_axes, X)):
+        return y is None or len(y) != len(X) or len(y) == X[0].shape[0]
+    return isinstance(X, Mapping)
+
+
+def is_loader(X: Any, y: Any) -> bool:
+    """Whether X gives samples or batches one after another, and is not itself rows."""
+    if isinstance(X, Source | Mapping | str | bytes) or _is_array(X):
+        return False
+    if not isinstance(X, list | tuple):
+        return hasattr(X, "__iter__") or hasattr(X, "__getitem__")
+    first = X[0] if X else None
+    if not isinstance(first, list | tuple):
+        return isinstance(first, Mapping)
+    # Anything that stacks into one array could be rows, so it is that if labels come with it.
+    shapes = {tuple(each.shape) if _has_axes(each) else type(each) for each in first}
+    holds_arrays = any(_has_axes(each) or isinstance(each, Mapping) for each in first)
+    nests_arrays = len(shapes) > 1 and isinstance(first[0], list | tuple) and any(map(_has_axes, first[0]))
+    if holds_arrays and len(shapes) == 1 and y is None and len(first) == 2:
+        raise InputError(
+            "X is a list of pairs of arrays of one shape, which could be rows, samples with targets, or batches. "
+            "Pass np.array(X) for rows, DataLoader(X) for samples, or DataLoader(X, batch_size=None) for batches."
+        )
+    return nests_arrays or (
+        holds_arrays and (len(shapes) > 1 or (y is None and len(first) == 1 and _is_tensor(first[0])))
+    )
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "detach")
+
+
+def as_targets(y: Any) -> np.ndarray | None:
+    """The targets of all samples as an array. A single column is a value a sample."""
+    if y is None:
+        return None
+    targets = as_array(y)
+    if not targets.ndim:
+        raise InputError(f"y needs an entry for each sample, but it is one {type(y).__name__}.")
+    if targets.dtype.kind == "U" and isinstance(y, list | tuple) and pd.isna(np.array(y, object)).any():
+        # NumPy has turned the NaN among the texts into the text "nan".
+        targets = np.array(y, object)
+    return targets[:, 0] if targets.shape[1:] == (1,) else targets
+
+
+def _numbers(value: Any, what: str) -> np.ndarray:
+    listed = isinstance(value, list | tuple)
+    if listed and any(map(_is_array, value)) and not all(isinstance(each, np.generic) for each in value):
+        raise InputError(
+            f"{what} is a {type(value).__name__} of {len(value)} arrays, not one array. Stack or pad them; "
+            "a dataset should give a tensor there, since a DataLoader turns lists inside out."
+        )
+    try:
+        array = as_array(value) if listed or _is_array(value) or isinstance(value, Number | str) else np.array(None)
+    except InputError:
+        raise InputError(f"{what} holds lists of unlike lengths. Pad them to one length.") from None
+    if array.dtype.kind in "biufc" or (what == "the target" and array.dtype.kind in "US"):
+        return array
+    found = "text" if array.dtype.kind in "US" else "records" if array.dtype.names else f"a {type(value).__name__}"
+    raise InputError(f"{what} is {found}, not an array of numbers. Turn it into one, or leave it out.")
+
+
+def as_inputs(inputs: Any) -> Any:
+    """One input, or a tuple, a list or a mapping of them, as an array, a tuple or a dict of arrays."""
+    if isinstance(inputs, Mapping):
+        if not inputs:
+            raise InputError("the data holds no inputs.")
+        return {name: _numbers(value, f'the input "{name}"') for name, value in inputs.items()}
+    if isinstance(inputs, list | tuple) and any(map(_has_axes, inputs)):
+        return tuple(_numbers(value, f"input {place}") for place, value in enumerate(inputs, 1))
+    return _numbers(inputs, "the input")
+
+
+def split_targets(piece: Any) -> Samples:
+    """The inputs and the targets, or None, of one sample or one batch."""
+    targets = None
+    if isinstance(piece, list | tuple) and any(_has_axes(p) or isinstance(p, list | tuple | Mapping) for p in piece):
+        if len(piece) > 2:
+            raise InputError(
+                f"the data gives {len(piece)} items at a time, and any of them could be the target. Give (inputs, "
+                "targets), where the inputs may be a tuple or a dict of several."
+            )
+        piece, targets = piece if len(piece) == 2 else (piece[0], None)
+    if isinstance(piece, Mapping) and targets is None and (keys := [key for key in TARGET_KEYS if key in piece]):
+        if len(keys) > 1:
+            raise InputError(f"the data has the entries {listing(keys)}, and either could be the target. Keep one.")
+        targets, piece = piece[keys[0]], {name: value for name, value in piece.items() if name != keys[0]}
+        piece = next(iter(piece.values())) if len(piece) == 1 else piece
+    return as_inputs(piece), None if targets is None else _numbers(targets, "the target")
+
+
+def _named(samples: Samples) -> dict[str, np.ndarray]:
+    inputs, targets = samples
+    if isinstance(inputs, dict):
+        named = {f'"{name}"': part for name, part in inputs.items()}
+    elif isinstance(inputs, tuple):
+        named = {f"input {place}": part for place, part in enumerate(inputs, 1)}
+    else:
+        named = {"the input": inputs}
+    return named if targets is None else {**named, "the target": targets}
+
+
+def time_first_error(samples: Samples) -> InputError:
+    return InputError(f"the data has time first, and its samples on the second axis: {_shapes(samples)}. {_TIME_FIRST}")
+
+
+def _shapes(samples: Samples) -> str:
+    return listing(f"{name} has shape {part.shape}" for name, part in _named(samples).items())
+
+
+def check_batch(samples: Samples, size: int | None = None) -> Samples:
+    """Refuse a batch unless each of its arrays has a row a sample. `size` is the number of samples, if known."""
+    shapes, targets = [part.shape for part in parts(samples)], samples[1]
+    if targets is not None and targets.ndim == 1:
+        # A collate function may drop or multiply samples, and one label for each shows how many are left.
+        size = len(targets)
+    elif size is None:
+        size = shapes[-1][0] if shapes[-1] else 0
+    if wrong := [shape for shape in shapes if shape[:1] != (size,)]:
+        if all(shape[1:2] == (size,) for shape in wrong):
+            raise time_first_error(samples)
+        raise InputError(
+            f"each array needs a row for each of {size:,} samples on its first axis, but {_shapes(samples)}."
+        )
+    if isinstance(samples[0], np.ndarray) and samples[0].ndim < 2:
+        raise InputError(
+            f"the input needs a row a sample, but in a batch {_shapes(samples)}. Give the inputs first, and the "
+            "targets second."
+        )
+    return samples
+
+
+def _copied(samples: Samples) -> Samples:
+    """A loader may fill the same memory again for its next batch."""
+    return map_parts(np.array, samples)
+
+
+def from_batch(batch: Any, size: int | None = None) -> Samples:
+    return _copied(check_batch(split_targets(batch), size))
+
+
+def from_samples(items: Iterable[Any]) -> Iterator[Samples]:
+    """Single samples as batches. Neighbours of one shape share a batch, and nothing is padded."""
+    singles = (map_parts(lambda part: np.array(part)[None], split_targets(item)) for item in items)
+    return map(check_batch, recut(singles))
+
+
+def from_either(pieces: Iterable[Any]) -> Iterator[Samples]:
+    """Batches from what gives either batches or single samples. A batch has a target and a row for each sample."""
+    pieces = iter(pieces)
+    for first in pieces:
+        inputs, targets = split_targets(first)
+        axes = [part.ndim for part in parts(inputs)]
+        one_label_each = targets is not None and targets.ndim == 1 and not isinstance(inputs, np.ndarray)
+        single = min(axes) == 0 or (targets is not None and targets.ndim == 0)
+        if max(axes) == 1 and one_label_each and not single:
+            raise InputError(
+                f"it is unclear whether the data gives samples or batches: {_shapes((inputs, targets))}. Pass "
+                "DataLoader(X) for samples, or give the inputs of a batch a second axis."
+            )
+        everything = chain([first], pieces)
+        yield from from_samples(everything) if single or max(axes) == 1 else map(from_batch, everything)
