@@ -18,7 +18,7 @@ from unscathed.analysis.intervals import t_interval
 from unscathed.data.dataset import as_dataset
 from unscathed.faults.base import as_fault
 from unscathed.hardening.protect import most_worth
-from unscathed.hardware.protection import Protection
+from unscathed.hardware.redundancy import TripleRedundancy
 from unscathed.training.methods import train, trainer_for
 
 SPLITS = range(10)
@@ -62,7 +62,7 @@ def protect(sources: list[str]) -> None:
                 for name, share in (("random", 0), ("largest", 1e6)):
                     worth = {group.name: share * np.abs(group.flat) + rng.random(group.size) for group in groups}
                     chosen = most_worth(groups, worth, "triple", budget * model.bits)
-                    models[name] = replace(model, hardware=Protection("triple", chosen))
+                    models[name] = replace(model, hardware=TripleRedundancy(chosen))
                 summary = us.sweep(models, data, fault=fault, rates=[rate], trials=200).summary
                 rows.append(dict(zip(summary["method"], summary["accuracy"], strict=True)))
             table = pd.DataFrame(rows)

@@ -8,7 +8,7 @@ import torch
 
 from unscathed.formats.model_file import fingerprint, save
 from unscathed.formats.modules import read_module
-from unscathed.hardware.protection import Protection
+from unscathed.hardware.error_correction import ErrorCorrection
 from unscathed.models.model import Origin
 from unscathed.support.errors import InputError
 
@@ -53,7 +53,7 @@ def hardened(model):
     return replace(
         model,
         network=network.clipped([network.prepare(X)]),
-        hardware=Protection("ecc", {"0.weight": np.array([1, 4])}),
+        hardware=ErrorCorrection({"0.weight": np.array([1, 4])}),
         origin=Origin("rows", "abc", np.array([2, 3])),
     )
 

@@ -14,7 +14,7 @@ from unscathed.cli import main
 from unscathed.faults.base import as_fault
 from unscathed.hardening.placement import placed
 from unscathed.hardening.protect import most_worth
-from unscathed.hardware.protection import Protection
+from unscathed.hardware.redundancy import TripleRedundancy
 from unscathed.models.evaluator import Evaluator
 from unscathed.training.methods import train
 
@@ -48,7 +48,7 @@ def rivals(data, split):
     def protecting(worth):
         return replace(
             model,
-            hardware=Protection("triple", most_worth([group], {group.name: worth}, "triple", 0.4 * model.bits)),
+            hardware=TripleRedundancy(most_worth([group], {group.name: worth}, "triple", 0.4 * model.bits)),
         )
 
     models = {

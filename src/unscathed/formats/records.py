@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unscathed.hardware.hardware import DIRECT, Hardware
+from unscathed.hardware.schemes import SCHEMES
 from unscathed.support.errors import InputError, check_choice, check_count
 
 # The version of a stored model, in every format that holds one.
@@ -26,7 +27,6 @@ _CLASSES = {
     "SpikeEncoder": "models.encoders",
     "Votes": "models.decoders",
     "Readout": "models.decoders",
-    "Protection": "hardware.protection",
     "Processor": "engines.event.processor",
     "EventNetwork": "engines.event.network",
     "FixedNetwork": "engines.integer.network",
@@ -46,6 +46,9 @@ def is_storable(part: object) -> bool:
 
 def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "model") -> Any:
     """Arrays go into `arrays` under their path or, without it, into the record itself."""
+    if type(value) in SCHEMES.values():
+        sites = to_record(value.sites, arrays, f"{path}.sites")
+        return {"class": "Protection", "fields": {"scheme": value.scheme, "sites": sites}}
     if is_dataclass(value):
         check_choice("part of a model", type(value).__name__, _CLASSES)
         parts = {name: to_record(part, arrays, f"{path}.{name}") for name, part in _stored_fields(value).items()}
@@ -78,6 +81,9 @@ def _stored_fields(value: Any) -> dict[str, Any]:
 
 def from_record(record: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     match record:
+        case {"class": "Protection", "fields": {"scheme": scheme, "sites": sites}}:
+            check_choice("scheme", scheme, SCHEMES)
+            return SCHEMES[scheme](from_record(sites, arrays))
         case {"class": str(name), "fields": dict(parts)}:
             check_choice("part of a model", name, _CLASSES)
             kind = getattr(import_module(f"unscathed.{_CLASSES[name]}"), name)

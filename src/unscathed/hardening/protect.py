@@ -20,7 +20,7 @@ from unscathed.faults.storage import Float
 from unscathed.faults.synapse_faults import SynapseDead, WeightStuck
 from unscathed.hardening.benefit import helps
 from unscathed.hardware.hardware import DIRECT
-from unscathed.hardware.protection import SCHEMES, Protection, extra_bits
+from unscathed.hardware.schemes import SCHEMES
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
 from unscathed.support import threads
@@ -101,12 +101,12 @@ def protect(
             model = if_it_helps(replace(model, network=clipped), "Clipping")
         if budget:
             chosen = most_worth(groups, criticality(model, rows, kind, groups, device), scheme, budget * model.bits)
-            model = if_it_helps(replace(model, hardware=Protection(scheme, chosen)), f'The protection "{scheme}"')
+            model = if_it_helps(replace(model, hardware=SCHEMES[scheme](chosen)), f'The protection "{scheme}"')
     if model is unprotected:
         log.warning("Nothing was protected: the model is as it was.")
         return given
     name = model.method.removesuffix("+protected") + "+protected"
-    return replace(model, method=name, hardware=model.protection or Protection(scheme))
+    return replace(model, method=name, hardware=model.protection or SCHEMES[scheme]())
 
 
 def criticality(model: Model, data: Dataset, fault: Fault, groups: list[Group], device: str) -> dict[str, np.ndarray]:
@@ -169,7 +169,7 @@ def _borrowed(group: Group, harm: np.ndarray) -> np.ndarray:
 
 def most_worth(groups: list[Group], worth: dict[str, np.ndarray], scheme: str, bits: float) -> dict[str, np.ndarray]:
     """The sites with the most worth for each extra bit, as many as `bits` pay for."""
-    prices = np.concatenate([np.full(group.size, extra_bits(scheme, group.storage.bits)) for group in groups])
+    prices = np.concatenate([np.full(group.size, SCHEMES[scheme].spare_bits(group.storage.bits)) for group in groups])
     order = np.argsort(-np.concatenate([worth[group.name] for group in groups]) / prices, kind="stable")
     taken = np.zeros(len(order), np.bool_)
     taken[order[np.cumsum(prices[order]) <= bits + 1e-9]] = True

@@ -3,6 +3,7 @@
 import numpy as np
 
 from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.sampling import count_of
 from unscathed.faults.sites import Group, Sites
 
 
@@ -32,7 +33,7 @@ class Hardware:
         A mask with an entry for each site of the edit: True where it reaches the network as it is, and False where
         it has no effect at all. None says that neither is known, and then `reduce` is asked for each fault.
         """
-        return np.ones(len(edit.index), np.bool_) if type(self).reduce is Hardware.reduce else None
+        return np.ones(count_of(edit.index), np.bool_) if type(self).reduce is Hardware.reduce else None
 
     @property
     def pins_sites(self) -> bool:

@@ -1,74 +1,51 @@
-"""Redundant storage. It turns logical sites into physical ones, and physical damage into logical."""
+"""What the schemes of protection share: chosen words have spare storage, from which a wrong word may be put right."""
 
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
 from unscathed.faults.damage import Damage, Edit, hit_mask, spans
 from unscathed.faults.editing import damaged
 from unscathed.faults.sampling import as_indices
-from unscathed.faults.sites import BIT_OPERATIONS, Group, Kind, Sites
-from unscathed.faults.storage import Integer
+from unscathed.faults.sites import Group, Sites
 from unscathed.hardware.hardware import Hardware
-from unscathed.support.errors import InputError, check_choice
+from unscathed.support.errors import InputError
 
-SCHEMES = ("triple", "ecc")
 _FOREVER = 2**31
 
 
-def _hamming_columns(bits: int) -> list[int]:
-    """The syndrome of each data bit: the numbers from 3 up that are no power of two."""
-    return [number for number in range(3, 2 * bits + 3) if number & (number - 1)][:bits]
-
-
-def extra_bits(scheme: str, bits: int) -> int:
-    """The bits that protecting one word adds: two copies, or a SEC-DED Hamming code's check bits."""
-    return 2 * bits if scheme == "triple" else _hamming_columns(bits)[-1].bit_length() + 1
-
-
-def _parity(words: np.ndarray) -> np.ndarray:
-    return (np.bitwise_count(words) & 1).astype(np.uint64)
-
-
-def _check_bits(words: np.ndarray, bits: int) -> np.ndarray:
-    """The Hamming bits of each word, shifted left by one, and an overall parity bit."""
-    syndrome = np.zeros_like(words)
-    for bit, column in enumerate(_hamming_columns(bits)):
-        syndrome ^= ((words >> np.uint64(bit)) & np.uint64(1)) * np.uint64(column)
-    return (syndrome << np.uint64(1)) | (_parity(words) ^ _parity(syndrome))
-
-
-def _corrected(words: np.ndarray, checks: np.ndarray, bits: int) -> np.ndarray:
-    """What a SEC-DED decoder returns: one flip mended, two left alone, three perhaps made worse."""
-    syndrome = (_check_bits(words, bits) ^ checks) >> np.uint64(1)
-    odd = _parity(words) ^ _parity(checks)
-    for bit, column in enumerate(_hamming_columns(bits)):
-        words = words ^ (((syndrome == column) * odd) << np.uint64(bit))
-    return words
-
-
-def _removed(group: Group, edits: list[Edit]) -> np.ndarray:
-    return hit_mask(group.size, (edit for edit in edits if edit.operation == "remove")).astype(np.int8)
-
-
 @dataclass(frozen=True, eq=False)
-class Protection(Hardware):
-    """The synapses that are stored redundantly.
+class Protection(Hardware, ABC):
+    """Synapses that are stored redundantly. Faults hit the spare storage too, but not the circuit that reads it.
 
     Attributes
     ----------
     scheme
-        "triple" keeps three copies and votes bit by bit. "ecc" adds Hamming check bits.
-        The voter and the decoder are taken to be fault-free; the copies and check bits are not.
+        The subclass's name for users, and in files.
     sites
         For each group, the ascending flat positions that are protected.
     """
 
-    scheme: str = "triple"
+    scheme: ClassVar[str]
     sites: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        check_choice("scheme", self.scheme, SCHEMES)
+    @staticmethod
+    @abstractmethod
+    def spare_bits(bits: int) -> int:
+        """The bits that protecting one word of so many `bits` adds."""
+
+    @abstractmethod
+    def spares(self, group: Group, index: np.ndarray) -> list[Group]:
+        """The spare storage for the sites at `index`. Each group has one entry for each of them."""
+
+    @abstractmethod
+    def read(self, words: list[np.ndarray], removed: list[np.ndarray], bits: int) -> tuple[np.ndarray, np.ndarray]:
+        """The words that the network gets, and a mask of the sites that are dead.
+
+        `words` and `removed` say what is stored, and what is gone: first in the sites themselves, then in each spare.
+        """
 
     def check(self, sites: Sites) -> None:
         for name, index in self.sites.items():
@@ -77,13 +54,7 @@ class Protection(Hardware):
             Damage((Edit(name, index, "remove"),)).check(sites)
 
     def extra_bits(self, sites: Sites) -> int:
-        return sum(len(i) * extra_bits(self.scheme, sites[n].storage.bits) for n, i in self.sites.items())
-
-    def passes(self, group: Group, edit: Edit) -> np.ndarray | None:
-        protected = np.isin(edit.index, self.sites.get(group.name, ()))
-        return (
-            ~protected if self.scheme == "triple" or edit.operation in BIT_OPERATIONS or not protected.any() else None
-        )
+        return sum(len(index) * self.spare_bits(sites[name].storage.bits) for name, index in self.sites.items())
 
     @property
     def pins_sites(self) -> bool:
@@ -93,68 +64,42 @@ class Protection(Hardware):
     def off_chip(self) -> list[str]:
         return ["the voters and error decoders"]
 
+    def protects(self, group: Group, edit: Edit) -> np.ndarray:
+        """Whether each site of the edit is protected."""
+        return np.isin(as_indices(edit.index), self.sites.get(group.name, ()))
+
     def _spares(self, group: Group) -> list[Group]:
         if self not in group.memo:
-            index, bits = self.sites[group.name], group.storage.bits
-            values, (targets, sources) = group.flat[index], group.ends()
-            if self.scheme == "triple":
-                grid = (targets[index], sources[index])
-                spares = [
-                    replace(group, name=f"{group.name}#{n}", values=values, grid=grid, spare_of=group.name)
-                    for n in (2, 3)
-                ]
-                for spare in spares:
-                    vars(spare)["span"] = group.span
-            else:
-                checks = _check_bits(group.storage.encode(values), bits).astype(np.int32)
-                storage = Integer(0, 2 ** extra_bits("ecc", bits) - 1)
-                spares = [
-                    Group(
-                        f"{group.name}#check",
-                        Kind.CHECK,
-                        checks,
-                        storage,
-                        group.role,
-                        timed=group.timed,
-                        spare_of=group.name,
-                    )
-                ]
-            group.memo[self] = spares
+            group.memo[self] = self.spares(group, self.sites[group.name])
         return group.memo[self]
 
     def expand(self, sites: Sites) -> Sites:
-        """The physical sites: the logical ones, and their copies or check bits."""
         return Sites([*sites, *(spare for name in self.sites for spare in self._spares(sites[name]))])
 
     def reduce(self, damage: Damage, sites: Sites) -> Damage:
-        """What is left of physical damage once it is voted on or corrected. `sites` are the logical ones."""
         edits = damage.by_group()
-        left = [edit for edit in damage.edits if edit.group.partition("#")[0] not in self.sites]
+        stores = {name: [sites[name], *self._spares(sites[name])] for name in self.sites}
+        protected = {store.name for each in stores.values() for store in each}
+        left = [edit for edit in damage.edits if edit.group not in protected]
         for name, index in self.sites.items():
-            stores = [sites[name], *self._spares(sites[name])]
-            mine = [edits.get(store.name, []) for store in stores]
+            mine = [edits.get(store.name, []) for store in stores[name]]
             if not any(mine):
                 continue
             left += [e.narrowed(~np.isin(as_indices(e.index), index, kind="table")) for e in mine[0]]
             for start, stop in spans((edit for each in mine for edit in each), _FOREVER):
                 active = [[edit for edit in each if edit.holds_at(start)] for each in mine]
                 window = None if (start, stop) == (0, _FOREVER) else (start, stop)
-                left += self._survivors(stores, active, index, window)
+                left += self._unmended(stores[name], active, window)
         return Damage(tuple(edit for edit in left if len(edit.index)), damage.sites, damage.faulted)
 
-    def _survivors(
-        self, stores: list[Group], edits: list[list[Edit]], index: np.ndarray, window: tuple[int, int] | None
-    ) -> list[Edit]:
-        group = stores[0]
-        words = [store.storage.encode(damaged(store, mine)) for store, mine in zip(stores, edits, strict=True)]
-        gone = [_removed(store, mine) for store, mine in zip(stores, edits, strict=True)]
-        if self.scheme == "triple":
-            first, second, third = words[0][index], words[1], words[2]
-            read = (first & second) | (first & third) | (second & third)
-            dead = gone[0][index] + gone[1] + gone[2] >= 2
-        else:
-            read = _corrected(words[0][index], words[1], group.storage.bits)
-            dead = gone[0][index] == 1
+    def _unmended(self, stores: list[Group], edits: list[list[Edit]], window: tuple[int, int] | None) -> list[Edit]:
+        """What the protected sites of the first store read wrongly, when each store has its `edits`."""
+        group, index = stores[0], self.sites[stores[0].name]
+        pairs = list(zip(stores, edits, strict=True))
+        words = [store.storage.encode(damaged(store, mine)) for store, mine in pairs]
+        removed = [hit_mask(store.size, (e for e in mine if e.operation == "remove")) for store, mine in pairs]
+        words[0], removed[0] = words[0][index], removed[0][index]
+        read, dead = self.read(words, removed, group.storage.bits)
         flips = read ^ group.storage.encode(group.flat[index])
         wrong = (flips != 0) & ~dead
         return [

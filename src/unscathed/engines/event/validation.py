@@ -30,12 +30,12 @@ def check_network(fields: dict[str, Any]) -> dict[str, np.ndarray]:
     for name in ("ids", "names"):
         if fields[name] is not None and len(fields[name]) != neurons:
             raise InputError(f"the network has {neurons} neurons but {len(fields[name])} {name}.")
-    whole, weights = isinstance(processor.weight_storage, Integer), processor.weight_range
+    (low, high), whole = processor.weight_range, isinstance(processor.weight_storage, Integer)
     thresholds = (processor.min_threshold, processor.max_threshold)
     arrays = {
         "thresholds": _within("threshold", fields["thresholds"], neurons, *thresholds, processor.discrete),
         "leaky": _within("leak", fields["leaky"], neurons, 0, 1, True).astype(np.bool_),
-        "weights": _within("weight", fields["weights"], synapses, *weights, whole),
+        "weights": _within("weight", fields["weights"], synapses, low, high, whole),
         "delays": _within("delay", fields["delays"], synapses, 1, processor.max_delay, True),
     }
     for name, length in (("sources", synapses), ("targets", synapses), ("inputs", None), ("outputs", None)):
