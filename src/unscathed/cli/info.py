@@ -1,5 +1,3 @@
-import re
-from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -7,7 +5,7 @@ from cyclopts import Parameter
 from unscathed.cli import options as o
 from unscathed.cli.steps import read_data, read_model
 from unscathed.cli.terminal import printable, show, show_json
-from unscathed.support.files import is_safetensors
+from unscathed.formats.recognition import form_of
 
 
 def info(
@@ -19,7 +17,7 @@ def info(
     foreign: o.Foreign = o.NOT_FOREIGN,
 ) -> None:
     """Describe a model's sites and the faults that fit them, or the classes of some data."""
-    facts, rows = _model(source, foreign) if _is_model(source) else _data(source, table)
+    facts, rows = _model(source, foreign) if form_of(source) else _data(source, table)
     if json:
         show_json(**facts, table=rows)
         return
@@ -28,16 +26,6 @@ def info(
             words = ", ".join(map(str, value)) if isinstance(value, list) else value
             print(printable(f"{name.replace('_', ' ')}: {words}"))
     show(rows)
-
-
-def _is_model(source: str) -> bool:
-    if re.search(r"\.(safetensors|json|nir|py:\w+)$", source, re.IGNORECASE):
-        return True
-    if not Path(source).is_file():
-        return False
-    with Path(source).open("rb") as file:
-        start = file.read(256)
-    return start.lstrip().startswith(b"{") or is_safetensors(Path(source))
 
 
 def _model(source: str, foreign: o.Foreign) -> tuple[dict[str, Any], Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from unscathed.cli.options import Foreign, Table
 from unscathed.cli.terminal import say, show, show_json
+from unscathed.formats.recognition import ModelForm, file_of, form_of
 from unscathed.support.errors import InputError
 from unscathed.support.options import parse_settings
 from unscathed.support.overwriting import check_replaceable, overwriting
@@ -31,8 +32,11 @@ def read_data(source: str, table: Table, **wanted: Any) -> "Dataset":
 def read_model(source: str, foreign: Foreign, data: "Dataset | None" = None) -> "Model":
     from unscathed.formats.loading import load
 
-    weights = {"weights": foreign.weights} if foreign.weights else {}
-    return load(source, data=data, **parse_settings(foreign.settings, None, "option"), **weights)
+    return load(source, data=data, **_options(foreign))
+
+
+def _options(foreign: Foreign) -> dict[str, Any]:
+    return parse_settings(foreign.settings, None, "option") | ({"weights": foreign.weights} if foreign.weights else {})
 
 
 def read_both(
@@ -42,11 +46,13 @@ def read_both(
 
     The columns that the `others` take are read too.
     """
-    bare = read_model(source, Foreign()) if Path(source).suffix.lower() in (".json", ".txt") else None
+    from unscathed.formats.loading import configured, load
+
+    bare = load(source) if form_of(source) in (ModelForm.TENNLAB, None) else None
     if bare and not bare.encoder:
         data = read_data(rows, table, labelled=labelled or table.target is not None)
-        return read_model(source, foreign, data), data
-    model = bare if bare and foreign == Foreign() else read_model(source, foreign)
+        return configured(bare, data, _options(foreign)), data
+    model = configured(bare, None, _options(foreign)) if bare else read_model(source, foreign)
     return model, read_data(
         rows, table, expected=model.expected.joined([m.expected for m in others]), labelled=labelled
     )
@@ -54,10 +60,7 @@ def read_both(
 
 def writing(force: bool, *inputs: str | Path | None) -> AbstractContextManager[None]:
     """The block in which a command writes. `inputs` are its MODEL and DATA arguments, and other files that it reads."""
-    names = (str(source) for source in inputs if source)
-    return overwriting(
-        force=force, inputs=(Path(name.rpartition(":")[0] if ".py:" in name else name) for name in names)
-    )
+    return overwriting(force=force, inputs=(file_of(source) for source in inputs if source))
 
 
 def model_output(out: Path) -> Path:

@@ -6,6 +6,7 @@ from cyclopts import Parameter
 
 from unscathed.cli import options as o
 from unscathed.cli.steps import present_folder, read_both, read_model, writing
+from unscathed.formats.recognition import ModelForm, form_of
 
 
 def sweep(
@@ -31,7 +32,9 @@ def sweep(
     """Measure a model's accuracy against the fault rate."""
     from unscathed.campaigns import sweep as campaign
 
-    saved = {source: read_model(source, o.NOT_FOREIGN) for source in against or () if source.endswith(".safetensors")}
+    saved = {
+        source: read_model(source, o.NOT_FOREIGN) for source in against or () if form_of(source) is ModelForm.MODEL_FILE
+    }
     first, rows = read_both(model, data, foreign, table, others=list(saved.values()))
     models = {first.method: first}
     for source in against or ():

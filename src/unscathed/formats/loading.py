@@ -1,8 +1,8 @@
 """MODEL, whichever of its forms it has; and models written for other tools."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import singledispatch
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ import numpy as np
 from unscathed.data.dataset import Dataset, take
 from unscathed.data.outliers import find_limits, held_within
 from unscathed.engines.event.network import EventNetwork
+from unscathed.engines.network import Network
 from unscathed.formats.model_file import read_header, read_model
+from unscathed.formats.recognition import ModelForm, form_of
 from unscathed.formats.tennlab import is_unchanged_tennlab, read_tennlab, write_tennlab
 from unscathed.models.encoders import Columns, SpikeEncoder
 from unscathed.models.model import Model
@@ -36,33 +38,28 @@ def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> 
         `high` in place of `data`; `classes`; `encoding`. For a NIR graph: `framework`, `step` and the others
         of docs/nir.md. For a module: `weights`, and those of `from_torch`.
     """
-    if re.fullmatch(r".+\.py:\w+", str(source)):
+    form = form_of(source)
+    if form is ModelForm.MODULE:
         from unscathed.formats.modules import from_torch, read_module
 
         _check_options(options, "a module", ["weights", *_keywords(from_torch)])
         return read_module(str(source), **options)
-    suffix = Path(source).suffix.lower()
-    if suffix in (".py", ".pt", ".pth", ".pkl"):
+    if form is None and Path(source).suffix.lower() in (".py", ".pt", ".pth", ".pkl"):
         raise InputError(
             f"{source} is not a model. Name a PyTorch module as file.py:function, where the function returns it."
         )
-    path = files.existing(source, limits.ARRAY_BYTES if suffix in (".safetensors", ".nir") else limits.TEXT_BYTES)
-    if suffix == ".nir":
+    if form is ModelForm.NIR:
         from unscathed.formats.nir import read_nir
 
         _check_options(options, "a NIR graph", _keywords(read_nir))
+        path = files.existing(source)
         with reading(path, "NIR graph"):
             return read_nir(path, **options)
-    ours = suffix == ".safetensors" or files.is_safetensors(path)
+    ours = form is ModelForm.MODEL_FILE
+    path = files.existing(source, limits.ARRAY_BYTES if ours else limits.TEXT_BYTES)
     with reading(path, "model file" if ours else "TENNLab network"):
         model = read_model(path) if ours else read_tennlab(path)
-    known = (
-        ["steps", "classes", "encoding", *(() if model.encoder else _ENCODER)]
-        if model.network.engine == "event"
-        else []
-    )
-    _check_options(options, "this model", known)
-    return _dressed(model, model.network, data, options) if isinstance(model.network, EventNetwork) else model
+    return configured(model, data, options)
 
 
 def _keywords(function: Any) -> list[str]:
@@ -74,8 +71,21 @@ def _check_options(options: Mapping[str, Any], what: str, known: list[str]) -> N
         check_choice(f"option for {what}", name, known)
 
 
-def _dressed(model: Model, network: EventNetwork, data: Dataset | None, options: dict[str, Any]) -> Model:
-    """An event network with what a TENNLab file does not hold."""
+def configured(model: Model, data: Dataset | None, options: Mapping[str, Any]) -> Model:
+    """A model that was read from a file, with the `data` and `options` of `load` for what the file does not hold."""
+    return _configured(model.network, model, data, options)
+
+
+@singledispatch
+def _configured(network: Network, model: Model, data: Dataset | None, options: Mapping[str, Any]) -> Model:
+    _check_options(options, "this model", [])
+    return model
+
+
+@_configured.register
+def _(network: EventNetwork, model: Model, data: Dataset | None, options: Mapping[str, Any]) -> Model:
+    """A TENNLab file holds no number of steps, no class names and no encoder."""
+    _check_options(options, "this model", ["steps", "classes", "encoding", *(() if model.encoder else _ENCODER)])
     if "steps" in options or "encoding" in options:
         processor = replace(network.processor, encoding=options.get("encoding", network.processor.encoding))
         model = replace(model, network=replace(network, steps=options.get("steps", network.steps), processor=processor))

@@ -16,6 +16,7 @@ from torch import nn
 from unscathed.engines.torch.calling import Calling
 from unscathed.engines.torch.module import CODES, ModuleNetwork, is_plain
 from unscathed.formats.model_file import read_header
+from unscathed.formats.recognition import module_parts
 from unscathed.formats.records import from_fields
 from unscathed.models.model import Model
 from unscathed.support import files, limits
@@ -67,9 +68,9 @@ def read_module(spec: str, weights: str | Path | None = None, **options: Any) ->
     """
     for name in options:
         check_choice("option of a module", name, OPTIONS)
-    file, _, function = str(spec).rpartition(":")
-    if not file.endswith(".py") or not function.isidentifier():
+    if not (parts := module_parts(spec)):
         raise InputError(f'name a module as file.py:function, not "{spec}".')
+    file, function = parts
     build = partial(_build, files.existing(file, limits.TEXT_BYTES).resolve(), function)
     module = build()
     saved: dict[str, Any] = {}
