@@ -135,7 +135,7 @@ def test_no_change_within_a_neurons_radius_changes_a_prediction(activation):
         layer.weight *= 5
     module[-1].bias -= module(X).mean(dim=0)
     graph = traced(from_torch(module), X)
-    block, start = undamaged.Block(graph, np.arange(300), True), graph.hooked["0"]
+    block, start = undamaged.UndamagedBlock(graph, np.arange(300), True), graph.hooked["0"]
     radii = margins.neuron_radii(graph, block.clean, block.radii, start)
     assert (radii > 3 * block.radius(start)).float().mean() > 0.5
 

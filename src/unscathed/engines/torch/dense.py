@@ -1,75 +1,37 @@
 """A fully connected float network that a model file can hold."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import nn
 
-from unscathed.engines.network import Chain, Differentiable, Network, Outputs, Size
-from unscathed.engines.single_faults import Effects, Scorer
-from unscathed.engines.torch.module import ModuleNetwork, Prepared, check_ranges
+from unscathed.engines.network import Chain
+from unscathed.engines.torch.calling import Calling
+from unscathed.engines.torch.network import TensorBatch, TorchNetwork, as_tensor
 from unscathed.engines.torch.neurons.discovery import Neurons
 from unscathed.engines.torch.neurons.hooks import ActivationHook, Route
 from unscathed.engines.torch.runner import Runner
-from unscathed.engines.torch.step import Step
+from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
 from unscathed.engines.torch.weights.references import Reference
 from unscathed.engines.torch.weights.storing import checked_values
-from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_choice
 
 
-class _Engine(ModuleNetwork):
-    """Layers `fcN` and their activations `actN`, whose neurons need no run to be found."""
-
-    _users_own = False
-
-    def _layers(self) -> Iterator[tuple[str, Any, nn.Module, str]]:
-        parts = dict(self.module.named_children())
-        count = sum(name.startswith("fc") for name in parts)
-        for number in range(1, count + 1):
-            layer = parts[f"fc{number}"]
-            yield (
-                f"fc{number}",
-                layer,
-                parts.get(f"act{number}", layer),
-                "hidden" if number < count else "output",
-            )
-
-    def _find_weights(self) -> dict[str, WeightHandle]:
-        handles = find_weights(self.module)
-        for name, _, last, role in self._layers():
-            if isinstance(last, Step):
-                group = Group(f"{name}.threshold", Kind.THRESHOLD, last.threshold.numpy(), Float(), role)
-                handles[group.name] = WeightHandle(group, (Reference(last, "threshold"),), last.threshold)
-        return handles
-
-    def _declared_neurons(self) -> Neurons:
-        hooks = {}
-        for name, layer, last, role in self._layers():
-            binary, top = isinstance(last, Step), np.ones(layer.out_features, np.float32)
-            group = Group(name, Kind.NEURON, top, Integer(0, 1) if binary else Float(), role, spiking=binary)
-            hooks[name] = ActivationHook(group, (Route((last,)),))
-        return Neurons(hooks, {}, frozenset())
-
-
 @dataclass(frozen=True, eq=False)
-class DenseNetwork(Network):
+class DenseNetwork(TorchNetwork):
     """Layers `fc1`, `fc2`, ... with `weights[layer][output, input]`.
 
     Hidden neurons apply `activation`: "sigmoid", or "step", which is 1 from 0.5 up. The output layer is
     linear, or a step too with `binary_output`. `ranges` clips the named layers' outputs.
     """
-
-    engine = "torch"
 
     weights: tuple[np.ndarray, ...]
     biases: tuple[np.ndarray, ...]
@@ -79,7 +41,7 @@ class DenseNetwork(Network):
 
     def __post_init__(self) -> None:
         check_choice("activation", self.activation, ("sigmoid", "step"))
-        check_ranges(self.ranges)
+        super().__post_init__()
         limits.check_limit("the number of weights", sum(map(np.size, self.weights)), limits.WEIGHTS)
         for name in ("weights", "biases"):
             arrays = tuple(np.array(each, np.float32, order="C") for each in getattr(self, name))
@@ -101,44 +63,40 @@ class DenseNetwork(Network):
             check_choice("layer to clip", name, (f"fc{n + 1}" for n in range(len(self.weights))))
 
     @cached_property
-    def _engine(self) -> _Engine:
-        layers: OrderedDict[str, nn.Module] = OrderedDict()
+    def _parts(self) -> tuple[nn.Module, dict[str, WeightHandle], Neurons]:
+        """The module of layers `fcN` and activations `actN`; its stored values; its neurons, known without a run."""
+        module, thresholds, hooks = nn.Sequential(), {}, {}
         for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True), 1):
-            layers[f"fc{number}"] = layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+            name, hidden = f"fc{number}", number < len(self.weights)
+            role, binary = ("hidden", self.activation == "step") if hidden else ("output", self.binary_output)
+            module.add_module(name, layer := nn.Linear(weight.shape[1], len(weight), device="meta"))
             layer.weight, layer.bias = (nn.Parameter(torch.from_numpy(each), False) for each in (weight, bias))
-            if number < len(self.weights):
-                layers[f"act{number}"] = Step(len(bias)) if self.activation == "step" else nn.Sigmoid()
-            elif self.binary_output:
-                layers[f"act{number}"] = Step(len(bias))
-        return _Engine(nn.Sequential(layers).eval(), ranges=self.ranges)
+            if binary:
+                module.add_module(f"act{number}", step := BinaryStep(len(bias)))
+                group = Group(f"{name}.threshold", Kind.THRESHOLD, step.threshold.numpy(), Float(), role)
+                thresholds[group.name] = WeightHandle(group, (Reference(step, "threshold"),), step.threshold)
+            elif hidden:
+                module.add_module(f"act{number}", nn.Sigmoid())
+            group = Group(name, Kind.NEURON, np.ones_like(bias), Integer(0, 1) if binary else Float(), role, binary)
+            hooks[name] = ActivationHook(group, (Route((module[-1],)),))
+        return module.eval(), find_weights(module) | thresholds, Neurons(hooks, {}, frozenset())
 
     @cached_property
     def sites(self) -> Sites:
-        neurons = self._engine._declared_neurons().hooks.values()
-        return Sites([*self._engine.sites, *(hook.group for hook in neurons)])
+        _, handles, neurons = self._parts
+        return Sites([*(each.group for each in handles.values()), *(each.group for each in neurons.hooks.values())])
 
-    def runner(self, inputs: Prepared) -> Runner:
-        return self._engine.runner(inputs)
+    def runner(self, inputs: TensorBatch) -> Runner:
+        if self not in inputs.runners:
+            module, handles, neurons = self._parts
+            inputs.runners[self] = Runner(module, handles, Calling(), self.ranges, inputs.samples, neurons)
+        return inputs.runners[self]
 
-    def prepare(self, inputs: Any, *, device: str = "cpu") -> Prepared:
-        samples = self._engine.prepare(inputs, device=device).samples.flatten(1)
+    def prepare(self, inputs: Any, *, device: str = "cpu") -> TensorBatch:
+        samples = as_tensor(inputs, device).flatten(1)
         if samples.shape[1] != self.input_width:
             raise InputError(f"the network takes {self.input_width} inputs, but the data has {samples.shape[1]}.")
-        return Prepared(samples.float())
-
-    def evaluate(self, inputs: Prepared, damages: Sequence[Damage]) -> Iterator[Outputs]:
-        return self._engine.evaluate(inputs, damages)
-
-    def scan(self, inputs: Prepared, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
-        return self._engine.scan(inputs, group, variants, scorer)
-
-    def size(self, inputs: Any = None) -> Size:
-        neurons = self.input_width + sum(map(len, self.biases))
-        return Size(neurons, sum(each.size for each in self.weights), self.input_width)
-
-    @property
-    def work(self) -> float:
-        return float(self.size().synapses)
+        return TensorBatch(samples.float())
 
     @property
     def input_width(self) -> int:
@@ -150,7 +108,8 @@ class DenseNetwork(Network):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"activation": self.activation, "binary_output": self.binary_output, **self._engine.settings}
+        clipped = {"clipped": True} if self.ranges else {}
+        return {"activation": self.activation, "binary_output": self.binary_output, **clipped}
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "DenseNetwork":
         """This network with other weights or biases in some groups."""
@@ -159,12 +118,8 @@ class DenseNetwork(Network):
         biases = tuple(new.get(f"fc{n}.bias", old) for n, old in enumerate(self.biases, 1))
         return replace(self, weights=weights, biases=biases)
 
-    def differentiable(self, inputs: Prepared) -> Differentiable:
-        return self._engine.differentiable(inputs)
-
-    def clipped(self, batches: Iterable[Prepared]) -> "DenseNetwork | None":
-        engine = None if self.activation == "step" else self._engine.clipped(batches)
-        return None if engine is None else replace(self, ranges=engine.ranges)
+    def clipped(self, batches: Iterable[TensorBatch]) -> Self | None:
+        return None if self.activation == "step" else super().clipped(batches)
 
     def chains(self, inputs: Any = None) -> list[Chain]:
         """The hidden layers, all of which can be reordered."""

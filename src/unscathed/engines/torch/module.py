@@ -1,32 +1,26 @@
-"""The torch engine: any `nn.Module` as a network."""
+"""A user's own `nn.Module` as a network."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from math import isfinite, prod
-from typing import Any, ClassVar, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from math import prod
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import nn
 
-from unscathed.engines.network import Chain, Differentiable, Network, Outputs, Size, chunks
-from unscathed.engines.single_faults import Effects, Scorer
-from unscathed.engines.torch import stacking
+from unscathed.engines.network import Size
 from unscathed.engines.torch.calling import Calling
 from unscathed.engines.torch.changes import content_of, versions_of
-from unscathed.engines.torch.neurons.discovery import Neurons
+from unscathed.engines.torch.network import TensorBatch, TorchNetwork, as_tensor
 from unscathed.engines.torch.runner import Runner
-from unscathed.engines.torch.scan import scanning
-from unscathed.engines.torch.scan.graph import graph_of
 from unscathed.engines.torch.snapshot import borrowed, lock_of
 from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
 from unscathed.engines.torch.weights.reach import check_reach
 from unscathed.engines.torch.weights.storing import checked_values, parse_storage, stored_as
-from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.sites import Group, Sites
-from unscathed.support.devices import check_device
+from unscathed.faults.sites import Sites
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
 
@@ -34,22 +28,8 @@ from unscathed.support.identity import digest
 CODES = "#codes"
 
 
-class Prepared:
-    """Samples as one tensor, with what each network keeps from running on them."""
-
-    def __init__(self, samples: torch.Tensor) -> None:
-        self.samples = samples
-        self.runners: WeakKeyDictionary[Network, Runner] = WeakKeyDictionary()
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __reduce__(self) -> tuple:
-        return Prepared, (self.samples,)
-
-
-class _Survey(NamedTuple):
-    """A module's slots and their sites, with the state of the module that they were found in."""
+class _FoundWeights(NamedTuple):
+    """A module's weights and their sites, with the state of the module that they were found in."""
 
     handles: dict[str, WeightHandle]
     sites: Sites
@@ -66,16 +46,8 @@ def check_module(module: Any) -> None:
         raise InputError(f"this takes a torch.nn.Module, not a {type(module).__name__}.")
 
 
-def check_ranges(ranges: Any) -> None:
-    if not isinstance(ranges, dict) or not all(
-        isinstance(ends, tuple) and len(ends) == 2 and all(map(isfinite, ends)) and ends[0] <= ends[1]
-        for ends in ranges.values()
-    ):
-        raise InputError("each clipping range must be a finite lowest and highest output.")
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class ModuleNetwork(Network):
+class ModuleNetwork(TorchNetwork):
     """A user's module. It is never copied and never written to.
 
     The user may go on changing it. `prepare` and `fingerprint` see every change, and so does `sites` except
@@ -93,10 +65,6 @@ class ModuleNetwork(Network):
         Makes the module anew in another process. Without it, the module itself is pickled.
     """
 
-    engine = "torch"
-    # A module that we built ourselves never changes, and reads its weights in the plain way.
-    _users_own: ClassVar[bool] = True
-
     module: nn.Module
     calling: Calling = field(default_factory=Calling)
     storage: str | None = None
@@ -107,31 +75,29 @@ class ModuleNetwork(Network):
 
     def __post_init__(self) -> None:
         check_module(self.module)
-        check_ranges(self.ranges)
+        super().__post_init__()
         vars(self)["_runs"] = WeakSet()
         self._survey(thorough=True)
 
-    def _survey(self, *, thorough: bool) -> _Survey:
-        """The slots and their sites, found again if the user has changed the module since.
+    def _survey(self, *, thorough: bool) -> _FoundWeights:
+        """The weights and their sites, found again if the user has changed the module since.
 
         A `thorough` look reads every stored number. A quick one misses edits through `.data` or NumPy.
         """
         with lock_of(self.module):
-            known: _Survey | None = vars(self).get("_surveyed")
-            if known and not self._users_own:
-                return known
+            known: _FoundWeights | None = vars(self).get("_surveyed")
             versions = versions_of(self.module)
             if known and versions == known.versions and not thorough:
                 return known
-            content = content_of(self.module) if self._users_own else []
+            content = content_of(self.module)
             if not known or (versions, content) != (known.versions, known.content):
                 handles = self._find_weights()
-                known = _Survey(handles, Sites(handle.group for handle in handles.values()), versions, content)
+                known = _FoundWeights(handles, Sites(handle.group for handle in handles.values()), versions, content)
                 vars(self)["_surveyed"] = known
             return known
 
     @property
-    def _current(self) -> _Survey:
+    def _current(self) -> _FoundWeights:
         """For what is read in every trial: the look is quick during a run, which lasts as long as its inputs."""
         return self._survey(thorough=not vars(self)["_runs"])
 
@@ -145,9 +111,6 @@ class ModuleNetwork(Network):
         timed = self.calling.looped
         return {name: replace(handle, group=replace(handle.group, timed=timed)) for name, handle in handles.items()}
 
-    def _declared_neurons(self) -> Neurons | None:
-        return None
-
     @property
     def handles(self) -> dict[str, WeightHandle]:
         return self._survey(thorough=True).handles
@@ -156,62 +119,25 @@ class ModuleNetwork(Network):
     def sites(self) -> Sites:
         return self._current.sites
 
-    def runner(self, inputs: Prepared) -> Runner:
+    def runner(self, inputs: TensorBatch) -> Runner:
         handles = self._survey(thorough=False).handles
         if self not in inputs.runners or inputs.runners[self].handles is not handles:
-            runner = Runner(self.module, handles, self.calling, self.ranges, inputs.samples, self._declared_neurons())
-            if self._users_own:
-                check_reach(runner)
+            runner = Runner(self.module, handles, self.calling, self.ranges, inputs.samples)
+            check_reach(runner)
             inputs.runners[self] = runner
             vars(self)["_runs"].add(inputs)
         return inputs.runners[self]
 
-    def output_shape(self, inputs: Any) -> tuple[int, ...]:
-        return self.runner(inputs).output_shape
-
-    def sites_on(self, inputs: Prepared) -> Sites:
+from unscathed.engines.torch.snapshot import borrowed, lock_of
         return self.runner(inputs).sites
 
-    def prepare(self, inputs: Any, *, device: str = "cpu") -> Prepared:
-        check_device(device)
-        if not isinstance(inputs, torch.Tensor):
-            # Lazy speech frames turn into an array only when sliced.
-            array = np.asarray(inputs if isinstance(inputs, list) else inputs[:])
-            if array.dtype.kind not in "biuf":
-                raise InputError(f"a module takes numbers, but the data is of type {array.dtype}.")
-            inputs = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-        if inputs.ndim < 2 + self.calling.stepwise or not inputs.numel():
-            wanted = "(samples, steps, ...)" if self.calling.stepwise else "(samples, ...)"
-            raise InputError(f"the inputs must have shape {wanted}, not {tuple(inputs.shape)}.")
+    def prepare(self, inputs: Any, *, device: str = "cpu") -> TensorBatch:
         handles = self.handles
         if device != "cpu" and not all(handle.plain or not handle.like.is_quantized for handle in handles.values()):
             raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
-        return Prepared(inputs.detach().to(device))
+        return TensorBatch(as_tensor(inputs, device, self.calling.stepwise))
 
-    def evaluate(self, inputs: Prepared, damages: Sequence[Damage]) -> Iterator[Outputs]:
-        runner = self.runner(inputs)
-        shape = (len(inputs), *runner.output_shape)
-        for batch in chunks(damages, 4 * prod(shape)):
-            outputs = Outputs(np.empty((len(batch), *shape), np.float32), np.zeros(len(batch), np.int64))
-            # The module goes back before each yield: the caller may never come for the rest.
-            with runner.lent():
-                fit = [place for place, damage in enumerate(batch) if stacking.can_stack(runner, damage)]
-                size = stacking.stack_size(runner) if len(fit) >= stacking.FEWEST else 0
-                for start in range(0, len(fit), size) if size else ():
-                    places = fit[start : start + size]
-                    stacked = stacking.run_stacked(runner, [batch[place] for place in places])
-                    outputs.values[places], outputs.altered[places] = stacked
-                for place in sorted(set(range(len(batch))) - set(fit if size else ())):
-                    outputs.altered[place] = runner.run(batch[place], outputs.values[place])
-            yield outputs
-
-    def scan(self, inputs: Prepared, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
-        runner = self.runner(inputs)
-        with runner.lent():
-            effects = scanning.scan(runner, group, variants, scorer)
-        return effects or super().scan(inputs, group, variants, scorer)
-
-    def size(self, inputs: Prepared | None = None) -> Size:
+    def size(self, inputs: TensorBatch | None = None) -> Size:
         synapses = sum(group.size for group in self.sites.synapses())
         if inputs is None:
             return Size(0, synapses, 0)
@@ -272,39 +198,6 @@ class ModuleNetwork(Network):
     def with_values(self, values: Mapping[str, np.ndarray]) -> "ModuleNetwork":
         """This network with other stored values in some groups: integer codes where a group is quantised."""
         return replace(self, values={**self.values, **{name: np.array(new) for name, new in values.items()}})
-
-    def differentiable(self, inputs: Prepared) -> Differentiable:
-        runner = self.runner(inputs)
-        handles = {name: handle for name, handle in runner.handles.items() if handle.trainable}
-        if not handles:
-            raise InputError("the module's weights are int8, and take no gradients. Repair it before converting.")
-
-        def forward(rows: np.ndarray, values: Mapping[str, torch.Tensor], damage: Damage) -> torch.Tensor:
-            with_gradients = torch.is_grad_enabled()
-            with runner.lent():
-                _, outputs_of = runner.under(damage)
-                with torch.set_grad_enabled(with_gradients):
-                    for name, stored in values.items():
-                        handles[name].install(handles[name].real(stored))
-                    return outputs_of(rows)
-
-        return Differentiable([handle.group for handle in handles.values()], forward)
-
-    def clipped(self, batches: Iterable[Prepared]) -> "ModuleNetwork | None":
-        """This network with each layer's outputs held to the range seen on `batches`, and NaN turned to 0."""
-        ranges: dict[str, tuple[float, float]] = {}
-        for inputs in batches:
-            for name, (low, high) in self.runner(inputs).extremes.items():
-                before = ranges.get(name, (low, high))
-                ranges[name] = min(low, before[0]), max(high, before[1])
-        return replace(self, ranges=ranges) if ranges else None
-
-    def chains(self, inputs: Prepared) -> list[Chain]:
-        """The hidden layers that can be reordered. A module that cannot be traced shows none."""
-        runner = self.runner(inputs)
-        with runner.lent():
-            graph = graph_of(runner)
-            return list(graph.chains()) if graph else []
 
     def __repr__(self) -> str:
         return f"ModuleNetwork({type(self.module).__name__}, {self.sites})"

@@ -15,7 +15,7 @@ from unscathed.engines.torch.calling import Calling
 from unscathed.engines.torch.libraries.cells import clear_state, is_cell
 from unscathed.engines.torch.neurons.discovery import Neurons, find_neurons
 from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, clip
-from unscathed.engines.torch.snapshot import ModuleSnapshot, State, borrowed, move
+from unscathed.engines.torch.snapshot import ModuleSnapshot, ModuleState, borrowed, move
 from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import WorkingCopy, count_altered
@@ -54,7 +54,7 @@ class Runner:
             if handle.differs or (handle.like.device != self.device and any(home.keys for home in handle.homes))
         ]
         self._snapshot: ModuleSnapshot | None = None
-        self._clean: State = []
+        self._clean: ModuleState = []
         self._step = 0
         self._time_axis: int | None = None
         self.output_shape = self._settle()
@@ -234,7 +234,7 @@ class Runner:
 
     @cached_property
     def neurons(self) -> Neurons:
-        """The taps, with the highest output seen in each group as its neurons' maximum."""
+        """The hooks, with the highest output seen in each group as its neurons' maximum."""
         if not self._declared:
             for name, hook in self._found.hooks.items():
                 hook.group.values[...] = 1 if hook.group.spiking else self.extremes.get(name, (0, 0))[1]

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-State = list[dict[str, Any]]
+ModuleState = list[dict[str, Any]]
 
 _REWRITTEN = ("_parameters", "_forward_hooks", "_forward_pre_hooks")
 # The attributes that every module has.
@@ -57,7 +57,7 @@ class ModuleSnapshot:
         self.modules = list(module.modules())
         self._scripted = [each for each in self.modules if isinstance(each, torch.jit.ScriptModule)]
 
-    def state(self) -> State:
+    def state(self) -> ModuleState:
         """The state at this moment. Call `rewind` before anything else changes the modules."""
         compiled = [
             {"training": each.training, **dict(each._parameters.items()), **dict(each._buffers.items())}
@@ -65,7 +65,7 @@ class ModuleSnapshot:
         ]
         return [*map(vars, self.modules), *compiled]
 
-    def rewind(self, state: State, *, original: bool = False) -> None:
+    def rewind(self, state: ModuleState, *, original: bool = False) -> None:
         """Go on from a copy of `state`, or from the state itself."""
         for module, attributes in zip(self.modules, state, strict=False):
             object.__setattr__(module, "__dict__", attributes if original else _stand_in(attributes))

@@ -6,7 +6,7 @@ from torch import nn
 THRESHOLD = 0.5
 
 
-class Step(nn.Module):
+class BinaryStep(nn.Module):
     """1 where the input reaches the neuron's threshold, and else 0. Gradients take a sigmoid's way."""
 
     threshold: torch.Tensor

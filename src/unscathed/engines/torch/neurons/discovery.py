@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from unscathed.engines.torch.libraries.cells import CONSTANTS, is_cell
-from unscathed.engines.torch.neurons.hooks import ActivationHook, Call, Listener, Route
+from unscathed.engines.torch.neurons.hooks import ActivationHook, Call, CallListener, Route
 from unscathed.engines.torch.weights.handles import WeightHandle, as_values
 from unscathed.engines.torch.weights.references import Reference, joined, writes_to
 from unscathed.faults.sites import Group, Kind
@@ -33,14 +33,14 @@ def kind_of(call: Call) -> str:
 
 
 class Neurons(NamedTuple):
-    """The taps in the order in which they run; the cells' constants; the layers that run more than once."""
+    """The hooks in the order in which they run; the cells' constants; the layers that run more than once."""
 
     hooks: dict[str, ActivationHook]
     constants: dict[str, WeightHandle]
     repeated: frozenset[nn.Module]
 
 
-class _Step(NamedTuple):
+class _SeenCall(NamedTuple):
     """A call, the shape that came out, whether that was its own input, and whether it wrote to its input."""
 
     call: Call
@@ -49,24 +49,24 @@ class _Step(NamedTuple):
     wrote: bool = False
 
 
-class _Trail:
+class _OutputPath:
     """The calls that one output of a layer went through. `tensor` is where it has got to; None at its end."""
 
     def __init__(self, layer: nn.Module, result: torch.Tensor) -> None:
         self.layer = layer
-        self.steps: list[_Step] = []
+        self.steps: list[_SeenCall] = []
         self.tensor: torch.Tensor | None = None
         self.writes = 0
         self.extend(layer, result)
 
     def extend(self, call: Call, result: torch.Tensor) -> None:
         same = result is self.tensor
-        self.steps.append(_Step(call, result.shape, same, same and writes_to(result) != self.writes))
+        self.steps.append(_SeenCall(call, result.shape, same, same and writes_to(result) != self.writes))
         self.activated = kind_of(call) in ACTIVATIONS or (isinstance(call, nn.Module) and is_cell(call))
         self.tensor, self.writes = None if self.activated else result, writes_to(result)
 
     @property
-    def own(self) -> list[_Step]:
+    def own(self) -> list[_SeenCall]:
         """The steps that belong to the layer's neurons."""
         steps = self.steps
         if self.activated:
@@ -83,29 +83,29 @@ class _Trail:
         return Route(tuple(step.call for step in steps), steps[-1].wrote)
 
 
-class _Scout(Listener):
+class _PathFinder(CallListener):
     """Follows each output of each of the `layers`."""
 
     def __init__(self, layers: set[nn.Module]) -> None:
         super().__init__()
         self.layers = layers
-        self.trails: list[_Trail] = []
-        self._open: list[_Trail] = []
+        self.paths: list[_OutputPath] = []
+        self._open: list[_OutputPath] = []
 
     def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
-        # A write such as `x *= 2` makes another signal of the same tensor, and ends a trail as `x * 2` would.
+        # A write such as `x *= 2` makes another signal of the same tensor, and ends a path as `x * 2` would.
         self._open = [each for each in self._open if each.tensor is not None and writes_to(each.tensor) == each.writes]
         return given
 
     def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
-        trail = next((each for each in self._open if given is not None and each.tensor is given), None)
+        path = next((each for each in self._open if given is not None and each.tensor is given), None)
         if isinstance(call, nn.Module) and call in self.layers:
-            if trail:
-                trail.tensor = None
-            self.trails.append(_Trail(call, result))
-            self._open.append(self.trails[-1])
-        elif trail and given is not None and _carries_on(call, given, result):
-            trail.extend(call, result)
+            if path:
+                path.tensor = None
+            self.paths.append(_OutputPath(call, result))
+            self._open.append(self.paths[-1])
+        elif path and given is not None and _carries_on(call, given, result):
+            path.extend(call, result)
         return result
 
 
@@ -149,7 +149,7 @@ def find_neurons(
 ) -> Neurons:
     """`run(listening, other)` runs one batch within `listening()`; with `other`, one of another size.
 
-    Each group's values are still zeros: the highest outputs need a run with the taps.
+    Each group's values are still zeros: the highest outputs need a run with the hooks.
     """
     names = {each: name for name, each in module.named_modules()}
     matrices = [handle for handle in handles.values() if handle.like.ndim > 1]
@@ -160,52 +160,52 @@ def find_neurons(
         for unit in units
         if is_cell(unit) or (weighted & set(unit.modules()) and not kind_of(unit).startswith(_NO_NEURONS))
     }
-    scout, other = _Scout(layers), _Scout(layers)
-    run(lambda: scout.attached(units), False)
+    finder, other = _PathFinder(layers), _PathFinder(layers)
+    run(lambda: finder.attached(units), False)
     run(lambda: other.attached(units), True)
 
-    calls, others = _by_layer(scout.trails), _by_layer(other.trails)
+    calls, others = _by_layer(finder.paths), _by_layer(other.paths)
     # One layer may serve signals of several sizes, and then has a group of neurons for each.
-    sizes: dict[tuple[nn.Module, torch.Size], list[_Trail]] = {}
-    axes = {layer: _batch_axis(trails[0], others.get(layer, trails)[0]) for layer, trails in calls.items()}
+    sizes: dict[tuple[nn.Module, torch.Size], list[_OutputPath]] = {}
+    axes = {layer: _batch_axis(paths[0], others.get(layer, paths)[0]) for layer, paths in calls.items()}
     last = None
-    for trail in scout.trails:
-        if len(trail.steps[0].shape) > 1:
-            last = trail.layer, _neuron_shape(trail, axes[trail.layer])
-            sizes.setdefault(last, []).append(trail)
+    for path in finder.paths:
+        if len(path.steps[0].shape) > 1:
+            last = path.layer, _neuron_shape(path, axes[path.layer])
+            sizes.setdefault(last, []).append(path)
     if any(map(is_cell, calls)):
         # Among spiking cells, a layer without an activation of its own only carries current.
-        sizes = {key: trails for key, trails in sizes.items() if key == last or any(t.activated for t in trails)}
+        sizes = {key: paths for key, paths in sizes.items() if key == last or any(t.activated for t in paths)}
     hooks: dict[str, ActivationHook] = {}
     constants: dict[str, WeightHandle] = {}
-    for (layer, shape), trails in sizes.items():
+    for (layer, shape), paths in sizes.items():
         shapes = [each for owner, each in sizes if owner is layer]
         name = (names[layer] or "output") + _suffix(layer, shape, shapes)
         role = "output" if (layer, shape) == last else "hidden"
-        routes = tuple(trail.route if trail in trails else None for trail in calls[layer])
+        routes = tuple(path.route if path in paths else None for path in calls[layer])
         hooks[name] = hook = _hook(name, role, shape, routes, axes[layer])
         if is_cell(layer) and len(shapes) == 1:
             constants |= {handle.group.name: handle for handle in _constants(names[layer], layer, hook.group)}
-    repeated = [layer for layer, trails in calls.items() if len(trails) > 1]
+    repeated = [layer for layer, paths in calls.items() if len(paths) > 1]
     return Neurons(hooks, constants, frozenset(each for layer in repeated for each in layer.modules()))
 
 
-def _by_layer(trails: list[_Trail]) -> dict[nn.Module, list[_Trail]]:
-    calls: dict[nn.Module, list[_Trail]] = {}
-    for trail in trails:
-        calls.setdefault(trail.layer, []).append(trail)
+def _by_layer(paths: list[_OutputPath]) -> dict[nn.Module, list[_OutputPath]]:
+    calls: dict[nn.Module, list[_OutputPath]] = {}
+    for path in paths:
+        calls.setdefault(path.layer, []).append(path)
     return calls
 
 
-def _batch_axis(trail: _Trail, other: _Trail) -> int:
+def _batch_axis(path: _OutputPath, other: _OutputPath) -> int:
     """The axis whose length differs between two batch sizes; else the first."""
-    sizes = zip(trail.own[-1].shape[:-1], other.own[-1].shape, strict=False)
+    sizes = zip(path.own[-1].shape[:-1], other.own[-1].shape, strict=False)
     return next((at for at, (size, then) in enumerate(sizes) if size != then), 0)
 
 
-def _neuron_shape(trail: _Trail, batch_axis: int) -> torch.Size:
-    shape = trail.own[-1].shape
-    return shape[batch_axis + 1 :] if is_cell(trail.layer) or hasattr(trail.layer, "kernel_size") else shape[-1:]
+def _neuron_shape(path: _OutputPath, batch_axis: int) -> torch.Size:
+    shape = path.own[-1].shape
+    return shape[batch_axis + 1 :] if is_cell(path.layer) or hasattr(path.layer, "kernel_size") else shape[-1:]
 
 
 def _suffix(layer: nn.Module, shape: torch.Size, shapes: list[torch.Size]) -> str:

@@ -91,7 +91,7 @@ def function_name(function: Any) -> str:
     return getattr(function, "__name__", str(function)).strip("_")
 
 
-class Listener(EagerMode):
+class CallListener(EagerMode):
     """Hears the calls of some submodules, each as a whole, and of the torch functions between them."""
 
     def __init__(self) -> None:
@@ -149,7 +149,7 @@ class Listener(EagerMode):
 
 
 @dataclass(eq=False)
-class _Progress:
+class _PendingRoute:
     """One call of a layer on its way to the activation: `tensor` has come out of the first `done` calls."""
 
     hook: ActivationHook
@@ -164,8 +164,8 @@ class _Progress:
         return self.tensor is given and call == self.route.calls[self.done]
 
 
-class HookRunner(Listener):
-    """Replaces the outputs at each tap by `change(tap, outputs, number of earlier calls)`."""
+class HookRunner(CallListener):
+    """Replaces the outputs at each hook by `change(hook, outputs, number of earlier calls)`."""
 
     def __init__(
         self, hooks: Iterable[ActivationHook], change: Callable[[ActivationHook, torch.Tensor, int], torch.Tensor]
@@ -174,7 +174,7 @@ class HookRunner(Listener):
         self._hooks, self._change = list(hooks), change
         self._layer_calls: Counter[Call] = Counter()
         self._calls: Counter[ActivationHook] = Counter()
-        self._under_way: list[_Progress] = []
+        self._under_way: list[_PendingRoute] = []
 
     def active(self) -> Any:
         calls = {call for hook in self._hooks for route in hook.routes if route for call in route.calls}
@@ -207,12 +207,12 @@ class HookRunner(Listener):
                 result = each.target.copy_(result)
         return result
 
-    def _started(self, layer: nn.Module, result: torch.Tensor) -> Iterator[_Progress]:
+    def _started(self, layer: nn.Module, result: torch.Tensor) -> Iterator[_PendingRoute]:
         turn = self._layer_calls[layer]
         self._layer_calls[layer] += 1
         for hook in self._hooks:
             if hook.layer is layer and (route := hook.routes[turn % len(hook.routes)]):
-                yield _Progress(hook, route, self._calls[hook], result)
+                yield _PendingRoute(hook, route, self._calls[hook], result)
                 self._calls[hook] += 1
 
     def _changed(self, hook: ActivationHook, result: torch.Tensor, earlier_calls: int) -> torch.Tensor:

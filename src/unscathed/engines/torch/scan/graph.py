@@ -16,9 +16,9 @@ from unscathed.engines.torch.neurons.discovery import ACTIVATIONS, kind_of
 from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, clip, function_name
 from unscathed.engines.torch.runner import Runner
 from unscathed.engines.torch.scan.tracing import InPlaceWrites, trace
-from unscathed.engines.torch.step import Step
+from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.handles import WeightHandle
-from unscathed.engines.torch.weights.reads import Reads
+from unscathed.engines.torch.weights.reads import WeightReaders
 from unscathed.faults.storage import Float
 
 Values = dict[fx.Node, Any]
@@ -31,19 +31,19 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ChannelPath:
     """From a node, the calls that keep its neurons or channels apart; then the one layer that reads them."""
 
     nodes: list[fx.Node]
     reader: fx.Node | None
 
 
-class Graph:
+class TracedGraph:
     """Use `graph_of`. Every method needs the module to be lent."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self._watch = Reads(runner.handles)
+        self._watch = WeightReaders(runner.handles)
         # What the module does with a weight while it is traced ends up in the graph as a constant.
         with self._watch.by(None):
             self.nodes = trace(runner.module)
@@ -170,16 +170,16 @@ class Graph:
             if self.kind(user) not in ("size", "dim") and not (user.target is getattr and user.args[1] == "shape")
         ]
 
-    def stretch(self, start: fx.Node) -> Stretch:
+    def channel_path(self, start: fx.Node) -> ChannelPath:
         nodes: list[fx.Node] = []
         node = start
         while len(readers := self.readers(node)) == 1 and readers[0].args[:1] == (node,):
             if readers[0] in self.layers:
-                return Stretch(nodes, readers[0])
+                return ChannelPath(nodes, readers[0])
             if not self._keeps_apart(readers[0], flattened=self.example[node].shape[1] != self.example[start].shape[1]):
                 break
             nodes.append(node := readers[0])
-        return Stretch(nodes, None)
+        return ChannelPath(nodes, None)
 
     def _keeps_apart(self, node: fx.Node, flattened: bool) -> bool:
         kind, module = self.kind(node), self.modules.get(node)
@@ -190,7 +190,7 @@ class Graph:
             return after.shape == (len(before), before[0].numel())
         if len(node.all_input_nodes) > 1 or node.kwargs.get("training", False):
             return False
-        if module is not None and (type(module) in _NORMS or isinstance(module, Step)):
+        if module is not None and (type(module) in _NORMS or isinstance(module, BinaryStep)):
             tracked = getattr(module, "track_running_stats", True)
             return tracked and not flattened and bool(kind) and self.only_call(module) is node
         if kind.startswith(_POOLS):
@@ -199,16 +199,16 @@ class Graph:
 
     def chains(self) -> Iterator[Chain]:
         for node in self.layers:
-            stretch = self.stretch(node)
-            if stretch.reader is not None:
-                owners = [self.modules.get(each) for each in (node, *stretch.nodes)]
-                handles, reader = self.runner.handles, self.modules[stretch.reader]
+            channel_path = self.channel_path(node)
+            if channel_path.reader is not None:
+                owners = [self.modules.get(each) for each in (node, *channel_path.nodes)]
+                handles, reader = self.runner.handles, self.modules[channel_path.reader]
                 rows = [name for name, s in handles.items() if s.owner in owners and s.group.kind != "threshold"]
                 columns = [name for name, s in handles.items() if s.homes[0][:2] == (reader, "weight")]
                 yield Chain(rows, columns)
 
 
-def graph_of(runner: Runner) -> Graph | None:
+def graph_of(runner: Runner) -> TracedGraph | None:
     """The lent module's graph; None unless it gives the module's own outputs, for each sample by itself."""
     if "graph" not in runner.memo:
         runner.memo["graph"] = _checked_graph(runner) if _traceable(runner) else None
@@ -229,13 +229,13 @@ def _traceable(runner: Runner) -> bool:
     )
 
 
-def _checked_graph(runner: Runner) -> Graph | None:
+def _checked_graph(runner: Runner) -> TracedGraph | None:
     rows = np.arange(5) % len(runner.inputs)
     try:
-        # Tracing leaves attributes on the module, which this inner loan takes back.
+        # Tracing leaves attributes on the module, which leaving this inner block removes.
         with runner.lent(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            graph = Graph(runner)
+            graph = TracedGraph(runner)
         whole, part = _checked_run(graph, rows), graph.run(rows[[3, 1, 1]])
         for node in graph.of_inputs:
             if isinstance(whole[node], torch.Tensor):
@@ -251,7 +251,7 @@ def _checked_graph(runner: Runner) -> Graph | None:
     return graph
 
 
-def _checked_run(graph: Graph, rows: np.ndarray) -> Values:
+def _checked_run(graph: TracedGraph, rows: np.ndarray) -> Values:
     """Every node's value. Raises unless the last is what the module gives."""
     expected = graph.runner.forward(rows, graph.runner.damaging({}, rows))
     values = graph.run(rows)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from unscathed.engines.torch.scan.graph import IDLE, RESHAPES, Graph, Values
+from unscathed.engines.torch.scan.graph import IDLE, RESHAPES, TracedGraph, Values
 
 _SLOPES = {"sigmoid": 0.25, "gelu": 1.13, "silu": 1.1}
 _SLOPES |= dict.fromkeys(("relu", "relu6", "tanh", "hardtanh", *IDLE, *RESHAPES), 1.0)
@@ -22,7 +22,7 @@ _ORDER_KEEPING = ("softmax", "logsoftmax")
 _SLACK = 0.99
 
 
-def radii(graph: Graph, clean: Values) -> dict[fx.Node, torch.Tensor]:
+def radii(graph: TracedGraph, clean: Values) -> dict[fx.Node, torch.Tensor]:
     """For each node among the last such calls, the last first: a harmless length of change per sample."""
     if graph.runner.calling.output or len(graph.nodes[-1].all_input_nodes) != 1:
         return {}
@@ -53,7 +53,7 @@ def radii(graph: Graph, clean: Values) -> dict[fx.Node, torch.Tensor]:
         radius = radius / constant
 
 
-def neuron_radii(graph: Graph, clean: Values, known: Values, start: fx.Node) -> torch.Tensor | None:
+def neuron_radii(graph: TracedGraph, clean: Values, known: Values, start: fx.Node) -> torch.Tensor | None:
     """How far each output of `start` can move alone, shape (neurons, samples); None if the rest has kinks.
 
     `known` holds the `radii`. The work is that of one backward pass for each class.
@@ -100,11 +100,11 @@ def neuron_radii(graph: Graph, clean: Values, known: Values, start: fx.Node) -> 
     return (2 * _SLACK / (slope + (slope**2 + 4 * bend).sqrt())).nan_to_num(0.0).T.contiguous()
 
 
-def _dimension(graph: Graph, node: fx.Node) -> Any:
+def _dimension(graph: TracedGraph, node: fx.Node) -> Any:
     return getattr(graph.modules.get(node), "dim", node.kwargs.get("dim", (*node.args, None)[1]))
 
 
-def _lipschitz(graph: Graph, node: fx.Node) -> float:
+def _lipschitz(graph: TracedGraph, node: fx.Node) -> float:
     """The most by which a call lengthens a change; 0 where that is not known."""
     kind, module = graph.kind(node), graph.modules.get(node)
     if kind in _SLOPES and (kind in RESHAPES or len(node.all_input_nodes) == 1):

@@ -15,9 +15,9 @@ from torch.nn import functional
 
 from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.engines.torch.runner import Runner
-from unscathed.engines.torch.scan.graph import RESHAPES, Graph, graph_of
-from unscathed.engines.torch.scan.undamaged import Block, blocks
-from unscathed.engines.torch.step import Step
+from unscathed.engines.torch.scan.graph import RESHAPES, TracedGraph, graph_of
+from unscathed.engines.torch.scan.undamaged import UndamagedBlock, blocks
+from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.faults.damage import Edit
 from unscathed.faults.editing import damaged_at
@@ -28,7 +28,7 @@ from unscathed.faults.sites import Group
 _AT_ONCE = 2**19
 
 # Given faults of one neuron or channel, its outputs under each, shape (faults, samples, ...).
-Strike = Callable[[Block, int, np.ndarray], torch.Tensor]
+UnitOutputs = Callable[[UndamagedBlock, int, np.ndarray], torch.Tensor]
 
 
 def scan(runner: Runner, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects | None:
@@ -38,40 +38,40 @@ def scan(runner: Runner, group: Group, variants: Sequence[Edit], scorer: Scorer)
     graph = graph_of(runner)
     if graph is None or len(runner.output_shape) != 1:
         return None
-    tally = _Tally(graph, scorer, Effects.none(variants, scorer.gain_type))
+    runs = _PartialRuns(graph, scorer, Effects.none(variants, scorer.gain_type))
     if group.kind.is_signal:
         start = graph.hooked.get(group.name)
         if start is None or graph.example[start].shape[1:] != group.shape:
             return None
-        tally.by_unit(start, *_of_neurons(start, group, variants))
-        return tally.effects
+        runs.by_unit(start, *_of_neurons(start, group, variants))
+        return runs.effects
     handle = runner.handle(group.name)
     if (start := graph.only_reader(handle)) is None:
         return None
     if start in graph.layers and handle.kept is None and handle.like.ndim:
-        tally.by_unit(start, *_of_weights(graph, start, handle, variants))
+        runs.by_unit(start, *_of_weights(graph, start, handle, variants))
     else:
-        tally.from_layer(start, handle, variants)
-    return tally.effects
+        runs.from_layer(start, handle, variants)
+    return runs.effects
 
 
-def _of_neurons(start: fx.Node, group: Group, variants: Sequence[Edit]) -> tuple[np.ndarray, Strike]:
+def _of_neurons(start: fx.Node, group: Group, variants: Sequence[Edit]) -> tuple[np.ndarray, UnitOutputs]:
     levels = np.stack([forced_outputs(edit, group, np.arange(1))[0] for edit in variants], axis=1).ravel()
     units, places = np.divmod(np.repeat(variants[0].index, len(variants)), group.size // group.shape[0])
 
-    def strike(block: Block, unit: int, faults: np.ndarray) -> torch.Tensor:
+    def outputs_of(block: UndamagedBlock, unit: int, faults: np.ndarray) -> torch.Tensor:
         clean = block.clean[start][:, unit]
-        struck = clean.expand(len(faults), *clean.shape).contiguous().clone()
+        damaged = clean.expand(len(faults), *clean.shape).contiguous().clone()
         forced = torch.from_numpy(levels[faults]).to(clean)[:, None]
-        struck.view(len(faults), len(clean), -1)[np.arange(len(faults)), :, places[faults]] = forced
-        return struck
+        damaged.view(len(faults), len(clean), -1)[np.arange(len(faults)), :, places[faults]] = forced
+        return damaged
 
-    return units, strike
+    return units, outputs_of
 
 
 def _of_weights(
-    graph: Graph, start: fx.Node, handle: WeightHandle, variants: Sequence[Edit]
-) -> tuple[np.ndarray, Strike]:
+    graph: TracedGraph, start: fx.Node, handle: WeightHandle, variants: Sequence[Edit]
+) -> tuple[np.ndarray, UnitOutputs]:
     """A unit of −1 marks a fault that leaves its weight as it is."""
     group, layer = handle.group, graph.modules[start]
     sites = np.repeat(variants[0].index, len(variants))
@@ -80,7 +80,7 @@ def _of_weights(
     units, places = np.divmod(sites, group.size // group.shape[0])
     units[shifts == 0] = -1
 
-    def strike(block: Block, unit: int, faults: np.ndarray) -> torch.Tensor:
+    def outputs_of(block: UndamagedBlock, unit: int, faults: np.ndarray) -> torch.Tensor:
         sums = block.sums(start)[:, unit]
         shift = torch.from_numpy(shifts[faults]).to(sums).view(-1, *[1] * sums.ndim)
         shift = shift if handle.scale is None else shift * handle.scale
@@ -90,7 +90,7 @@ def _of_weights(
             sums.contiguous(), shift, _sources(layer, block.feed(start), places[faults], sums.shape[1:])
         )
 
-    return units, strike
+    return units, outputs_of
 
 
 def _sources(layer: Any, inputs: torch.Tensor, places: np.ndarray, image: torch.Size) -> torch.Tensor:
@@ -105,8 +105,8 @@ def _sources(layer: Any, inputs: torch.Tensor, places: np.ndarray, image: torch.
     return torch.stack(patches)
 
 
-class _Tally:
-    def __init__(self, graph: Graph, scorer: Scorer, effects: Effects) -> None:
+class _PartialRuns:
+    def __init__(self, graph: TracedGraph, scorer: Scorer, effects: Effects) -> None:
         self.graph, self.scorer, self.effects = graph, scorer, effects
         self.runner = graph.runner
 
@@ -120,9 +120,9 @@ class _Tally:
                     self._finish(block, start, value, torch.full_like(samples, fault), samples)
             self.runner.install(handle.group.name, [])
 
-    def by_unit(self, start: fx.Node, units: np.ndarray, strike: Strike) -> None:
+    def by_unit(self, start: fx.Node, units: np.ndarray, outputs_of: UnitOutputs) -> None:
         """`units` holds the neuron or channel of `start` that each fault changes."""
-        stretch = self.graph.stretch(start)
+        channel_path = self.graph.channel_path(start)
         order = np.flatnonzero(units >= 0)
         runs = np.split(order, np.flatnonzero(np.diff(units[order])) + 1) if len(order) else []
         for block in blocks(self.graph, self.scorer.owner is not None):
@@ -130,38 +130,38 @@ class _Tally:
             for run in runs:
                 for faults in (run[at : at + size] for at in range(0, len(run), size)):
                     unit = int(units[faults[0]])
-                    struck = self.graph.clipped(start, strike(block, unit, faults)).flatten(0, 1)[:, None]
-                    for node in stretch.nodes:
-                        struck = self._through(node, unit, struck)
-                    self._spread(block, [start, *stretch.nodes][-1], stretch.reader, unit, struck, faults)
+                    damaged = self.graph.clipped(start, outputs_of(block, unit, faults)).flatten(0, 1)[:, None]
+                    for node in channel_path.nodes:
+                        damaged = self._through(node, unit, damaged)
+                    self._spread(block, [start, *channel_path.nodes][-1], channel_path.reader, unit, damaged, faults)
 
-    def _through(self, node: fx.Node, unit: int, struck: torch.Tensor) -> torch.Tensor:
+    def _through(self, node: fx.Node, unit: int, damaged: torch.Tensor) -> torch.Tensor:
         """One neuron or channel through a call that keeps them apart."""
         module, one = self.graph.modules.get(node), slice(unit, unit + 1)
         if self.graph.kind(node) in RESHAPES:
-            return struck.flatten(1)
-        if isinstance(module, Step):
-            return self.graph.clipped(node, (struck >= module.threshold[unit]).to(struck.dtype))
+            return damaged.flatten(1)
+        if isinstance(module, BinaryStep):
+            return self.graph.clipped(node, (damaged >= module.threshold[unit]).to(damaged.dtype))
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             tensors = (module.running_mean, module.running_var, module.weight, module.bias)
             own: list[Any] = [None if each is None else each[one] for each in tensors]
-            return self.graph.clipped(node, functional.batch_norm(struck, *own, eps=module.eps))  # type: ignore[misc]
-        return self.graph.compute(node, lambda _: struck, keep=False)
+            return self.graph.clipped(node, functional.batch_norm(damaged, *own, eps=module.eps))  # type: ignore[misc]
+        return self.graph.compute(node, lambda _: damaged, keep=False)
 
     def _spread(
         self,
-        block: Block,
+        block: UndamagedBlock,
         node: fx.Node,
         reader: fx.Node | None,
         unit: int,
-        struck: torch.Tensor,
+        damaged: torch.Tensor,
         faults: np.ndarray,
     ) -> None:
         """From one unit's new values at `node`, a row a pair, to whole rows for the pairs that matter."""
-        width = struck.shape[1]
+        width = damaged.shape[1]
         own = slice(unit * width, (unit + 1) * width)
         clean = block.clean[node]
-        change = struck.unflatten(0, (len(faults), -1)) - clean[:, own].contiguous()
+        change = damaged.unflatten(0, (len(faults), -1)) - clean[:, own].contiguous()
         # Written so that NaN counts as a change.
         matters = ~(_length(change, 2) <= block.radius_of_unit(node, own, reader))
         which, samples = torch.nonzero(matters, as_tuple=True)
@@ -173,7 +173,7 @@ class _Tally:
             part = slice(at, at + size)
             if reader is None:
                 value = clean.index_select(0, samples[part])
-                value[:, own] = struck.index_select(0, pairs[part])
+                value[:, own] = damaged.index_select(0, pairs[part])
             else:
                 moved = change.flatten(0, 1).index_select(0, pairs[part])
                 value = block.sums(reader).index_select(0, samples[part])
@@ -187,7 +187,7 @@ class _Tally:
             self._finish(block, reader or node, value, numbers[part], samples[part])
 
     def _finish(
-        self, block: Block, start: fx.Node, value: torch.Tensor, faults: torch.Tensor, samples: torch.Tensor
+        self, block: UndamagedBlock, start: fx.Node, value: torch.Tensor, faults: torch.Tensor, samples: torch.Tensor
     ) -> None:
         """Run what follows `start` on pairs, and credit each changed prediction to its fault."""
         graph, live = self.graph, {start: value}

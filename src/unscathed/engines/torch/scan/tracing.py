@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from unscathed.engines.torch.step import Step
+from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.references import memory_of, tensors_in, writes_to
 
 
@@ -42,7 +42,7 @@ class _Attribute(fx.proxy.Attribute, _Proxy):
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return isinstance(module, Step) or super().is_leaf_module(module, name)
+        return isinstance(module, BinaryStep) or super().is_leaf_module(module, name)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)

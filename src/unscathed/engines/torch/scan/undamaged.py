@@ -8,17 +8,17 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from unscathed.engines.torch.scan.graph import Graph, Values
+from unscathed.engines.torch.scan.graph import TracedGraph, Values
 from unscathed.engines.torch.scan.margins import neuron_radii, radii
 
 # How many activations stay in memory from one call to the next.
 _KEPT = 2**27
 
 
-class Block:
+class UndamagedBlock:
     """The undamaged run on some samples. Margins count only where the class is `by_highest` output."""
 
-    def __init__(self, graph: Graph, rows: np.ndarray, by_highest: bool) -> None:
+    def __init__(self, graph: TracedGraph, rows: np.ndarray, by_highest: bool) -> None:
         self.graph, self.rows = graph, rows
         self.clean = graph.run(rows)
         self.radii = radii(graph, self.clean) if by_highest else {}
@@ -61,13 +61,13 @@ class Block:
         return radius if tight is None or columns.shape[1] > 1 else torch.maximum(radius, tight[own.start])
 
 
-def blocks(graph: Graph, by_highest: bool) -> Iterator[Block]:
+def blocks(graph: TracedGraph, by_highest: bool) -> Iterator[UndamagedBlock]:
     """The undamaged run on all samples. As much of it as memory allows is kept for the next call."""
     samples, kept = len(graph.runner.inputs), graph.runner.memo.setdefault(("blocks", by_highest), {})
     sizes = [value[0].numel() for node, value in graph.example.items() if graph.per_sample(node, value)]
     size = min(max(16, 2**22 // max(sizes)), 4096)
     for start in range(0, samples, size):
-        block = kept.get(start) or Block(graph, np.arange(start, min(start + size, samples)), by_highest)
+        block = kept.get(start) or UndamagedBlock(graph, np.arange(start, min(start + size, samples)), by_highest)
         if (start + size) * sum(sizes) <= _KEPT or not start:
             kept[start] = block
         yield block

@@ -163,7 +163,7 @@ def _repack(layer: Any, tensors: dict[str, Any]) -> None:
         layer.set_weight_bias(tensors["weight"], tensors["bias"])
 
 
-def _packed_slots(prefix: str, layer: nn.Module) -> Iterator[WeightHandle]:
+def _packed_handles(prefix: str, layer: nn.Module) -> Iterator[WeightHandle]:
     for name, tensor in _unpack(layer).items():
         if tensor is None:
             continue
@@ -173,7 +173,7 @@ def _packed_slots(prefix: str, layer: nn.Module) -> Iterator[WeightHandle]:
         yield _Packed(_group(joined(prefix, name), values, storage), (Reference(layer, name),), tensor.detach())
 
 
-def _quantiser_slot(name: str, layer: Any) -> WeightHandle:
+def _quantiser_handle(name: str, layer: Any) -> WeightHandle:
     with borrowed(layer), torch.no_grad():
         weight = layer.quant_weight()
     if not hasattr(weight, "int"):
@@ -192,9 +192,9 @@ def _quantiser_slot(name: str, layer: Any) -> WeightHandle:
     return _Quantiser(_group(name, codes.numpy(), storage), homes, layer.weight, scale, zero)
 
 
-def _tensor_slot(prefix: str, layer: nn.Module, name: str, tensor: torch.Tensor) -> WeightHandle:
+def _tensor_handle(prefix: str, layer: nn.Module, name: str, tensor: torch.Tensor) -> WeightHandle:
     if name == "weight" and getattr(getattr(layer, "weight_quant", None), "is_quant_enabled", False):
-        return _quantiser_slot(joined(prefix, name), layer)
+        return _quantiser_handle(joined(prefix, name), layer)
     homes, label, exists = (Reference(layer, name),), name, None
     dense = tensor.detach().to_dense()
     if name.endswith("_orig") and f"{name[:-5]}_mask" in layer._buffers:
@@ -255,14 +255,14 @@ def packed_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
 
 
 class _Ties:
-    """Slots by their memory, so that a tensor which lies within one becomes a further home of it."""
+    """Handles by their memory, so that a tensor which lies within one becomes a further home of it."""
 
     def __init__(self) -> None:
         self.handles: dict[Reference, WeightHandle] = {}
         self._sharing: dict[int, list[Reference]] = {}
 
     def tie(self, place: Reference, tensor: torch.Tensor) -> bool:
-        """Returns whether the tensor lies within a slot."""
+        """Returns whether the tensor lies within a handle."""
         for first in self._sharing.get(memory_of(tensor), ()):
             handle = self.handles[first]
             # Brevitas lists a layer's weight among the tensors that its quantiser watches.
@@ -291,14 +291,14 @@ def find_weights(module: nn.Module) -> dict[str, WeightHandle]:
     # The largest first, so that a slice finds the tensor that it is cut from.
     for prefix, layer, name, tensor in sorted(weights, key=lambda each: -each[3].numel()):
         if not ties.tie(Reference(layer, name), tensor):
-            ties.add(_tensor_slot(prefix, layer, name, tensor))
+            ties.add(_tensor_handle(prefix, layer, name, tensor))
     for layer in module.modules():
         for place, tensor in held_tensors(layer):
             ties.tie(place, tensor)
     found: list[WeightHandle] = []
     for prefix, layer in layers:
         if _is_packed(layer):
-            found += _packed_slots(prefix, layer)
+            found += _packed_handles(prefix, layer)
         else:
             own = (Reference(layer, name) for name in (*layer._parameters.keys(), *layer._buffers.keys()))
             found += [*(ties.handles[place] for place in own if place in ties.handles), *_statistics(prefix, layer)]

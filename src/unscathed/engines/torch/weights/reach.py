@@ -24,7 +24,7 @@ from unscathed.support.errors import InputError, listing
 _SURE = 5.0
 
 
-class _Source(NamedTuple):
+class _UnreachedTensor(NamedTuple):
     """A tensor that outputs are computed from and that no fault hits, with its name if the module has one for it."""
 
     name: str | None
@@ -64,7 +64,7 @@ def check_reach(runner: Runner) -> None:
     ((flow, lent),) = watched
     reached, tensors = flow.behind(outputs)
     # The lent module computes with clones of the user's attributes, which no longer show whose memory they shared.
-    sources = [_Source(name, users_own.get(name or "", tensor)) for name, tensor in _with_names(tensors, lent)]
+    sources = [_UnreachedTensor(name, users_own.get(name or "", tensor)) for name, tensor in _with_names(tensors, lent)]
     sources += _in_torchscript(runner.module)
     _refuse_references(handles, sources)
     # The watch is blind within compiled code, so what it finds unused is put to the test.
@@ -111,12 +111,12 @@ def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def _with_names(tensors: list[torch.Tensor], held: dict[str, torch.Tensor]) -> list[_Source]:
+def _with_names(tensors: list[torch.Tensor], held: dict[str, torch.Tensor]) -> list[_UnreachedTensor]:
     names = {memory_of(tensor): name for name, tensor in held.items()}
-    return [_Source(names.get(memory_of(tensor)), tensor) for tensor in tensors]
+    return [_UnreachedTensor(names.get(memory_of(tensor)), tensor) for tensor in tensors]
 
 
-def _in_torchscript(module: nn.Module) -> Iterator[_Source]:
+def _in_torchscript(module: nn.Module) -> Iterator[_UnreachedTensor]:
     """The plain attributes and buffers that scripted submodules may read."""
     scripted = {prefix: each for prefix, each in module.named_modules() if isinstance(each, torch.jit.ScriptModule)}
     graphs: list[Any] = [
@@ -127,10 +127,10 @@ def _in_torchscript(module: nn.Module) -> Iterator[_Source]:
         for name in names:
             value = getattr(layer, name, None)
             if isinstance(value, torch.Tensor) and name not in layer._parameters:
-                yield _Source(joined(prefix, name), value)
+                yield _UnreachedTensor(joined(prefix, name), value)
 
 
-def _refuse_references(handles: Mapping[str, WeightHandle], sources: list[_Source]) -> None:
+def _refuse_references(handles: Mapping[str, WeightHandle], sources: list[_UnreachedTensor]) -> None:
     for source in sources:
         for name, handle in handles.items():
             if overlap(source.tensor, handle.like):
@@ -141,7 +141,7 @@ def _refuse_references(handles: Mapping[str, WeightHandle], sources: list[_Sourc
                 )
 
 
-def _copy_error(name: str, copy: _Source) -> InputError:
+def _copy_error(name: str, copy: _UnreachedTensor) -> InputError:
     what = f'"{copy.name}"' if copy.name else f"a tensor of shape {tuple(copy.tensor.shape)}"
     return InputError(
         f'the module computes with {what}, which is an earlier copy of "{name}", so no fault in "{name}" would reach '
@@ -149,7 +149,7 @@ def _copy_error(name: str, copy: _Source) -> InputError:
     )
 
 
-def _copy_among(sources: list[_Source], handle: WeightHandle) -> _Source | None:
+def _copy_among(sources: list[_UnreachedTensor], handle: WeightHandle) -> _UnreachedTensor | None:
     weight = _numbers(handle.like if handle.kept is None else handle.real(torch.tensor(handle.group.flat)))
     return next((source for source in sources if _resembles(_numbers(source.tensor), weight)), None)
 

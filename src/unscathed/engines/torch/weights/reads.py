@@ -39,7 +39,7 @@ class _Watcher(EagerMode):
         return output
 
 
-class Reads(_Watcher):
+class WeightReaders(_Watcher):
     """Records who reads the tensors that the lent module holds at this moment.
 
     Attributes

@@ -1,0 +1,124 @@
+"""The torch engine: what every network that runs as an `nn.Module` has in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import isfinite, prod
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from unscathed.engines.network import Chain, Differentiable, Network, Outputs, chunks
+from unscathed.engines.single_faults import Effects, Scorer
+from unscathed.engines.torch import stacking
+from unscathed.engines.torch.runner import Runner
+from unscathed.engines.torch.scan import scanning
+from unscathed.engines.torch.scan.graph import graph_of
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.sites import Group
+from unscathed.support.devices import check_device
+from unscathed.support.errors import InputError
+
+
+class TensorBatch:
+    """A batch of samples as one tensor, with what each network keeps from running on it."""
+
+    def __init__(self, samples: torch.Tensor) -> None:
+        self.samples = samples
+        self.runners: WeakKeyDictionary[Network, Runner] = WeakKeyDictionary()
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __reduce__(self) -> tuple:
+        return TensorBatch, (self.samples,)
+
+
+def as_tensor(inputs: Any, device: str, stepwise: bool = False) -> torch.Tensor:
+    check_device(device)
+    if not isinstance(inputs, torch.Tensor):
+        # Lazy speech frames turn into an array only when sliced.
+        array = np.asarray(inputs if isinstance(inputs, list) else inputs[:])
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"a module takes numbers, but the data is of type {array.dtype}.")
+        inputs = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    if inputs.ndim < 2 + stepwise or not inputs.numel():
+        wanted = "(samples, steps, ...)" if stepwise else "(samples, ...)"
+        raise InputError(f"the inputs must have shape {wanted}, not {tuple(inputs.shape)}.")
+    return inputs.detach().to(device)
+
+
+class TorchNetwork(Network):
+    """A subclass is a dataclass with `ranges`: the lowest and highest output that groups of neurons are clipped to."""
+
+    engine = "torch"
+    ranges: dict[str, tuple[float, float]]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.ranges, dict) or not all(
+            isinstance(ends, tuple) and len(ends) == 2 and all(map(isfinite, ends)) and ends[0] <= ends[1]
+            for ends in self.ranges.values()
+        ):
+            raise InputError("each clipping range must be a finite lowest and highest output.")
+
+    @abstractmethod
+    def runner(self, inputs: TensorBatch) -> Runner:
+        """What runs the module on these inputs. It is kept with them."""
+
+    def evaluate(self, inputs: TensorBatch, damages: Sequence[Damage]) -> Iterator[Outputs]:
+        runner = self.runner(inputs)
+        shape = (len(inputs), *runner.output_shape)
+        for batch in chunks(damages, 4 * prod(shape)):
+            outputs = Outputs(np.empty((len(batch), *shape), np.float32), np.zeros(len(batch), np.int64))
+            # The module goes back before each yield: the caller may never come for the rest.
+            with runner.lent():
+                fit = [place for place, damage in enumerate(batch) if stacking.can_stack(runner, damage)]
+                size = stacking.stack_size(runner) if len(fit) >= stacking.FEWEST else 0
+                for start in range(0, len(fit), size) if size else ():
+                    places = fit[start : start + size]
+                    stacked = stacking.run_stacked(runner, [batch[place] for place in places])
+                    outputs.values[places], outputs.altered[places] = stacked
+                for place in sorted(set(range(len(batch))) - set(fit if size else ())):
+                    outputs.altered[place] = runner.run(batch[place], outputs.values[place])
+            yield outputs
+
+    def scan(self, inputs: TensorBatch, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
+        runner = self.runner(inputs)
+        with runner.lent():
+            effects = scanning.scan(runner, group, variants, scorer)
+        return effects or super().scan(inputs, group, variants, scorer)
+
+    def differentiable(self, inputs: TensorBatch) -> Differentiable:
+        runner = self.runner(inputs)
+        handles = {name: handle for name, handle in runner.handles.items() if handle.trainable}
+        if not handles:
+            raise InputError("the module's weights are int8, and take no gradients. Repair it before converting.")
+
+        def forward(rows: np.ndarray, values: Mapping[str, torch.Tensor], damage: Damage) -> torch.Tensor:
+            with_gradients = torch.is_grad_enabled()
+            with runner.lent():
+                _, outputs_of = runner.under(damage)
+                with torch.set_grad_enabled(with_gradients):
+                    for name, stored in values.items():
+                        handles[name].install(handles[name].real(stored))
+                    return outputs_of(rows)
+
+        return Differentiable([handle.group for handle in handles.values()], forward)
+
+    def clipped(self, batches: Iterable[TensorBatch]) -> Self | None:
+        """This network with each layer's outputs held to the range seen on `batches`, and NaN turned to 0."""
+        ranges: dict[str, tuple[float, float]] = {}
+        for inputs in batches:
+            for name, (low, high) in self.runner(inputs).extremes.items():
+                before = ranges.get(name, (low, high))
+                ranges[name] = min(low, before[0]), max(high, before[1])
+        return replace(self, ranges=ranges) if ranges else None  # type: ignore[type-var]
+
+    def chains(self, inputs: TensorBatch) -> list[Chain]:
+        """The hidden layers that can be reordered. A module that cannot be traced shows none."""
+        runner = self.runner(inputs)
+        with runner.lent():
+            graph = graph_of(runner)
+            return list(graph.chains()) if graph else []
