@@ -128,7 +128,10 @@ class ModuleNetwork(TorchNetwork):
             vars(self)["_runs"].add(inputs)
         return inputs.runners[self]
 
-from unscathed.engines.torch.snapshot import borrowed, lock_of
+    def output_shape(self, inputs: Any) -> tuple[int, ...]:
+        return self.runner(inputs).output_shape
+
+    def sites_on(self, inputs: TensorBatch) -> Sites:
         return self.runner(inputs).sites
 
     def prepare(self, inputs: Any, *, device: str = "cpu") -> TensorBatch:
