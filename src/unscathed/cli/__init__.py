@@ -63,10 +63,18 @@ def run() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # A label that the terminal cannot show is spelled out rather than fatal.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Exit handlers run last to first, so this one runs after those of the libraries that the command loads.
+    atexit.register(_leave_if_interrupted, interrupted := threading.Event())
     status = main()
     if status == INTERRUPTED:
+        interrupted.set()
         # A thread may still be deep in a kernel, and an orderly exit would wait for it. Tidying up gets a second.
-        threading.Timer(1, os._exit, [status]).start()
-        atexit._run_exitfuncs()
-        os._exit(status)
+        deadline = threading.Timer(1, _leave_if_interrupted, [interrupted])
+        deadline.daemon = True
+        deadline.start()
     sys.exit(status)
+
+
+def _leave_if_interrupted(interrupted: threading.Event) -> None:
+    if interrupted.is_set():
+        os._exit(INTERRUPTED)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from unscathed.campaigns.executors.execution import Work
+from unscathed.campaigns.executors.workers import Work
 from unscathed.support import threads
 from unscathed.support.errors import InputError, import_extra
 

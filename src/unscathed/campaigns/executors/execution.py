@@ -1,12 +1,9 @@
 """Where tasks run: on this machine's cores, or on a Dask cluster."""
 
-import os
 import re
-import signal
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -14,16 +11,16 @@ from math import inf
 from queue import SimpleQueue
 from typing import Any, Literal, Protocol
 
+import cloudpickle
+
+from unscathed.campaigns.executors.workers import Work, WorkerProcess
 from unscathed.support import threads
 from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError
 from unscathed.support.progress import watching
 
-# A task function takes what all tasks share, and one task.
-Work = Callable[[Any, Any], Any]
 # "inline" leaves the cores to the engine; "threads" suits kernels that release the GIL; "processes" the rest.
 Spread = Literal["inline", "threads", "processes"]
-_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"], "1")
 
 
 class Executor(Protocol):
@@ -81,15 +78,15 @@ class _Stopped(Exception):
 
 
 class _Local:
-    """One thread a job takes tasks in turn. With `processes`, all but the first hand theirs to a worker.
+    """One thread a job takes tasks in turn. With `processes`, all but the first hand theirs to a worker each.
 
     So this process works too, and a short campaign ends without waiting for workers to start.
     """
 
     def __init__(self, shared: Any, jobs: int, processes: bool) -> None:
         self._shared, self._jobs, self._processes = shared, jobs, processes
-        self._pool: Any = None
-        self._closed, self._handing = threading.Event(), threading.Lock()
+        self._workers: list[WorkerProcess] = []
+        self._closed = threading.Event()
 
     def map(self, work: Work, tasks: Iterable[Any]) -> Iterator[Any]:
         waiting = list(tasks)[::-1]
@@ -100,14 +97,16 @@ class _Local:
                     result = work(self._shared, waiting.pop())
                 yield result
             return
-        if self._processes and self._pool is None:
-            from joblib.externals.loky import ProcessPoolExecutor
-
-            start = (self._shared, os.getpid())
-            self._pool = ProcessPoolExecutor(self._jobs - 1, initializer=_start_worker, initargs=start, env=_ONE_THREAD)
+        jobs = min(self._jobs, count)
+        if self._processes and len(self._workers) < jobs - 1:
+            # Before any thread runs a task, and so may change it.
+            shared = cloudpickle.dumps(self._shared)
+            self._workers.extend(WorkerProcess(shared) for _ in range(jobs - 1 - len(self._workers)))
         finished: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        for job in range(min(self._jobs, count)):
-            serve = partial(self._serve, work, waiting, finished, self._processes and job > 0)
+        for job in range(jobs):
+            serve = partial(
+                self._serve, work, waiting, finished, self._workers[job - 1] if self._workers and job else None
+            )
             threading.Thread(target=copy_context().run, args=(serve,), daemon=True).start()
         for _ in range(count):
             result, error = finished.get()
@@ -115,29 +114,20 @@ class _Local:
                 raise error
             yield result
 
-    def _serve(self, work: Work, waiting: list[Any], finished: SimpleQueue, remote: bool) -> None:
+    def _serve(self, work: Work, waiting: list[Any], finished: SimpleQueue, worker: WorkerProcess | None) -> None:
         try:
-            if remote:
-                self._hand_over(_warm_up, work)
+            if worker:
+                worker.wait_until_ready(work)
             with watching(self._stop_if_closed):
                 while not self._closed.is_set():
                     try:
                         task = waiting.pop()
                     except IndexError:
                         return
-                    result = self._hand_over(_in_worker, work, task) if remote else work(self._shared, task)
+                    result = worker.run(work, task) if worker else work(self._shared, task)
                     finished.put((result, None))
         except BaseException as error:
             finished.put((None, error))
-
-    def _hand_over(self, *call: Any) -> Any:
-        # The pool must not be shut down between accepting a call and passing it to a worker.
-        with self._handing:
-            self._stop_if_closed()
-            future = self._pool.submit(*call)
-            while not (future.running() or future.done()):
-                time.sleep(0.0005)
-        return future.result()
 
     def _stop_if_closed(self, *progress: object) -> None:
         if self._closed.is_set():
@@ -145,36 +135,5 @@ class _Local:
 
     def close(self) -> None:
         self._closed.set()
-        with self._handing:
-            if self._pool:
-                self._pool.shutdown(kill_workers=True)
-                self._pool = None
-
-
-_shared_in_worker: list[Any] = []
-
-
-def _start_worker(shared: Any, parent: int) -> None:
-    from joblib.externals.loky import process_executor
-
-    _shared_in_worker.append(shared)
-    # loky restarts a worker that grows by 300 MB, as leaking. Importing torch alone does that.
-    process_executor._MAX_MEMORY_LEAK_SIZE = inf
-    # Ctrl-C is the parent's to handle; if the parent is killed outright, the worker must not linger.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def follow_parent() -> None:
-        with suppress(OSError):
-            while os.getppid() == parent:
-                time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-
-
-def _warm_up(work: Work) -> None:
-    """Receiving `work` has imported its module."""
-
-
-def _in_worker(work: Work, task: Any) -> Any:
-    return work(_shared_in_worker[0], task)
+        for worker in self._workers:
+            worker.stop()
