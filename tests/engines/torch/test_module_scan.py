@@ -11,6 +11,7 @@ from tests.engines.torch.zoo import specimen
 from unscathed.data.dataset import Dataset
 from unscathed.engines.network import Network
 from unscathed.engines.torch.dense import DenseNetwork
+from unscathed.engines.torch.samples import as_samples
 from unscathed.engines.torch.scan import margins, scanning, undamaged
 from unscathed.engines.torch.scan.graph import graph_of
 from unscathed.faults.base import as_fault
@@ -134,8 +135,8 @@ def test_no_change_within_a_neurons_radius_changes_a_prediction(activation):
     for layer in module[::2]:
         layer.weight *= 5
     module[-1].bias -= module(X).mean(dim=0)
-    graph = traced(from_torch(module), X)
-    block, start = undamaged.UndamagedBlock(graph, np.arange(300), True), graph.hooked["0"]
+    graph, samples = traced(from_torch(module), X), as_samples(X, "cpu")
+    block, start = undamaged.UndamagedBlock(graph, samples, np.arange(300), True), graph.hooked["0"]
     radii = margins.neuron_radii(graph, block.clean, block.radii, start)
     assert (radii > 3 * block.radius(start)).float().mean() > 0.5
 

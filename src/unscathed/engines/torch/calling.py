@@ -3,13 +3,18 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from unscathed.engines.torch.samples import Samples
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_count
+
+# The most numbers that a call of the module should put into one tensor.
+_LARGEST_TENSOR = 2**23
 
 
 @dataclass(frozen=True)
@@ -37,25 +42,40 @@ class Calling:
         """Whether the loop over time is ours."""
         return self.stepwise or self.steps is not None
 
-    def rows_at_once(self, inputs: torch.Tensor) -> int:
-        """Images and sequences swell in the first layer, so they go in smaller batches than flat rows."""
-        budget = 2**19 if inputs.ndim == 2 or self.stepwise else 2**17
-        per_row = inputs[0, 0].numel() if self.stepwise else inputs[0].numel()
-        return self.batch_size or min(max(budget // max(1, per_row), 8), 4096)
+    def check(self, samples: Samples) -> None:
+        """Refuse samples that lack the axis of steps which the options speak of."""
+        if (self.stepwise or self.time_first) and len(samples.tensors) > 1:
+            raise InputError(
+                "stepwise and time_first take one array of inputs, since nothing tells which of several have steps. "
+                "Leave the option out, and give the module a forward() that takes them with the samples first."
+            )
+        if samples.first.ndim < (3 if self.stepwise else 1 + self.time_first):
+            raise InputError(f"the inputs must have shape (samples, steps, ...), not {tuple(samples.first.shape)}.")
 
-    def __call__(self, module: nn.Module, batch: torch.Tensor, on_step: Callable[[int], None]) -> torch.Tensor:
+    def rows_at_once(self, samples: Samples, largest: int) -> int:
+        """How many samples go into one call, if each takes `largest` numbers in the module's largest tensor."""
+        # Images and sequences swell in the first layer, so fewer of them than of flat rows fit the processor's cache.
+        budget = 2**19 if self.stepwise or all(each.ndim <= 2 for each in samples.tensors.values()) else 2**17
+        width = samples.width // (samples.first.shape[1] if self.stepwise else 1)
+        return self.batch_size or min(max(budget // width, 8), 4096, max(1, _LARGEST_TENSOR // largest))
+
+    def __call__(self, module: nn.Module, samples: Samples, on_step: Callable[[int], None]) -> torch.Tensor:
         if not self.looped:
-            return self.answer(module(batch.transpose(0, 1).contiguous() if self.time_first else batch))
-        # Norse's modules take their state as an argument and return the next one.
+            samples = samples.map(lambda each: each.transpose(0, 1).contiguous()) if self.time_first else samples
+            args, kwargs = samples.arguments()
+            return self.answer(module(*args, **kwargs))
+        # Some modules take their state as an argument, and return the next one last.
         stateful = not isinstance(module, torch.jit.ScriptModule) and (
             "state" in inspect.signature(module.forward).parameters
         )
         total: Any = 0
         state = None
-        for step in range(self.steps or batch.shape[1]):
+        for step in range(self.steps or samples.first.shape[1]):
             on_step(step)
-            now = batch.clone() if self.steps else batch[:, step]
-            result = module(now, state) if stateful else module(now)
+            args, kwargs = samples.map(
+                torch.clone if self.steps else partial(torch.select, dim=1, index=step)
+            ).arguments()
+            result = module(*args, **kwargs, state=state) if stateful else module(*args, **kwargs)
             state = result[-1] if stateful else None
             total = total + self.answer(result)
         return total
@@ -70,4 +90,5 @@ class Calling:
                 f"the module returns a {type(result).__name__} that holds no tensor with a row a sample. "
                 "Pass output=, a function that picks one."
             )
-        return (answer.dequantize() if answer.is_quantized else answer).float()
+        answer = (answer.dequantize() if answer.is_quantized else answer).float()
+        return answer[:, None] if answer.ndim == 1 else answer

@@ -11,14 +11,15 @@ from torch import nn
 
 from unscathed.engines.network import Chain
 from unscathed.engines.torch.calling import Calling
-from unscathed.engines.torch.network import TensorBatch, TorchNetwork, as_tensor
+from unscathed.engines.torch.network import TensorBatch, TorchNetwork
 from unscathed.engines.torch.neurons.discovery import Neurons
 from unscathed.engines.torch.neurons.hooks import ActivationHook, Route
-from unscathed.engines.torch.runner import Runner
+from unscathed.engines.torch.samples import Samples, as_samples
 from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
 from unscathed.engines.torch.weights.references import Reference
 from unscathed.engines.torch.weights.storing import checked_values
+from unscathed.engines.torch.working import WorkingModule
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits
@@ -86,17 +87,17 @@ class DenseNetwork(TorchNetwork):
         _, handles, neurons = self._parts
         return Sites([*(each.group for each in handles.values()), *(each.group for each in neurons.hooks.values())])
 
-    def runner(self, inputs: TensorBatch) -> Runner:
-        if self not in inputs.runners:
-            module, handles, neurons = self._parts
-            inputs.runners[self] = Runner(module, handles, Calling(), self.ranges, inputs.samples, neurons)
-        return inputs.runners[self]
+    def _working(self, known: WorkingModule | None, samples: Samples) -> WorkingModule:
+        module, handles, neurons = self._parts
+        return known or WorkingModule(module, handles, Calling(), self.ranges, samples.first.device, neurons)
 
-    def prepare(self, inputs: Any, *, device: str = "cpu") -> TensorBatch:
-        samples = as_tensor(inputs, device).flatten(1)
-        if samples.shape[1] != self.input_width:
-            raise InputError(f"the network takes {self.input_width} inputs, but the data has {samples.shape[1]}.")
-        return TensorBatch(samples.float())
+    def _samples(self, inputs: Any, device: str) -> Samples:
+        samples = as_samples(inputs, device)
+        if len(samples.tensors) > 1:
+            raise InputError(f"the network takes one array of inputs, but the data has {len(samples.tensors)}.")
+        if samples.width != self.input_width:
+            raise InputError(f"the network takes {self.input_width} inputs, but the data has {samples.width}.")
+        return Samples({None: samples.first.reshape(len(samples), -1).float()})
 
     @property
     def input_width(self) -> int:

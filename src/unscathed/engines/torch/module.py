@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -14,12 +13,14 @@ from torch import nn
 from unscathed.engines.network import Size
 from unscathed.engines.torch.calling import Calling
 from unscathed.engines.torch.changes import content_of, versions_of
-from unscathed.engines.torch.network import TensorBatch, TorchNetwork, as_tensor
+from unscathed.engines.torch.network import TensorBatch, TorchNetwork
 from unscathed.engines.torch.runner import Runner
+from unscathed.engines.torch.samples import Samples, as_samples
 from unscathed.engines.torch.snapshot import borrowed, lock_of
 from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
 from unscathed.engines.torch.weights.reach import check_reach
 from unscathed.engines.torch.weights.storing import checked_values, parse_storage, stored_as
+from unscathed.engines.torch.working import WorkingModule
 from unscathed.faults.sites import Sites
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
@@ -119,33 +120,35 @@ class ModuleNetwork(TorchNetwork):
     def sites(self) -> Sites:
         return self._current.sites
 
-    def runner(self, inputs: TensorBatch) -> Runner:
+    def _working(self, known: WorkingModule | None, samples: Samples) -> WorkingModule:
         handles = self._survey(thorough=False).handles
-        if self not in inputs.runners or inputs.runners[self].handles is not handles:
-            runner = Runner(self.module, handles, self.calling, self.ranges, inputs.samples)
-            check_reach(runner)
-            inputs.runners[self] = runner
-            vars(self)["_runs"].add(inputs)
-        return inputs.runners[self]
+        if known and known.handles is handles:
+            return known
+        device = samples.first.device
+        if device.type != "cpu" and not all(each.plain or not each.like.is_quantized for each in handles.values()):
+            raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
+        working = WorkingModule(self.module, handles, self.calling, self.ranges, device)
+        check_reach(Runner(working, samples))
+        vars(self)["_runs"].add(working)
+        return working
 
-    def output_shape(self, inputs: Any) -> tuple[int, ...]:
-        return self.runner(inputs).output_shape
+    def _samples(self, inputs: Any, device: str) -> Samples:
+        self.calling.check(samples := as_samples(inputs, device))
+        return samples
+
+    def prepare(self, inputs: Any, *, device: str = "cpu") -> TensorBatch:
+        self._survey(thorough=True)
+        return super().prepare(inputs, device=device)
 
     def sites_on(self, inputs: TensorBatch) -> Sites:
         return self.runner(inputs).sites
-
-    def prepare(self, inputs: Any, *, device: str = "cpu") -> TensorBatch:
-        handles = self.handles
-        if device != "cpu" and not all(handle.plain or not handle.like.is_quantized for handle in handles.values()):
-            raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
-        return TensorBatch(as_tensor(inputs, device, self.calling.stepwise))
 
     def size(self, inputs: TensorBatch | None = None) -> Size:
         synapses = sum(group.size for group in self.sites.synapses())
         if inputs is None:
             return Size(0, synapses, 0)
-        width = prod(inputs.samples.shape[1 + self.calling.stepwise :])
-        return Size(width + sum(g.size for g in self.sites_on(inputs) if g.kind.is_signal), synapses, width)
+        width = inputs.samples.width // (inputs.samples.first.shape[1] if self.calling.stepwise else 1)
+        return Size(width + sum(hook.group.size for hook in self.runner(inputs).found.hooks.values()), synapses, width)
 
     @property
     def work(self) -> float:

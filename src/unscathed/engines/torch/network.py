@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from math import isfinite, prod
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -14,40 +14,37 @@ from unscathed.engines.network import Chain, Differentiable, Network, Outputs, c
 from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.engines.torch import stacking
 from unscathed.engines.torch.runner import Runner
+from unscathed.engines.torch.samples import Samples
 from unscathed.engines.torch.scan import scanning
 from unscathed.engines.torch.scan.graph import graph_of
+from unscathed.engines.torch.working import WorkingModule
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sites import Group
-from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError
 
 
-class TensorBatch:
-    """A batch of samples as one tensor, with what each network keeps from running on it."""
+@dataclass(eq=False)
+class _Shared:
+    """What each network keeps for all batches of the same data. Another process starts without it."""
 
-    def __init__(self, samples: torch.Tensor) -> None:
-        self.samples = samples
+    modules: WeakKeyDictionary[Network, WorkingModule] = field(default_factory=WeakKeyDictionary)
+
+    def __reduce__(self) -> tuple:
+        return _Shared, ()
+
+
+class TensorBatch:
+    """A batch of samples as tensors, with what each network keeps from running on it."""
+
+    def __init__(self, samples: Samples, shared: _Shared | None = None) -> None:
+        self.samples, self.shared = samples, shared or _Shared()
         self.runners: WeakKeyDictionary[Network, Runner] = WeakKeyDictionary()
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __reduce__(self) -> tuple:
-        return TensorBatch, (self.samples,)
-
-
-def as_tensor(inputs: Any, device: str, stepwise: bool = False) -> torch.Tensor:
-    check_device(device)
-    if not isinstance(inputs, torch.Tensor):
-        # Lazy speech frames turn into an array only when sliced.
-        array = np.asarray(inputs if isinstance(inputs, list) else inputs[:])
-        if array.dtype.kind not in "biuf":
-            raise InputError(f"a module takes numbers, but the data is of type {array.dtype}.")
-        inputs = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    if inputs.ndim < 2 + stepwise or not inputs.numel():
-        wanted = "(samples, steps, ...)" if stepwise else "(samples, ...)"
-        raise InputError(f"the inputs must have shape {wanted}, not {tuple(inputs.shape)}.")
-    return inputs.detach().to(device)
+        return TensorBatch, (self.samples, self.shared)
 
 
 class TorchNetwork(Network):
@@ -64,12 +61,34 @@ class TorchNetwork(Network):
             raise InputError("each clipping range must be a finite lowest and highest output.")
 
     @abstractmethod
+    def _samples(self, inputs: Any, device: str) -> Samples:
+        """The inputs as tensors, checked for what can be told without running the module."""
+
+    @abstractmethod
+    def _working(self, known: WorkingModule | None, samples: Samples) -> WorkingModule:
+        """The `known` one if it is still true, and else a new one."""
+
+    def prepare(self, inputs: Any, *, device: str = "cpu") -> TensorBatch:
+        return TensorBatch(self._samples(inputs, device))
+
+    def prepare_like(self, first: TensorBatch, inputs: Any, *, device: str = "cpu") -> TensorBatch:
+        # The form of the inputs is found on the first batch, whichever runs first.
+        self.runner(first)
+        return TensorBatch(self._samples(inputs, device), first.shared)
+
     def runner(self, inputs: TensorBatch) -> Runner:
         """What runs the module on these inputs. It is kept with them."""
+        working = inputs.shared.modules[self] = self._working(inputs.shared.modules.get(self), inputs.samples)
+        if self not in inputs.runners or inputs.runners[self].working is not working:
+            inputs.runners[self] = Runner(working, inputs.samples)
+        return inputs.runners[self]
+
+    def output_shape(self, inputs: TensorBatch) -> tuple[int, ...]:
+        return self.runner(inputs).profile.output_shape
 
     def evaluate(self, inputs: TensorBatch, damages: Sequence[Damage]) -> Iterator[Outputs]:
         runner = self.runner(inputs)
-        shape = (len(inputs), *runner.output_shape)
+        shape = (len(inputs), *runner.profile.output_shape)
         for batch in chunks(damages, 4 * prod(shape)):
             outputs = Outputs(np.empty((len(batch), *shape), np.float32), np.zeros(len(batch), np.int64))
             # The module goes back before each yield: the caller may never come for the rest.

@@ -22,28 +22,24 @@ def can_stack(runner: Runner, damage: Damage) -> bool:
 
 def stack_size(runner: Runner) -> int:
     """How many damages the lent module takes at once: 0 where it is too large, or fails a trial of it."""
-    if "stack" not in runner.memo:
-        runner.memo["stack"] = _tried_size(runner)
-    return runner.memo["stack"]
-
-
-def _tried_size(runner: Runner) -> int:
-    handles, samples = runner.handles.values(), len(runner.inputs)
+    handles, samples, memo = runner.handles.values(), len(runner.inputs), runner.profile.memo
     weights = sum(handle.group.size for handle in handles)
     flat = all(handle.plain and handle.like.ndim <= 2 for handle in handles)
-    if not flat or not weights or runner.ranges or weights * samples > _SMALL:
+    if not flat or not weights or runner.working.ranges or weights * samples > _SMALL:
         return 0
-    plain = np.empty((samples, *runner.output_shape), np.float32)
+    if "stacks" not in memo:
+        memo["stacks"] = _stacks(runner)
+    return max(FEWEST, _STACK_VALUES // max(weights, samples * runner.profile.largest)) if memo["stacks"] else 0
+
+
+def _stacks(runner: Runner) -> bool:
+    plain = np.empty((len(runner.inputs), *runner.profile.output_shape), np.float32)
     runner.run(Damage(), plain)
     try:
         with _without_loops():
-            stacked = _run(runner, _clean_stacks(runner, runner.handles, 2))
+            return np.allclose(_run(runner, _clean_stacks(runner, runner.handles, 2)), plain, rtol=1e-4, atol=1e-5)
     except Exception:
-        return 0
-    if not np.allclose(stacked, plain, rtol=1e-4, atol=1e-5):
-        return 0
-    widest = max(len(handle.like) if handle.like.ndim else 1 for handle in handles)
-    return max(FEWEST, _STACK_VALUES // max(weights, samples * widest))
+        return False
 
 
 @contextmanager
@@ -61,10 +57,10 @@ def _run(runner: Runner, values: dict[str, np.ndarray]) -> np.ndarray:
     def one(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
         for name, tensor in tensors.items():
             runner.handles[name].install(tensor)
-        return torch.cat([runner.forward(rows) for rows in runner.batches()])
+        return torch.cat([runner.forward(rows) for rows in runner.calls()])
 
     with runner.lent():
-        stacks = {name: runner.tensor(runner.handles[name], stack) for name, stack in values.items()}
+        stacks = {name: runner.working.tensor(runner.handles[name], stack) for name, stack in values.items()}
         return torch.vmap(one)(stacks).cpu().numpy()
 
 
@@ -79,13 +75,13 @@ def run_stacked(runner: Runner, damages: Sequence[Damage]) -> tuple[np.ndarray, 
             for name, edits in damage.by_group().items()
             for edit in edits
         )
-    if "stack all" not in runner.memo:
+    if "stack all" not in runner.profile.memo:
         try:
             return _run(runner, values), altered
         except RuntimeError:
             # In `out += skip(x)` with only `skip` damaged, `out` has no room for a result under each damage.
             # With every group stacked it has, as `stack_size` found.
-            runner.memo["stack all"] = True
+            runner.profile.memo["stack all"] = True
     return _run(runner, _clean_stacks(runner, runner.handles.keys() - names, len(damages)) | values), altered
 
 

@@ -15,7 +15,8 @@ from torch.nn import functional
 from unscathed.engines.tensors import slope_under, substitute, under_edits
 from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.engines.torch.module import ModuleNetwork, check_module
-from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner
+from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, RowOrder
+from unscathed.engines.torch.samples import as_samples
 from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
 from unscathed.engines.torch.weights.reach import checking_reach
 from unscathed.faults.base import FaultLike, as_fault
@@ -46,7 +47,7 @@ def under_damage(
     seed: int | np.random.Generator | None = None,
     *,
     only: str | Sequence[str] | None = None,
-    inputs: torch.Tensor | None = None,
+    inputs: Any = None,
 ) -> Iterator[Damage]:
     """Within the block, `module` computes under one freshly drawn damage, which is yielded.
 
@@ -60,7 +61,7 @@ def under_damage(
     only
         Glob patterns that select groups.
     inputs
-        A batch that the module can run on. Faults of neurons need it to find them.
+        A tensor, tuple or dict that the module can run on. Faults of neurons need it to find them.
 
     Examples
     --------
@@ -75,15 +76,16 @@ def under_damage(
         if inputs is None:
             raise InputError(f'fault "{fault}" has to find the neurons. Pass a batch as inputs=.')
         network = ModuleNetwork(module)
-        runner = network.runner(network.prepare(inputs, device=str(inputs.device)))
+        runner = network.runner(network.prepare(inputs, device=str(as_samples(inputs, None).first.device)))
         handles, hooks = handles | runner.neurons.constants, runner.neurons.hooks
         sites = Sites(replace(group, timed=False) for group in runner.sites)
     (damage,) = fault.draw(sites.select(only), rate, np.random.default_rng(seed))
     edits = damage.by_group()
 
     def change(hook: ActivationHook, outputs: torch.Tensor, calls: int) -> torch.Tensor:
-        axis = hook.batch_axis
-        return hook.damage(outputs, edits[hook.group.name], np.arange(outputs.shape[axis]), calls)
+        # The user's batches are of any size, so each row counts as a sample.
+        rows = np.arange(outputs.shape[hook.batch_axis])
+        return replace(hook, order=RowOrder.BY_SAMPLE).damage(outputs, edits[hook.group.name], rows, calls)
 
     with ExitStack() as stack:
         for name in edits.keys() & handles.keys():
@@ -140,12 +142,12 @@ def retrain_with_defects(
     # Each master is in units of its group's largest value, so that one step size suits all.
     units = {name: _unit(handle) for name, handle in handles.items()}
     masters = {
-        name: torch.tensor(handle.group.flat / units[name], device=runner.device, requires_grad=True)
+        name: torch.tensor(handle.group.flat / units[name], device=runner.working.device, requires_grad=True)
         for name, handle in handles.items()
     }
-    sharpness = torch.zeros((), device=runner.device, requires_grad=True)
+    sharpness = torch.zeros((), device=runner.working.device, requires_grad=True)
     adam = Adam({**masters, "#sharpness": sharpness})
-    labels = torch.tensor(np.asarray(y), dtype=torch.int64, device=runner.device)
+    labels = torch.tensor(np.asarray(y), dtype=torch.int64, device=runner.working.device)
     steps_each = ceil(len(labels) / _BATCH)
     epochs = max(epochs, ceil(_FEWEST_STEPS / steps_each))
     of_neurons = {

@@ -1,6 +1,7 @@
 """Finding a module's neurons by watching it run."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from unscathed.engines.torch.libraries.cells import CONSTANTS, is_cell
-from unscathed.engines.torch.neurons.hooks import ActivationHook, Call, CallListener, Route
+from unscathed.engines.torch.neurons.hooks import ActivationHook, Call, CallListener, Route, RowOrder
 from unscathed.engines.torch.weights.handles import WeightHandle, as_values
 from unscathed.engines.torch.weights.references import Reference, joined, writes_to
 from unscathed.faults.sites import Group, Kind
@@ -57,6 +58,8 @@ class _OutputPath:
         self.steps: list[_SeenCall] = []
         self.tensor: torch.Tensor | None = None
         self.writes = 0
+        # Enough of the layer's output to tell its rows apart.
+        self.sums = (result.dequantize() if result.is_quantized else result).float().sum(-1)
         self.extend(layer, result)
 
     def extend(self, call: Call, result: torch.Tensor) -> None:
@@ -145,11 +148,12 @@ def _constants(name: str, cell: nn.Module, neurons: Group) -> Iterator[WeightHan
 
 
 def find_neurons(
-    module: nn.Module, handles: Mapping[str, WeightHandle], run: Callable[[Callable[[], Any], bool], object]
+    module: nn.Module, handles: Mapping[str, WeightHandle], run: Callable[[Callable[[], Any], bool], int]
 ) -> Neurons:
-    """`run(listening, other)` runs one batch within `listening()`; with `other`, one of another size.
+    """`run(listening, other)` runs one batch within `listening()`; with `other`, one with a further sample.
 
-    Each group's values are still zeros: the highest outputs need a run with the hooks.
+    It returns the number of samples, or 0 if the module failed. Each group's values are still zeros: the highest
+    outputs need a run with the hooks.
     """
     names = {each: name for name, each in module.named_modules()}
     matrices = [handle for handle in handles.values() if handle.like.ndim > 1]
@@ -161,8 +165,8 @@ def find_neurons(
         if is_cell(unit) or (weighted & set(unit.modules()) and not kind_of(unit).startswith(_NO_NEURONS))
     }
     finder, other = _PathFinder(layers), _PathFinder(layers)
-    run(lambda: finder.attached(units), False)
-    run(lambda: other.attached(units), True)
+    samples = run(lambda: finder.attached(units), False)
+    compared = run(lambda: other.attached(units), True)
 
     calls, others = _by_layer(finder.paths), _by_layer(other.paths)
     # One layer may serve signals of several sizes, and then has a group of neurons for each.
@@ -183,7 +187,14 @@ def find_neurons(
         name = (names[layer] or "output") + _suffix(layer, shape, shapes)
         role = "output" if (layer, shape) == last else "hidden"
         routes = tuple(path.route if path in paths else None for path in calls[layer])
-        hooks[name] = hook = _hook(name, role, shape, routes, axes[layer])
+        hook = _hook(name, role, shape, routes, axes[layer])
+        if compared and len(others.get(layer, ())) == len(routes):
+            twin = others[layer][calls[layer].index(paths[0])]
+            hook = replace(hook, order=_row_order(paths[0], twin, axes[layer], samples))
+        elif compared:
+            # How often the layer runs depends on the samples, as for an expert or in a loop over them.
+            hook = replace(hook, order=RowOrder.UNKNOWN)
+        hooks[name] = hook
         if is_cell(layer) and len(shapes) == 1:
             constants |= {handle.group.name: handle for handle in _constants(names[layer], layer, hook.group)}
     repeated = [layer for layer, paths in calls.items() if len(paths) > 1]
@@ -201,6 +212,22 @@ def _batch_axis(path: _OutputPath, other: _OutputPath) -> int:
     """The axis whose length differs between two batch sizes; else the first."""
     sizes = zip(path.own[-1].shape[:-1], other.own[-1].shape, strict=False)
     return next((at for at, (size, then) in enumerate(sizes) if size != then), 0)
+
+
+def _row_order(path: _OutputPath, other: _OutputPath, axis: int, samples: int) -> RowOrder:
+    """From one call of a layer on `samples`, and the same call with one `other` sample after them."""
+    if path.own[-1].shape == other.own[-1].shape:
+        return RowOrder.SHARED
+    each = path.own[-1].shape[axis] // samples
+    if (path.own[-1].shape[axis], other.own[-1].shape[axis]) != (each * samples, each * (samples + 1)):
+        return RowOrder.UNKNOWN
+    if each == 1 or path.sums.shape[axis : axis + 1] != (each * samples,):
+        return RowOrder.BY_SAMPLE
+    few, more = path.sums.movedim(axis, 0), other.sums.movedim(axis, 0)
+    if few.shape[1:] != more.shape[1:]:
+        return RowOrder.UNKNOWN
+    by_sample, by_step = more[: len(few)], more.unflatten(0, (each, -1))[:, :samples].flatten(0, 1)
+    return RowOrder.BY_STEP if 2 * few.dist(by_step) < few.dist(by_sample) else RowOrder.BY_SAMPLE
 
 
 def _neuron_shape(path: _OutputPath, batch_axis: int) -> torch.Size:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from unscathed.engines.torch.eager import EagerMode
 from unscathed.faults.damage import Edit
 from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group
+from unscathed.support.errors import InputError
 
 # A submodule, or the name of a torch function.
 Call = nn.Module | str
@@ -30,6 +32,19 @@ class Route(NamedTuple):
 
     calls: tuple[Call, ...]
     in_place: bool = False
+
+
+class RowOrder(Enum):
+    """How the rows along a layer's batch axis belong to the samples."""
+
+    # One sample after another, each with one row or, after a flatten, with a row for each token or step.
+    BY_SAMPLE = auto()
+    # One step after another, each with a row for each sample.
+    BY_STEP = auto()
+    # The layer runs once for all samples, as on a table of positions.
+    SHARED = auto()
+    # The samples have unlike numbers of rows, as where padding is left out.
+    UNKNOWN = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +60,25 @@ class ActivationHook:
     routes: tuple[Route | None, ...]
     batch_axis: int = 0
     sequence: bool = False
+    order: RowOrder = RowOrder.BY_SAMPLE
 
     @cached_property
     def layer(self) -> Call:
         return next(route.calls[0] for route in self.routes if route)
 
     def damage(self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int) -> torch.Tensor:
+        """The outputs under the edits. `samples` holds the place in its batch of each sample in this call."""
+        for edit in edits:
+            if edit.highest is not None and len(edit.highest) != self.group.size:
+                raise InputError(
+                    f'"{edit.group}" has {self.group.size} neurons in one batch and {len(edit.highest)} in another, '
+                    "so a fault would not hit the same ones. Pad or resize the samples to one shape."
+                )
+            if self.order is RowOrder.UNKNOWN and edit.operation in ("random", "drop"):
+                raise InputError(
+                    f'the rows of "{edit.group}" cannot be matched to samples, so it takes no fault that is drawn anew '
+                    "for each sample. Leave it out with only=, or draw the fault once a trial."
+                )
         if self.sequence:
             steps = [self._damage(each, 0, edits, samples, at) for at, each in enumerate(outputs, step)]
             return torch.stack(steps)
@@ -60,9 +88,12 @@ class ActivationHook:
         self, outputs: torch.Tensor, axis: int, edits: Sequence[Edit], samples: np.ndarray, step: int
     ) -> torch.Tensor:
         rows = outputs.movedim(axis, 0)
-        if prod(rows.shape[: rows.ndim - len(self.group.shape)]) % len(samples):
-            # A layer that runs once for the whole batch.
-            samples = np.zeros(1, np.int64)
+        count = prod(rows.shape[: rows.ndim - len(self.group.shape)])
+        if self.order in (RowOrder.SHARED, RowOrder.UNKNOWN) or count % len(samples):
+            # All rows count as the first sample of the whole data, whichever batch this is.
+            samples = np.array([-edits[0].first_sample])
+        elif self.order is RowOrder.BY_STEP:
+            samples = np.tile(samples, len(rows) // len(samples))
         flat = rows.reshape(len(samples), -1, self.group.size)
         return damage_outputs(flat, self.group, edits, samples, step).reshape(rows.shape).movedim(0, axis)
 

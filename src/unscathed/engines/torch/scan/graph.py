@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from unscathed.engines.network import Chain
 from unscathed.engines.torch.libraries.cells import is_cell
 from unscathed.engines.torch.neurons.discovery import ACTIVATIONS, kind_of
 from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, clip, function_name
-from unscathed.engines.torch.runner import Runner
+from unscathed.engines.torch.runner import TEST_ROWS, Runner
+from unscathed.engines.torch.samples import Samples
 from unscathed.engines.torch.scan.tracing import InPlaceWrites, trace
 from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.handles import WeightHandle
@@ -39,10 +40,10 @@ class ChannelPath:
 
 
 class TracedGraph:
-    """Use `graph_of`. Every method needs the module to be lent."""
+    """Use `graph_of`. It serves all batches with samples of one shape. Every method needs the module to be lent."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+        self.handles, self.calling = runner.handles, runner.calling
         self._watch = WeightReaders(runner.handles)
         # What the module does with a weight while it is traced ends up in the graph as a constant.
         with self._watch.by(None):
@@ -55,13 +56,15 @@ class TracedGraph:
         self.clips: dict[fx.Node, tuple[float, float]] = {}
         # The nodes that overwrite their first argument. What reads it afterwards is rewired to read them.
         self._in_place: set[fx.Node] = set()
-        rows = np.arange(2) % len(runner.inputs)
-        self._observe(rows)
+        samples = runner.inputs.take(np.arange(2) % len(runner.inputs))
+        self._observe(samples, runner.found.hooks.values())
         self._after: dict[fx.Node, list[fx.Node]] = {}
-        self.of_inputs = {self.nodes[0], *self.after(self.nodes[0])}
-        self.clips = {self.hooked[name]: ends for name, ends in runner.ranges.items()}
-        # Two rows through the graph, for the shapes.
-        self.example = self.run(rows)
+        self.of_inputs = {each for node in self._given(samples) for each in (node, *self.after(node))}
+        self.clips = {self.hooked[name]: ends for name, ends in runner.working.ranges.items()}
+        # The shapes that two rows have at each node.
+        self.example = {node: _without_numbers(value) for node, value in self.run(samples).items()}
+        # A bound on how much each layer lengthens a change, once it is needed.
+        self.gains: dict[fx.Node, float] = {}
         self.layers = list(filter(self._is_layer, self.nodes))
         last_users = {each: node for node in self.nodes for each in node.all_input_nodes}
         self.last_used_by = {n: [each for each in n.all_input_nodes if last_users[each] is n] for n in self.nodes}
@@ -82,7 +85,7 @@ class TracedGraph:
         args: Any = fx.map_arg(node.args, value_of)
         kwargs: Any = fx.map_arg(node.kwargs, value_of)
         if node.op == "output":
-            return self.runner.calling.answer(args[0])
+            return self.calling.answer(args[0])
         if node.op == "placeholder":
             return args[0]
         # An undamaged value must outlive the call that would overwrite it.
@@ -102,26 +105,33 @@ class TracedGraph:
     def clipped(self, node: fx.Node, value: Any) -> Any:
         return clip(value, *self.clips[node]) if node in self.clips else value
 
-    def run(self, rows: np.ndarray) -> Values:
-        """Every node's value on these rows."""
-        values: Values = {self.nodes[0]: self.runner.inputs[torch.from_numpy(rows)]}
-        for node in self.nodes[1:]:
-            values[node] = self.compute(node, values.__getitem__)
+    def _given(self, samples: Samples) -> Values:
+        """The values of the nodes that stand for the module's arguments."""
+        args, kwargs = samples.map(torch.clone).arguments()
+        nodes = {node.target: node for node in self.nodes if node.op == "placeholder"}
+        return dict(zip(nodes.values(), args, strict=False)) | {nodes[key]: each for key, each in kwargs.items()}
+
+    def run(self, samples: Samples) -> Values:
+        """Every node's value on these samples."""
+        values = self._given(samples)
+        for node in self.nodes:
+            if node not in values:
+                values[node] = self.compute(node, values.__getitem__)
         return values
 
-    def _observe(self, rows: np.ndarray) -> None:
+    def _observe(self, samples: Samples, hooks: Iterable[ActivationHook]) -> None:
         """Run the nodes as the module would, to see which hold neurons, read weights or write in place."""
-        values: Values = {self.nodes[0]: self.runner.inputs[torch.from_numpy(rows)]}
+        values = self._given(samples)
         writes = InPlaceWrites(values)
 
         def note(hook: ActivationHook, outputs: torch.Tensor, calls: int) -> torch.Tensor:
             # Neurons that run twice are not one node.
             if sum(map(bool, hook.routes)) == 1:
-                self.hooked[hook.group.name] = self.nodes[len(values)]
+                self.hooked[hook.group.name] = node
             return outputs
 
-        with HookRunner(self.runner.neurons.hooks.values(), note).active():
-            for node in self.nodes[1:]:
+        with HookRunner(hooks, note).active():
+            for node in [each for each in self.nodes if each not in values]:
                 with writes.by(node), self._watch.by(node):
                     values[node] = self.compute(node, values.__getitem__)
         self._in_place = writes.nodes
@@ -155,9 +165,7 @@ class TracedGraph:
     def only_call(self, module: nn.Module) -> fx.Node | None:
         """The one node that calls a submodule, if its tensors are its own and no other node reads them."""
         calls = [node for node, each in self.modules.items() if each is module]
-        mine = [
-            handle for handle in self.runner.handles.values() if any(home.module is module for home in handle.homes)
-        ]
+        mine = [handle for handle in self.handles.values() if any(home.module is module for home in handle.homes)]
         if len(calls) == 1 and all(handle.owner is module and self.only_reader(handle) is calls[0] for handle in mine):
             return calls[0]
         return None
@@ -202,17 +210,21 @@ class TracedGraph:
             channel_path = self.channel_path(node)
             if channel_path.reader is not None:
                 owners = [self.modules.get(each) for each in (node, *channel_path.nodes)]
-                handles, reader = self.runner.handles, self.modules[channel_path.reader]
+                handles, reader = self.handles, self.modules[channel_path.reader]
                 rows = [name for name, s in handles.items() if s.owner in owners and s.group.kind != "threshold"]
                 columns = [name for name, s in handles.items() if s.homes[0][:2] == (reader, "weight")]
                 yield Chain(rows, columns)
 
 
+def _without_numbers(value: Any) -> Any:
+    return torch.empty(value.shape, device="meta") if isinstance(value, torch.Tensor) else None
+
+
 def graph_of(runner: Runner) -> TracedGraph | None:
     """The lent module's graph; None unless it gives the module's own outputs, for each sample by itself."""
-    if "graph" not in runner.memo:
-        runner.memo["graph"] = _checked_graph(runner) if _traceable(runner) else None
-    return runner.memo["graph"]
+    if "graph" not in runner.profile.memo:
+        runner.profile.memo["graph"] = _checked_graph(runner) if _traceable(runner) else None
+    return runner.profile.memo["graph"]
 
 
 def _traceable(runner: Runner) -> bool:
@@ -221,6 +233,7 @@ def _traceable(runner: Runner) -> bool:
     return not (
         calling.looped
         or calling.time_first
+        or runner.inputs.together
         or coarse
         or not all(handle.plain for handle in handles)
         or module._forward_hooks
@@ -230,13 +243,13 @@ def _traceable(runner: Runner) -> bool:
 
 
 def _checked_graph(runner: Runner) -> TracedGraph | None:
-    rows = np.arange(5) % len(runner.inputs)
+    rows = np.arange(TEST_ROWS) % len(runner.inputs)
     try:
         # Tracing leaves attributes on the module, which leaving this inner block removes.
         with runner.lent(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             graph = TracedGraph(runner)
-        whole, part = _checked_run(graph, rows), graph.run(rows[[3, 1, 1]])
+        whole, part = _checked_run(runner, graph, rows), graph.run(runner.inputs.take(rows[[3, 1, 1]]))
         for node in graph.of_inputs:
             if isinstance(whole[node], torch.Tensor):
                 torch.testing.assert_close(part[node], whole[node][[3, 1, 1]], rtol=1e-3, atol=1e-4)
@@ -244,16 +257,16 @@ def _checked_graph(runner: Runner) -> TracedGraph | None:
         with runner.lent():
             for handle in runner.handles.values():
                 if handle.group.kind.is_weight and graph.only_reader(handle):
-                    handle.install(runner.tensor(handle, -0.75 * np.roll(handle.group.flat, 1)))
-            _checked_run(graph, rows)
+                    handle.install(runner.working.tensor(handle, -0.75 * np.roll(handle.group.flat, 1)))
+            _checked_run(runner, graph, rows)
     except Exception:
         return None
     return graph
 
 
-def _checked_run(graph: TracedGraph, rows: np.ndarray) -> Values:
+def _checked_run(runner: Runner, graph: TracedGraph, rows: np.ndarray) -> Values:
     """Every node's value. Raises unless the last is what the module gives."""
-    expected = graph.runner.forward(rows, graph.runner.damaging({}, rows))
-    values = graph.run(rows)
+    expected = runner.forward(rows, runner.damaging({}, rows))
+    values = graph.run(runner.inputs.take(rows))
     torch.testing.assert_close(values[graph.nodes[-1]], expected, rtol=1e-4, atol=1e-5)
     return values

@@ -24,7 +24,7 @@ _SLACK = 0.99
 
 def radii(graph: TracedGraph, clean: Values) -> dict[fx.Node, torch.Tensor]:
     """For each node among the last such calls, the last first: a harmless length of change per sample."""
-    if graph.runner.calling.output or len(graph.nodes[-1].all_input_nodes) != 1:
+    if graph.calling.output or len(graph.nodes[-1].all_input_nodes) != 1:
         return {}
     node = graph.nodes[-1].all_input_nodes[0]
     over_classes = clean[graph.nodes[-1]].ndim == 2
@@ -114,11 +114,11 @@ def _lipschitz(graph: TracedGraph, node: fx.Node) -> float:
         return float((gain * (module.running_var + module.eps).rsqrt()).abs().max())
     if node not in graph.layers:
         return 0.0
-    if ("norm", node) not in graph.runner.memo:
+    if node not in graph.gains:
         weight = graph.weight(node)
         # A convolution reads each input once for each position of its kernel, at most.
-        graph.runner.memo["norm", node] = _spectral_norm(weight.flatten(1)) * sqrt(prod(weight.shape[2:]))
-    return graph.runner.memo["norm", node]
+        graph.gains[node] = _spectral_norm(weight.flatten(1)) * sqrt(prod(weight.shape[2:]))
+    return graph.gains[node]
 
 
 def _spectral_norm(matrix: torch.Tensor) -> float:

@@ -6,6 +6,7 @@ a pair drops out once nothing has changed, or too little to reach the sample's m
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,9 @@ def scan(runner: Runner, group: Group, variants: Sequence[Edit], scorer: Scorer)
     if any(edit.window or edit.operation in ("random", "noise", "drop") for edit in variants):
         return None
     graph = graph_of(runner)
-    if graph is None or len(runner.output_shape) != 1:
+    if graph is None or len(runner.profile.output_shape) != 1:
         return None
-    runs = _PartialRuns(graph, scorer, Effects.none(variants, scorer.gain_type))
+    runs = _PartialRuns(runner, graph, scorer, Effects.none(variants, scorer.gain_type))
     if group.kind.is_signal:
         start = graph.hooked.get(group.name)
         if start is None or graph.example[start].shape[1:] != group.shape:
@@ -106,14 +107,14 @@ def _sources(layer: Any, inputs: torch.Tensor, places: np.ndarray, image: torch.
 
 
 class _PartialRuns:
-    def __init__(self, graph: TracedGraph, scorer: Scorer, effects: Effects) -> None:
+    def __init__(self, runner: Runner, graph: TracedGraph, scorer: Scorer, effects: Effects) -> None:
         self.graph, self.scorer, self.effects = graph, scorer, effects
-        self.runner = graph.runner
+        self.runner = runner
 
     def from_layer(self, start: fx.Node, handle: WeightHandle, variants: Sequence[Edit]) -> None:
         """Run the damaged layer whole, and what comes after it."""
-        for block in blocks(self.graph, self.scorer.owner is not None):
-            samples = torch.arange(len(block.rows), device=self.runner.device)
+        for block in blocks(self.runner, self.graph, self.scorer.owner is not None):
+            samples = torch.arange(len(block.rows), device=self.runner.working.device)
             for fault, (site, kind) in enumerate(np.ndindex(self.effects.changed.shape)):
                 if self.runner.install(handle.group.name, [variants[kind].narrowed(slice(site, site + 1))]):
                     value = self.graph.compute(start, block.clean.__getitem__)
@@ -125,7 +126,7 @@ class _PartialRuns:
         channel_path = self.graph.channel_path(start)
         order = np.flatnonzero(units >= 0)
         runs = np.split(order, np.flatnonzero(np.diff(units[order])) + 1) if len(order) else []
-        for block in blocks(self.graph, self.scorer.owner is not None):
+        for block in blocks(self.runner, self.graph, self.scorer.owner is not None):
             size = max(1, _AT_ONCE // block.clean[start][:, 0].numel())
             for run in runs:
                 for faults in (run[at : at + size] for at in range(0, len(run), size)):
@@ -194,16 +195,6 @@ class _PartialRuns:
         if graph.nodes[-1] not in graph.after(start)[-1:]:
             # The module computes this and drops it.
             return
-
-        def value_of(node: fx.Node) -> Any:
-            if node in live:
-                return live[node]
-            known = block.clean[node]
-            if graph.per_sample(node, known):
-                return known.index_select(0, samples)
-            # Sizes, and tuples of tensors, depend on the rows too.
-            return graph.compute(node, value_of) if node in graph.of_inputs else known
-
         for node in graph.after(start):
             source = node.all_input_nodes[0]
             if node in graph.layers and len(live) == 1 and source in live:
@@ -217,7 +208,7 @@ class _PartialRuns:
                         faults[keep],
                         samples[keep],
                     )
-            live[node] = graph.compute(node, value_of)
+            live[node] = graph.compute(node, partial(block.value_of, live=live, samples=samples))
             for each in graph.last_used_by[node]:
                 live.pop(each, None)
         rows, numbers = block.rows[samples.cpu().numpy()], faults.cpu().numpy()

@@ -2,31 +2,48 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
 from torch.nn import functional
 
+from unscathed.engines.torch.runner import Runner
+from unscathed.engines.torch.samples import Samples
 from unscathed.engines.torch.scan.graph import TracedGraph, Values
 from unscathed.engines.torch.scan.margins import neuron_radii, radii
 
-# How many activations stay in memory from one call to the next.
+# How many activations stay in memory from one call to the next, for all batches together.
 _KEPT = 2**27
 
 
 class UndamagedBlock:
     """The undamaged run on some samples. Margins count only where the class is `by_highest` output."""
 
-    def __init__(self, graph: TracedGraph, rows: np.ndarray, by_highest: bool) -> None:
+    def __init__(self, graph: TracedGraph, samples: Samples, rows: np.ndarray, by_highest: bool) -> None:
         self.graph, self.rows = graph, rows
-        self.clean = graph.run(rows)
+        self.clean = graph.run(samples.take(rows))
         self.radii = radii(graph, self.clean) if by_highest else {}
+        self.size = sum(each.numel() for node, each in self.clean.items() if graph.per_sample(node, each))
         self._sums: Values = {}
         self._feed: Values = {}
         self._neuron_radii: Values = {}
         # How many pairs of a fault and a sample have been followed from each node.
         self.followed: Counter[fx.Node] = Counter()
+
+    def value_of(self, node: fx.Node, live: Values, samples: torch.Tensor) -> Any:
+        """A node's damaged value if it is `live`, and else its undamaged one on these samples."""
+        if node in live:
+            return live[node]
+        known = self.clean[node]
+        if self.graph.per_sample(node, known):
+            return known.index_select(0, samples)
+        # Sizes, and tuples of tensors, depend on the rows too.
+        if node in self.graph.of_inputs:
+            return self.graph.compute(node, partial(self.value_of, live=live, samples=samples))
+        return known
 
     def sums(self, layer: fx.Node) -> torch.Tensor:
         """A layer's outputs before any clipping."""
@@ -61,13 +78,14 @@ class UndamagedBlock:
         return radius if tight is None or columns.shape[1] > 1 else torch.maximum(radius, tight[own.start])
 
 
-def blocks(graph: TracedGraph, by_highest: bool) -> Iterator[UndamagedBlock]:
+def blocks(runner: Runner, graph: TracedGraph, by_highest: bool) -> Iterator[UndamagedBlock]:
     """The undamaged run on all samples. As much of it as memory allows is kept for the next call."""
-    samples, kept = len(graph.runner.inputs), graph.runner.memo.setdefault(("blocks", by_highest), {})
-    sizes = [value[0].numel() for node, value in graph.example.items() if graph.per_sample(node, value)]
-    size = min(max(16, 2**22 // max(sizes)), 4096)
-    for start in range(0, samples, size):
-        block = kept.get(start) or UndamagedBlock(graph, np.arange(start, min(start + size, samples)), by_highest)
-        if (start + size) * sum(sizes) <= _KEPT or not start:
+    rows, kept, all_kept = np.arange(len(runner.inputs)), runner.memo.setdefault(by_highest, {}), runner.working.kept
+    widest = max(value[0].numel() for node, value in graph.example.items() if graph.per_sample(node, value))
+    size = min(max(16, 2**22 // widest), 4096, max(1, 2**25 // widest))
+    for start in range(0, len(rows), size):
+        block = kept.get(start) or UndamagedBlock(graph, runner.inputs, rows[start : start + size], by_highest)
+        if start not in kept and (not all_kept or block.size + sum(each.size for each in all_kept) <= _KEPT):
             kept[start] = block
+            all_kept.add(block)
         yield block

@@ -44,7 +44,7 @@ def check_reach(runner: Runner) -> None:
     def watching() -> Iterator[None]:
         # Fresh memory tells the references that we replace from those that we cannot.
         for handle in handles.values():
-            handle.install(runner.tensor(handle, handle.group.flat).clone())
+            handle.install(runner.working.tensor(handle, handle.group.flat).clone())
         with DataFlow(handles) as flow:
             watched.append((flow, _named_tensors(runner.module)))
             yield
@@ -53,7 +53,7 @@ def check_reach(runner: Runner) -> None:
         with runner.lent():
             for handle in map(handles.__getitem__, names):
                 spoiled = np.nan if handle.like.is_floating_point() else 1 - handle.group.flat
-                handle.install(runner.tensor(handle, np.full_like(handle.group.flat, spoiled)))
+                handle.install(runner.working.tensor(handle, np.full_like(handle.group.flat, spoiled)))
             try:
                 return torch.equal(runner.forward(rows).nan_to_num(), outputs.nan_to_num())
             except Exception:

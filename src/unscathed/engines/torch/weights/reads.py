@@ -70,6 +70,20 @@ class WeightReaders(_Watcher):
                     self.readers[name].add(self._reader)
 
 
+class LargestResult(_Watcher):
+    """Records the `size` of the largest tensor that a call makes, other than a weight in another form."""
+
+    def __init__(self, handles: Mapping[str, WeightHandle]) -> None:
+        super().__init__()
+        self.size = 0
+        self._weights = {tuple(sorted(handle.like.shape)) for handle in handles.values()}
+
+    def note(self, read: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+        for tensor in made:
+            if tensor.numel() > self.size and has_memory(tensor) and memory_of(tensor) not in map(memory_of, read):
+                self.size = self.size if tuple(sorted(tensor.shape)) in self._weights else tensor.numel()
+
+
 class DataFlow(_Watcher):
     """Follows the tensors that `handles` hold at this moment, and every other that is read, from call to call.
 

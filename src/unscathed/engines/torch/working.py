@@ -1,0 +1,126 @@
+"""What all batches of a run share: the borrowed module, and one working copy of each group that faults hit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+import torch
+from torch import nn
+
+from unscathed.engines.torch.calling import Calling
+from unscathed.engines.torch.libraries.cells import clear_state
+from unscathed.engines.torch.neurons.discovery import Neurons
+from unscathed.engines.torch.samples import InputForm
+from unscathed.engines.torch.snapshot import ModuleSnapshot, ModuleState, borrowed, move
+from unscathed.engines.torch.weights.handles import WeightHandle
+from unscathed.faults.damage import Edit
+from unscathed.faults.editing import WorkingCopy
+
+
+@dataclass(eq=False)
+class CallProfile:
+    """What small test calls show of a module on samples of one shape. It holds no sample.
+
+    Attributes
+    ----------
+    largest
+        The numbers that one sample takes in the largest tensor that the module makes.
+    time_axis
+        Where the module returns a record of steps: their axis.
+    memo
+        What shortcuts have found out.
+    """
+
+    output_shape: tuple[int, ...] = ()
+    largest: int = 1
+    time_axis: int | None = None
+    neurons: Neurons | None = None
+    memo: dict[str, Any] = field(default_factory=dict)
+
+
+class _Applied(NamedTuple):
+    """The edits that a working copy holds now, how many sites they changed, and the tensor that it stands for."""
+
+    edits: tuple[Edit, ...]
+    altered: int
+    tensor: torch.Tensor
+
+
+class WorkingModule:
+    """A module with its weights, on one device. Giving its `neurons` spares the run that finds them."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        handles: dict[str, WeightHandle],
+        calling: Calling,
+        ranges: Mapping[str, tuple[float, float]],
+        device: torch.device,
+        neurons: Neurons | None = None,
+    ) -> None:
+        self.module, self.handles, self.calling, self.ranges = module, handles, calling, ranges
+        self.device, self.neurons = device, neurons
+        # The first batch shows the form, and the first batch of each shape the profile.
+        self.form: InputForm | None = None
+        self.profiles: dict[tuple, CallProfile] = {}
+        # The undamaged activations that scans keep, which have one limit for all batches.
+        self.kept: WeakSet[Any] = WeakSet()
+        self._copies: WeakKeyDictionary[WeightHandle, WorkingCopy] = WeakKeyDictionary()
+        self._applied: WeakKeyDictionary[WeightHandle, _Applied] = WeakKeyDictionary()
+        self._moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        # Moving a module to a device leaves behind the references that it keeps in lists.
+        self._resting = [
+            (handle, self.tensor(handle, handle.group.flat))
+            for handle in handles.values()
+            if handle.differs or (handle.like.device != device and any(home.keys for home in handle.homes))
+        ]
+        self.snapshot: ModuleSnapshot | None = None
+        self._clean: ModuleState = []
+
+    def tensor(self, handle: WeightHandle, values: np.ndarray) -> torch.Tensor:
+        writable = values if values.flags.writeable else values.copy()
+        return handle.real(torch.from_numpy(writable).to(self.device))
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """The module, undamaged and on our device, with gradients off. Leaving undoes what was installed."""
+        # In inference mode, tensors do not count the writes to them.
+        with torch.inference_mode(False), borrowed(self.module) as snapshot, torch.no_grad():
+            outer = self.snapshot, self._clean
+            try:
+                if outer[0]:
+                    snapshot.rewind(outer[1])
+                else:
+                    move(snapshot, self.device, self._moved)
+                    clear_state(snapshot.modules)
+                    for handle, tensor in self._resting:
+                        handle.install(tensor)
+                self.snapshot, self._clean = snapshot, snapshot.state()
+                self.undo()
+                yield
+            finally:
+                self.snapshot, self._clean = outer
+
+    def undo(self) -> None:
+        """Take all damage out of the lent module."""
+        assert self.snapshot
+        self.snapshot.rewind(self._clean)
+
+    def install(self, handle: WeightHandle, edits: Sequence[Edit]) -> int:
+        """Give the lent module one group's damaged values. Returns how many changed.
+
+        The very same edits as last time, as for a further batch, are not applied again.
+        """
+        applied = self._applied.pop(handle, None)
+        if applied is None or applied.edits != tuple(edits):
+            del applied
+            if handle not in self._copies:
+                self._copies[handle] = WorkingCopy(handle.group)
+            copy = self._copies[handle]
+            applied = _Applied(tuple(edits), copy.damage(edits), self.tensor(handle, copy.values))
+        self._applied[handle] = applied
+        handle.install(applied.tensor)
+        return applied.altered
