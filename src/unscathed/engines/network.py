@@ -168,6 +168,14 @@ class Network(ABC):
         """The hidden layers whose neurons can be reordered."""
         return []
 
+    def permuted(self, best_order: Callable[[list[Group]], np.ndarray]) -> "Network | None":
+        """For a chip that keeps synapses or neurons in tables: this network with each table's entries reordered.
+
+        `best_order(groups)` takes the groups that make up one table, with the synapses or neurons themselves first.
+        It gives, for each place in the table, the entry to put there.
+        """
+        return None
+
     def clipped(self, batches: Iterable[Any]) -> "Network | None":
         """This network with its unbounded signals held to the ranges that they have on these prepared batches."""
         return None

@@ -1,23 +1,21 @@
 """A network and its damages in the form that the kernel takes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from unscathed.engines.event import wiring
+from unscathed.engines.event.graph import EventGraph
 from unscathed.engines.event.inputs import Packed
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import apply_edit
 from unscathed.faults.sampling import count_of
 from unscathed.faults.signals import forced_outputs
-from unscathed.faults.sites import Group
-
-if TYPE_CHECKING:
-    from unscathed.engines.event.network import EventNetwork
+from unscathed.faults.sites import Group, Kind
 
 
-class Damaged(NamedTuple):
+class DamagedCircuits(NamedTuple):
     """A batch of damages. Each of the `values` has a row a damage, or one row for all."""
 
     weights: np.ndarray
@@ -38,7 +36,9 @@ def lane_type(bound: float, whole: bool) -> type:
 
 
 class Circuit:
-    def __init__(self, network: "EventNetwork") -> None:
+    """A graph's `layout`, which no damage changes, and its values under damage."""
+
+    def __init__(self, network: EventGraph) -> None:
         self.network, processor = network, network.processor
         # Longest delay first: the order in which RISP adds simultaneous events, which floats can tell.
         self._order = order = np.argsort(-network.delays, kind="stable")
@@ -53,31 +53,31 @@ class Circuit:
         self._fan_in = int(np.bincount(network.targets, minlength=1).max())
         self._whole = processor.discrete and not any(v % 1 for v in (processor.min_potential, *processor.weights))
 
-    def wire(self, hurt: Damaged, whole: int, lane: type) -> tuple[np.ndarray, np.ndarray]:
+    def wire(self, chip: DamagedCircuits, whole: int, lane: type) -> tuple[np.ndarray, np.ndarray]:
         """The plan under the first damage."""
-        values = tuple(rows[0] for rows in hurt.values)
-        return wiring.wire(self.layout, values, hurt.effects[0], whole, np.empty(0, lane))
+        values = tuple(rows[0] for rows in chip.values)
+        return wiring.wire(self.layout, values, chip.effects[0], whole, np.empty(0, lane))
 
-    def lane(self, packed: Packed, length: int, batches: Sequence[Damaged]) -> type:
+    def lane(self, packed: Packed, length: int, batches: Sequence[DamagedCircuits]) -> type:
         """A type that holds every charge and count, even where one damage takes over from another."""
-        level = max(np.abs(hurt.levels).max() for hurt in batches)
-        weight = max(np.abs(hurt.weights).max(initial=0) for hurt in batches)
+        level = max(np.abs(chip.levels).max() for chip in batches)
+        weight = max(np.abs(chip.weights).max(initial=0) for chip in batches)
         # Between steps a charge lies between the floor and the threshold; a step adds each synapse once.
         bound = max(-self.network.processor.min_potential, level) + self._fan_in * weight + packed.largest
         return lane_type(max(bound, length), self._whole and packed.whole)
 
-    def damaged(self, damages: Sequence[Damage]) -> Damaged:
+    def damaged(self, damages: Sequence[Damage]) -> DamagedCircuits:
         network, processor = self.network, self.network.processor
         sites, count = network.sites, len(damages)
         kinds = {sites[name].kind for name in {edit.group for damage in damages for edit in damage.edits}}
 
-        def rows(clean: np.ndarray, kind: str) -> np.ndarray:
+        def rows(clean: np.ndarray, kind: Kind) -> np.ndarray:
             return np.repeat(clean[None], count if kind in kinds else 1, axis=0)
 
-        weights, delays = rows(network.weights, "synapse"), rows(network.delays, "delay")
-        alive = rows(np.ones(len(network.weights), np.bool_), "synapse")
-        thresholds = rows(network.thresholds, "threshold")
-        effects = np.zeros((count, len(network.thresholds) if "neuron" in kinds else 0), wiring.EFFECT)
+        weights, delays = rows(network.weights, Kind.SYNAPSE), rows(network.delays, Kind.DELAY)
+        alive = rows(np.ones(len(network.weights), np.bool_), Kind.SYNAPSE)
+        thresholds = rows(network.thresholds, Kind.THRESHOLD)
+        effects = np.zeros((count, len(network.thresholds) if Kind.NEURON in kinds else 0), wiring.EFFECT)
         altered = np.zeros(count, np.int64)
         for row, damage in enumerate(damages):
             for edit in (edit for edits in damage.by_group().values() for edit in edits):
@@ -85,20 +85,20 @@ class Circuit:
                 if group.kind.is_signal:
                     _set_effect(effects[row], network.members[group.role][edit.index], edit, group)
                     altered[row] += count_of(edit.index)
-                elif group.kind == "threshold":
+                elif group.kind is Kind.THRESHOLD:
                     values = thresholds[row, network.members[group.role]]
                     altered[row] += apply_edit(values, edit, group)
                     thresholds[row, network.members[group.role]] = values
                 else:
-                    altered[row] += apply_edit((delays if group.kind == "delay" else weights)[row], edit, group)
+                    altered[row] += apply_edit((delays if group.kind is Kind.DELAY else weights)[row], edit, group)
                     if edit.operation == "remove":
                         alive[row][edit.index] = False
-        if "delay" in kinds:
+        if Kind.DELAY in kinds:
             delays = delays.clip(1, processor.max_delay)
         weights, delays, alive = (
             each.take(self._order, axis=1) for each in (processor.delivered(weights), delays, alive)
         )
-        return Damaged(weights, delays, alive, processor.firing_levels(thresholds), effects, altered)
+        return DamagedCircuits(weights, delays, alive, processor.firing_levels(thresholds), effects, altered)
 
 
 def _set_effect(effects: np.ndarray, neurons: np.ndarray, edit: Edit, group: Group) -> None:

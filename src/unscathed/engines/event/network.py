@@ -1,7 +1,7 @@
 """A sparse recurrent network with delays."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,18 +9,16 @@ import numpy as np
 
 from unscathed.engines.event import kernel
 from unscathed.engines.event.circuit import Circuit
-from unscathed.engines.event.full_run import Run, State, run_in_full
+from unscathed.engines.event.full_run import EventRun, EventState, run_in_full
+from unscathed.engines.event.graph import EventGraph
 from unscathed.engines.event.inputs import Packed, pack
 from unscathed.engines.event.lanes import LANES
-from unscathed.engines.event.processor import Processor
 from unscathed.engines.event.pruning import can_matter
-from unscathed.engines.event.validation import check_network
 from unscathed.engines.network import Network, Outputs, Size, chunks
 from unscathed.engines.single_faults import Effects, Scorer, one_by_one
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import count_altered
-from unscathed.faults.sites import Group, Kind, Sites
-from unscathed.faults.storage import Float, Integer
+from unscathed.faults.sites import Group
 from unscathed.support import limits, threads
 from unscathed.support.errors import InputError, check_count
 
@@ -29,54 +27,11 @@ _WORTH_A_THREAD = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class EventNetwork(Network):
-    """Neurons are numbered from 0; `ids` and `names` hold what a TENNLab file called them.
-
-    `inputs` and `outputs` list neurons by channel. `steps` is how long a model runs each sample; without
-    it, as long as the input lasts.
-    """
+class EventNetwork(EventGraph, Network):
+    """A graph that runs by the rules of TENNLab's RISP processor."""
 
     engine = "event"
     thread_safe = True
-
-    thresholds: np.ndarray
-    leaky: np.ndarray
-    sources: np.ndarray
-    targets: np.ndarray
-    weights: np.ndarray
-    delays: np.ndarray
-    inputs: np.ndarray
-    outputs: np.ndarray
-    processor: Processor = field(default_factory=Processor)
-    steps: int | None = None
-    ids: np.ndarray | None = None
-    names: tuple[str, ...] | None = None
-
-    def __post_init__(self) -> None:
-        for name, array in check_network(vars(self)).items():
-            object.__setattr__(self, name, array)
-
-    @cached_property
-    def members(self) -> dict[str, np.ndarray]:
-        """The neurons of the groups "input", "hidden" and "output". One that is both counts as an output."""
-        role = np.ones(len(self.thresholds), np.int8)
-        role[self.inputs], role[self.outputs] = 0, 2
-        return {name: np.flatnonzero(role == code) for code, name in enumerate(("input", "hidden", "output"))}
-
-    @cached_property
-    def sites(self) -> Sites:
-        processor, grid = self.processor, (self.targets, self.sources)
-        groups = [
-            Group("synapses", Kind.SYNAPSE, self.weights, processor.weight_storage, timed=True, grid=grid),
-            Group("synapses.delay", Kind.DELAY, self.delays, Integer(1, processor.max_delay), timed=True, grid=grid),
-        ]
-        for role, neurons in self.members.items():
-            thresholds = self.thresholds[neurons]
-            groups += [
-                Group(role, Kind.NEURON, np.ones(len(neurons)), Integer(0, 1), role, spiking=True, timed=True),
-                Group(f"{role}.threshold", Kind.THRESHOLD, thresholds, Float("float64"), role, timed=True),
-            ]
-        return Sites(groups)
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "EventNetwork":
         thresholds = self.thresholds.copy()
@@ -94,6 +49,23 @@ class EventNetwork(Network):
             least = max(least, type(least)(1))
         ranges = {"synapses": (low, high)} | {f"{role}.threshold": (least, most) for role in self.members}
         return {name: ends for name, ends in ranges.items() if name in self.sites}
+
+    def permuted(self, best_order: Callable[[list[Group]], np.ndarray]) -> "EventNetwork":
+        """A sparse chip holds synapses and neurons in tables, so any entry can take any synapse or hidden neuron."""
+        sites, hidden = self.sites, self.members["hidden"]
+        synapses, neurons = np.arange(len(self.weights)), np.arange(len(self.thresholds))
+        if len(synapses):
+            synapses = best_order([sites["synapses"], sites["synapses.delay"]])
+        if len(hidden):
+            neurons[hidden] = hidden[best_order([sites["hidden"], sites["hidden.threshold"]])]
+        place = np.argsort(neurons)
+        return replace(
+            self,
+            **{name: getattr(self, name)[neurons] for name in ("thresholds", "leaky")},
+            **{name: getattr(self, name)[synapses] for name in ("weights", "delays")},
+            **{name: place[getattr(self, name)[synapses]] for name in ("sources", "targets")},
+            names=self.names and tuple(self.names[neuron] for neuron in neurons),
+        )
 
     def size(self, inputs: Any = None) -> Size:
         return Size(len(self.thresholds), len(self.weights), len(self.inputs))
@@ -137,8 +109,8 @@ class EventNetwork(Network):
         damage: Damage | None = None,
         raster: bool = False,
         charges: bool = False,
-        state: State | bool = False,
-    ) -> Run:
+        state: EventState | bool = False,
+    ) -> EventRun:
         """Run every sample for `steps` steps.
 
         Parameters
@@ -167,7 +139,7 @@ class EventNetwork(Network):
             _count_on_threads(table, numbers, packed, length, counts)
         else:
             kernel.count_spikes(table, numbers, packed.masks, amounts, length, counts)
-        return tuple.__new__(Run, (counts, None, None, None))
+        return tuple.__new__(EventRun, (counts, None, None, None))
 
     def evaluate(self, inputs: Packed, damages: Sequence[Damage]) -> Iterator[Outputs]:
         self._check_inputs(inputs)
@@ -181,10 +153,10 @@ class EventNetwork(Network):
                 altered = [sum(count_altered(self.sites[name], edits) for name, edits in each) for each in groups]
                 yield Outputs(counts, np.array(altered))
                 continue
-            hurt, layout = self._circuit.damaged(batch), self._circuit.layout
-            amounts = inputs.amounts_as(self._circuit.lane(inputs, length, [hurt]))
-            kernel.run_damaged(layout, hurt.values, hurt.effects, inputs.masks, amounts, length, counts)
-            yield Outputs(counts, hurt.altered)
+            chip, layout = self._circuit.damaged(batch), self._circuit.layout
+            amounts = inputs.amounts_as(self._circuit.lane(inputs, length, [chip]))
+            kernel.run_damaged(layout, chip.values, chip.effects, inputs.masks, amounts, length, counts)
+            yield Outputs(counts, chip.altered)
 
     def scan(self, inputs: Packed, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
         self._check_inputs(inputs)

@@ -9,11 +9,11 @@ from unscathed.engines.event.circuit import Circuit
 from unscathed.engines.event.inputs import Packed
 from unscathed.engines.event.lanes import LANES
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.sites import Group
+from unscathed.faults.sites import Group, Kind
 
 
 def _fired(circuit: Circuit, packed: Packed, length: int) -> np.ndarray:
-    """Whether each neuron of the sound network fires for any sample."""
+    """Whether each neuron of the undamaged network fires for any sample."""
     known = packed.fired
     if known[0] is not circuit:
         clean, fired = circuit.damaged([Damage()]), np.zeros(len(circuit.network.thresholds), np.bool_)
@@ -40,7 +40,7 @@ def can_matter(circuit: Circuit, packed: Packed, length: int, group: Group, vari
     heard[network.outputs] = True
     wiring.reach(heard, circuit.layout[1], circuit.layout[0], np.ones(len(network.weights), np.bool_))
     fired = _fired(circuit, packed, length)
-    if group.kind in ("synapse", "delay"):
+    if group.kind in (Kind.SYNAPSE, Kind.DELAY):
         live = fired[network.sources[index]] & heard[network.targets[index]]
         return np.repeat(live[:, None], len(variants), axis=1)
     neurons = network.members[group.role][index]

@@ -17,7 +17,7 @@ _SPARSE = 0.15
 
 
 @dataclass(eq=False)
-class Frame:
+class StepInput:
     """One step's `values[sample, input]`, in the form that the node which reads them asks for."""
 
     values: np.ndarray
@@ -66,14 +66,14 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.values)
 
-    def frame(self, rows: range, step: int, columns: range) -> Frame:
+    def at_step(self, rows: range, step: int, columns: range) -> StepInput:
         step = 0 if self.held else min(step, self.values.shape[1])
         if (key := (rows, step, columns)) not in self.memo:
             if step < self.values.shape[1]:
                 values = self.values[rows.start : rows.stop, step, columns.start : columns.stop]
             else:
                 values = np.broadcast_to(np.float32(0), (len(rows), len(columns)))
-            self.memo[key] = Frame(values, self.device, self.active < _SPARSE * self.values.size, self.binary)
+            self.memo[key] = StepInput(values, self.device, self.active < _SPARSE * self.values.size, self.binary)
         return self.memo[key]
 
 

@@ -13,8 +13,15 @@ import torch
 
 from unscathed.engines.layered.nir.inputs import Sequences, as_sequences
 from unscathed.engines.layered.nir.nodes import NirNode, NirRules
-from unscathed.engines.layered.nir.sites import STORED, Sparse, arrays_of, exported_synapses, groups_of, longest_delay
-from unscathed.engines.layered.nir.steps import Memory, Signal, Step, Stepper, dense
+from unscathed.engines.layered.nir.sites import (
+    Sparse,
+    arrays_of,
+    exported_synapses,
+    groups_of,
+    longest_delay,
+    stored_groups,
+)
+from unscathed.engines.layered.nir.steps import Memory, NodeStep, Signal, StepBuilder, dense
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
 from unscathed.engines.network import Network, Outputs, Size
 from unscathed.faults.damage import Damage, Edit, spans
@@ -34,7 +41,7 @@ _TELLING_SAMPLES = 8
 _NOTHING = torch.empty(0)
 
 
-class State(NamedTuple):
+class NirState(NamedTuple):
     """What each node remembers, and last gave, after `time` steps."""
 
     memory: dict[str, Memory]
@@ -43,14 +50,14 @@ class State(NamedTuple):
 
 
 class _Stretch(NamedTuple):
-    """Steps in which no window opens or closes, with what each node then does and suffers."""
+    """Steps in which no window opens or closes, with what each node then does, and the edits of its neurons."""
 
     times: range
-    steps: dict[str, Step]
+    steps: dict[str, NodeStep]
     neuron_edits: dict[str, tuple[Group, list[Edit]]]
 
 
-class Run(NamedTuple):
+class NirRun(NamedTuple):
     """`outputs[sample, output]`, each neuron node's `spikes` and `voltages`, and the `state` at the end.
 
     Recordings are `[sample, step, *shape]`, and a voltage is the one after any reset.
@@ -59,7 +66,7 @@ class Run(NamedTuple):
     outputs: np.ndarray
     spikes: dict[str, np.ndarray]
     voltages: dict[str, np.ndarray]
-    state: State
+    state: NirState
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +76,7 @@ class NirNetwork(Network):
     Several Inputs, or Outputs, lie side by side in the order of their names.
     """
 
-    engine = "torch"
+    engine = "layered"
 
     nodes: tuple[NirNode, ...]
     edges: tuple[Edge, ...]
@@ -134,9 +141,10 @@ class NirNetwork(Network):
         """This network with other weights or biases in some groups."""
         nodes = dict(self.wiring.nodes)
         for name, array in values.items():
-            if self.sites[name].kind != "synapse":
+            if not self.sites[name].kind.is_weight:
                 raise InputError(f'only weights and biases can be replaced, not "{name}".')
-            owner, _, key = name.rpartition(".")
+            owner = self.sites[name].layer
+            key = next(key for key, group in stored_groups(owner, self._arrays[owner]).items() if group == name)
             arrays = nodes[owner].arrays | {key: self._whole(name, array, self._arrays[owner][key])}
             nodes[owner] = replace(nodes[owner], arrays=arrays)
         return replace(self, nodes=tuple(nodes.values()))
@@ -192,7 +200,7 @@ class NirNetwork(Network):
             altered = sum(count_altered(self.sites[name], edits) for name, edits in damage.by_group().items())
             yield Outputs(values[None], np.array([altered]))
 
-    def run(self, spikes: Any, *, damage: Damage | None = None, state: State | None = None) -> Run:
+    def run(self, spikes: Any, *, damage: Damage | None = None, state: NirState | None = None) -> NirRun:
         """Run all samples together, and record every neuron.
 
         `spikes` is what `prepare` takes or gives. The `state` of an earlier run carries on from there.
@@ -226,7 +234,7 @@ class NirNetwork(Network):
                 for name, steps in recorded.items()
             }
 
-        return Run(total.cpu().numpy(), stacked(fired), stacked(voltages), last)
+        return NirRun(total.cpu().numpy(), stacked(fired), stacked(voltages), last)
 
     def _check_alive(self, outputs: np.ndarray, silent: bool) -> None:
         if not np.isfinite(outputs).all():
@@ -247,13 +255,13 @@ class NirNetwork(Network):
         size = max(1, min(cached, 2**26 // (self.input_width + sum(widths) + rings)))
         return [range(len(inputs))[start : start + size] for start in range(0, len(inputs), size)]
 
-    def _step(self, name: str, edits: Mapping[str, Sequence[Edit]], device: str) -> Step:
+    def _step(self, name: str, edits: Mapping[str, Sequence[Edit]], device: str) -> NodeStep:
         arrays = dict(self._arrays[name])
-        for key in arrays.keys() & STORED:
-            if hits := edits.get(group := f"{name}.{STORED[key][0]}"):
+        for key, group in stored_groups(name, arrays).items():
+            if hits := edits.get(group):
                 arrays[key] = self._whole(group, damaged(self.sites[group], hits), arrays[key])
-        stepper = Stepper(self.wiring.nodes[name], self.wiring.taken[name], arrays, self.rules, device)
-        return stepper.build(longest_delay(self._arrays[name]))
+        builder = StepBuilder(self.wiring.nodes[name], self.wiring.taken[name], arrays, self.rules, device)
+        return builder.build(longest_delay(self._arrays[name]))
 
     def _stretches(self, inputs: Sequences, damage: Damage, start: int = 0) -> list[_Stretch]:
         if (self, "steps") not in inputs.memo:
@@ -262,7 +270,7 @@ class NirNetwork(Network):
         for first, stop in spans(damage.edits, start + inputs.steps):
             holding = Damage(tuple(edit for edit in damage.edits if edit.holds_at(first))).by_group()
             steps = dict(inputs.memo[self, "steps"])
-            for name in {group.rpartition(".")[0] for group in holding if not self.sites[group].kind.is_signal}:
+            for name in {self.sites[group].layer for group in holding if not self.sites[group].kind.is_signal}:
                 steps[name] = self._step(name, holding, inputs.device)
             neurons = [name for name in holding if self.sites[name].kind.is_signal]
             neuron_edits = {name: (self.sites_on(inputs)[name], holding[name]) for name in neurons}
@@ -270,13 +278,13 @@ class NirNetwork(Network):
         return stretches
 
     def _advance(
-        self, inputs: Sequences, rows: range, stretches: list[_Stretch], state: State | None = None
-    ) -> Iterator[State]:
+        self, inputs: Sequences, rows: range, stretches: list[_Stretch], state: NirState | None = None
+    ) -> Iterator[NirState]:
         """The state after each step, for the samples `rows`."""
         wiring, samples = self.wiring, np.arange(rows.start, rows.stop)
         stops = accumulate(map(wiring.size, wiring.inputs))
         columns = {name: range(stop - wiring.size(name), stop) for name, stop in zip(wiring.inputs, stops, strict=True)}
-        memory, before, start = state or State(
+        memory, before, start = state or NirState(
             {name: {} for name in wiring.order},
             {name: torch.zeros(len(rows), wiring.size(name), device=inputs.device) for name, _ in wiring.lagged},
         )
@@ -286,14 +294,14 @@ class NirNetwork(Network):
                 for name in wiring.order:
                     parts = [(before if (each, name) in wiring.lagged else now)[each] for each in wiring.sources[name]]
                     if not parts:
-                        parts = [inputs.frame(rows, time - start, columns[name])]
+                        parts = [inputs.at_step(rows, time - start, columns[name])]
                     signal = parts[0] if len(parts) == 1 else reduce(torch.add, map(dense, parts))
                     now[name] = steps[name](signal, memory[name], time)
                     if name in neuron_edits:
                         now[name] = damage_outputs(dense(now[name]), *neuron_edits[name], samples, time)
-                yield State(memory, before := now, time + 1)
+                yield NirState(memory, before := now, time + 1)
 
-    def _read(self, total: torch.Tensor, state: State) -> torch.Tensor:
+    def _read(self, total: torch.Tensor, state: NirState) -> torch.Tensor:
         parts = [dense(state.signals[name]) for name in self.wiring.outputs]
         now = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if total is _NOTHING or self.rules.readout == "last":

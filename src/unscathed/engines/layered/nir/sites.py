@@ -10,21 +10,21 @@ import numpy as np
 from unscathed.engines.layered.nir.nodes import NirNode, NirRules
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
 from unscathed.faults.sites import Group, Kind
-from unscathed.faults.storage import Float, Integer, Storage
+from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits
 from unscathed.support.errors import InputError
 from unscathed.support.progress import log
 
 # The arrays that faults can reach: how each one's group ends its name, and the group's kind.
-STORED = {
-    "weight": ("weight", "synapse"),
-    "bias": ("bias", "synapse"),
-    "scale": ("scale", "synapse"),
-    "delay": ("delay", "delay"),
-    "threshold": ("threshold", "threshold"),
-    "v_threshold": ("threshold", "threshold"),
-    "tau": ("tau", "leak"),
-    "tau_mem": ("tau", "leak"),
+_STORED = {
+    "weight": ("weight", Kind.SYNAPSE),
+    "bias": ("bias", Kind.SYNAPSE),
+    "scale": ("scale", Kind.SYNAPSE),
+    "delay": ("delay", Kind.DELAY),
+    "threshold": ("threshold", Kind.THRESHOLD),
+    "v_threshold": ("threshold", Kind.THRESHOLD),
+    "tau": ("tau", Kind.LEAK),
+    "tau_mem": ("tau", Kind.LEAK),
 }
 
 
@@ -89,6 +89,11 @@ def exported_synapses(wiring: Wiring, edges: Sequence[Edge]) -> dict[str, Sparse
     return found
 
 
+def stored_groups(node: str, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """The name of the group for each of a node's arrays that faults can reach."""
+    return {key: f"{node}.{_STORED[key][0]}" for key in arrays if key in _STORED}
+
+
 def groups_of(
     wiring: Wiring, arrays: Mapping[str, Mapping[str, np.ndarray]], timed: bool, sparse: Mapping[str, Sparse]
 ) -> list[Group]:
@@ -98,18 +103,14 @@ def groups_of(
         role = "input" if node.kind == "Input" else wiring.role(name) if node.is_neuron else "hidden"
         if node.is_neuron or (node.kind == "Input" and timed):
             spiking, tops = node.spiking or role == "input", np.ones(wiring.given[name], np.float32)
-            groups.append(Group(name, Kind.NEURON, tops, Integer(0, 1) if spiking else Float(), role, spiking, timed))
-        for key, values in arrays[name].items():
-            if key in STORED:
-                ending, kind = STORED[key]
-                stored: Storage = (
-                    Integer(0, longest_delay(arrays[name])) if kind == "delay" else Float(values.dtype.name)
-                )
-                owner = "bias" if key == "bias" else role
-                group = Group(f"{name}.{ending}", Kind(kind), values, stored, owner, timed=timed)
-                if real := sparse.get(group.name):
-                    group = replace(group, values=group.flat[real.positions], grid=real.grid)
-                groups.append(group)
+            groups.append(
+                Group(name, Kind.NEURON, tops, Integer(0, 1) if spiking else Float(), role, spiking, timed, layer=name)
+            )
+        for key, group_name in stored_groups(name, arrays[name]).items():
+            kind, values, real = _STORED[key][1], arrays[name][key], sparse.get(group_name)
+            stored = Integer(0, longest_delay(arrays[name])) if kind is Kind.DELAY else Float(values.dtype.name)
+            group = Group(group_name, kind, values, stored, "bias" if key == "bias" else role, timed=timed, layer=name)
+            groups.append(replace(group, values=group.flat[real.positions], grid=real.grid) if real else group)
     if len({group.name for group in groups}) < len(groups):
         raise InputError("a node has the name of another node's weights or thresholds. Rename it.")
     return groups

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from unscathed.engines.layered.nir.inputs import Frame
+from unscathed.engines.layered.nir.inputs import StepInput
 from unscathed.engines.layered.nir.nodes import NirNode, NirRules, Shape
 
-Signal = torch.Tensor | Frame
+Signal = torch.Tensor | StepInput
 # What a node carries from step to step; empty before the first.
 Memory = dict[str, torch.Tensor]
-Step = Callable[[Signal, Memory, int], Signal]
+NodeStep = Callable[[Signal, Memory, int], Signal]
 
 
 def dense(signal: Signal) -> torch.Tensor:
-    return signal.dense() if isinstance(signal, Frame) else signal
+    return signal.dense() if isinstance(signal, StepInput) else signal
 
 
-class Stepper:
+class StepBuilder:
     """Makes a node's step from its `arrays`: one value an element but for weights, and delays in steps."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Stepper:
     def _flat(self, array: np.ndarray) -> torch.Tensor:
         return self._tensor(array).view(-1)
 
-    def build(self, longest_delay: int) -> Step:
+    def build(self, longest_delay: int) -> NodeStep:
         kind = self.node.kind
         if kind in ("Linear", "Affine"):
             return self._matrix()
@@ -54,7 +54,7 @@ class Stepper:
             return lambda signal, memory, time: fire(dense(signal))
         return self._neuron() if self.node.is_neuron else lambda signal, memory, time: signal
 
-    def _matrix(self) -> Step:
+    def _matrix(self) -> NodeStep:
         weight = self._tensor(self.arrays["weight"])
         bias = self._flat(self.arrays["bias"]) if "bias" in self.arrays else None
         whole = weight.ndim == 2 and weight.shape[1] == prod(self.shape)
@@ -65,7 +65,7 @@ class Stepper:
             return weight.T.contiguous() if whole and np.isfinite(self.arrays["weight"]).all() else None
 
         def step(signal: Signal, memory: Memory, time: int) -> torch.Tensor:
-            if isinstance(signal, Frame) and signal.is_sparse and (rows := by_source()) is not None:
+            if isinstance(signal, StepInput) and signal.is_sparse and (rows := by_source()) is not None:
                 inputs, starts, amounts = signal.bags
                 sums = functional.embedding_bag(inputs, rows, starts, mode="sum", per_sample_weights=amounts)
                 return sums if bias is None else sums.add_(bias)
@@ -77,7 +77,7 @@ class Stepper:
 
         return step
 
-    def _convolution(self) -> Step:
+    def _convolution(self) -> NodeStep:
         node, axes = self.node, int(self.node.kind[-2])
         weight, bias = self._tensor(self.arrays["weight"]), self._flat(self.arrays["bias"])
         padding = node.options["padding"]
@@ -96,7 +96,7 @@ class Stepper:
 
         return step
 
-    def _pool(self) -> Step:
+    def _pool(self) -> NodeStep:
         size, stride, (rows, columns) = (self.node.along(key, 2) for key in ("kernel_size", "stride", "padding"))
         divisor = 1 if self.node.kind == "SumPool2d" else None
 
@@ -108,7 +108,7 @@ class Stepper:
 
         return step
 
-    def _delay(self, slots: int) -> Step:
+    def _delay(self, slots: int) -> NodeStep:
         delays = torch.from_numpy(self.arrays["delay"].ravel().astype(np.int64).clip(0, slots - 1))
         width = len(delays)
         behind = (torch.arange(width) - delays * width).to(self.device)
@@ -156,7 +156,7 @@ class Stepper:
 
         return integrate
 
-    def _neuron(self) -> Step:
+    def _neuron(self) -> NodeStep:
         integrate, reset = self._integration(), self.rules.reset
         if not self.node.spiking:
             return lambda signal, memory, time: integrate(dense(signal), memory).clone()
