@@ -239,3 +239,38 @@ def test_published_tables_train(outside_data, name, target, shape, classes):
     assert (data.X.shape, len(set(data.y))) == (shape, classes)
     found = us.compare(data, methods=["whetstone"], networks=1, rates=[0], trials=1, jobs=1).networks
     assert found["accuracy"][0] > found["baseline"][0] + 0.05
+
+
+def test_a_table_for_regression(tmp_path):
+    rows = [[a, site, b] for a, b, site, _ in ROWS]
+    data = read(tmp_path, text([*rows, [1.5, "Dream", "NA"]], ["a", "site", "mass"]), task="regression")
+    assert data.y.dtype == float and data.y.tolist() == [row[2] for row in rows] and list(data.X) == ["a", "site"]
+    assert f'24 rows, 2 features, target "mass" from 3000 to {max(data.y):g}' in data.describe()
+    assert read(tmp_path, text(rows, ["target", "site", "mass"]), task="regression").target == "target"
+    with pytest.raises(us.InputError, match="could be y, z"):
+        read(tmp_path, text(rows, ["y", "site", "z"]), task="regression")
+    with pytest.raises(us.InputError, match='"Species" holds categories'):
+        read(tmp_path, text(), task="regression")
+
+
+def test_a_table_for_agreement_needs_no_label(tmp_path):
+    data = read(tmp_path, text([row[:2] for row in ROWS], HEADER[:2]), task="agreement")
+    assert not data.has_targets and data.describe() == "Read table: 24 rows, 2 features."
+
+
+def test_arrays_with_any_targets_or_none(tmp_path):
+    def load(task=None, **arrays):
+        np.savez(tmp_path / "d.npz", X=np.ones((30, 2)), **arrays)
+        return us.load_data(tmp_path / "d.npz", task=task)
+
+    assert load().y is None and load("agreement", labels=np.arange(30)).y is None
+    assert load(y=np.ones((30, 4, 5))).describe().endswith("targets of shape (4, 5).")
+    assert load("regression", y=np.arange(30)[:, None]).describe().endswith("targets from 0 to 29.")
+    for options, message in (
+        ({"labels": np.arange(30)}, "holds X, labels"),
+        ({"task": "regression"}, "X and y"),
+        ({"task": "regression", "y": ["a"] * 30}, "needs numbers"),
+        ({"task": "regression", "y": [np.inf] * 30}, "y is infinite"),
+    ):
+        with pytest.raises(us.InputError, match=message):
+            load(**options)

@@ -36,6 +36,7 @@ class Dataset(Source):
     target: str | None = None
     header: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    numbered_classes: tuple[str, ...] = ()
     continuous: bool = False
 
     def __post_init__(self) -> None:
@@ -69,7 +70,7 @@ class Dataset(Source):
     def take(self, rows: np.ndarray) -> "Dataset":
         X, y = take((self.X, self.y), rows)
         X = loaded(X) if is_small(byte_count(X)) else X
-        return Dataset(X, y, self.name, fold=self.fold, continuous=self.continuous)
+        return replace(self, X=X, y=y, test_rows=None, target=None, header=(), notes=())
 
     def labelled(self) -> "Dataset":
         return cast(Dataset, super().labelled())
@@ -111,15 +112,15 @@ def as_dataset(X: Any, y: Any = None) -> Dataset:
     Given with a Dataset, `y` replaces its labels.
     """
     if isinstance(X, Dataset):
-        return X if y is None else replace(X, y=as_targets(y))
+        return X if y is None else replace(X, y=as_targets(y), numbered_classes=())
     if is_loader(X, y):
         X, y = gather(X, y, limits.ARRAY_BYTES), None
     if isinstance(X, LazyArray) or (isinstance(X, Source) and X.streams):
-        raise InputError("the data is too large to hold in memory, as training needs. Use fewer or smaller samples.")
+        raise InputError("the data is too large for one array in memory. Use fewer or smaller samples.")
     if isinstance(X, Source):
         pieces = [batch[:2] for batch in X.batches()]
         if any(row_shapes(piece) != row_shapes(pieces[0]) for piece in pieces):
-            raise InputError("the samples differ in shape, but training needs one array. Pad them to one length.")
+            raise InputError("the samples differ in shape, but this takes one array. Pad them to one length.")
         inputs, targets = arrays.join(pieces)
         if not isinstance(inputs, tuple | dict):
             targets = as_targets(targets if y is None else y)

@@ -104,6 +104,9 @@ class Source(ABC):
         Labels that are scored as another label, or not at all where that is None.
     target, header
         For a table: the label column, and all its columns in order.
+    numbered_classes
+        Where the labels are only places in a sorted list of class names, that list. The numbers mean nothing to a
+        model with another number of classes.
     notes
         What was filled or left out in reading.
     """
@@ -114,6 +117,7 @@ class Source(ABC):
     target: str | None = None
     header: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    numbered_classes: tuple[str, ...] = ()
 
     @abstractmethod
     def __len__(self) -> int:
@@ -234,7 +238,7 @@ class Selection(Source):
         if not len(rows):
             raise InputError(f"{source.name} has no rows.")
         self._source, self._rows = source, np.sort(rows) if source.streams else rows
-        self.name, self.fold = source.name, source.fold
+        self.name, self.fold, self.numbered_classes = source.name, source.fold, source.numbered_classes
         self.streams, self.has_targets = source.streams, source.has_targets
         self.y = None if source.y is None else source.y[self._rows]
 

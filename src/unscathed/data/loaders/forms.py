@@ -1,6 +1,6 @@
 """What a sample or a batch holds: which part is the target, and which axis runs over the samples."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -13,6 +13,7 @@ from unscathed.data.source import Source
 from unscathed.support.errors import InputError, listing
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_SAMPLES = "If each item is one sample, pass DataLoader(X)."
 _TIME_FIRST = (
     "Put the samples on the first axis, as pad_sequence(batch_first=True) does. "
     "For a module that takes time first, add from_torch(time_first=True)."
@@ -41,24 +42,25 @@ def is_loader(X: Any, y: Any) -> bool:
     if not isinstance(X, list | tuple):
         return hasattr(X, "__iter__") or hasattr(X, "__getitem__")
     first = X[0] if X else None
-    if not isinstance(first, list | tuple):
+    if not isinstance(first, list | tuple) or not any(map(_holds_arrays, first)):
         return isinstance(first, Mapping)
-    # Anything that stacks into one array could be rows, so it is that if labels come with it.
-    shapes = {tuple(each.shape) if _has_axes(each) else type(each) for each in first}
-    holds_arrays = any(_has_axes(each) or isinstance(each, Mapping) for each in first)
-    nests_arrays = len(shapes) > 1 and isinstance(first[0], list | tuple) and any(map(_has_axes, first[0]))
-    if holds_arrays and len(shapes) == 1 and y is None and len(first) == 2:
+    if not all(map(_has_axes, first)) or len({tuple(each.shape) for each in first}) > 1:
+        # Lists of lists of arrays stack into rows too.
+        return not all(isinstance(each, list | tuple) for each in first)
+    if y is None:
         raise InputError(
-            "X is a list of pairs of arrays of one shape, which could be rows, samples with targets, or batches. "
-            "Pass np.array(X) for rows, DataLoader(X) for samples, or DataLoader(X, batch_size=None) for batches."
+            "each entry of the list X holds arrays of one shape, so it could be a row, a sample or a batch. Pass "
+            "np.array(X) for rows, DataLoader(X) for samples, or DataLoader(X, batch_size=None) for batches."
         )
-    return nests_arrays or (
-        holds_arrays and (len(shapes) > 1 or (y is None and len(first) == 1 and _is_tensor(first[0])))
+    return False
+
+
+def _holds_arrays(value: Any) -> bool:
+    return (
+        _has_axes(value)
+        or isinstance(value, Mapping)
+        or (isinstance(value, list | tuple) and any(map(_has_axes, value)))
     )
-
-
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "detach")
 
 
 def as_targets(y: Any) -> np.ndarray | None:
@@ -87,7 +89,9 @@ def _numbers(value: Any, what: str) -> np.ndarray:
         raise InputError(f"{what} holds lists of unlike lengths. Pad them to one length.") from None
     if array.dtype.kind in "biufc" or (what == "the target" and array.dtype.kind in "US"):
         return array
-    found = "text" if array.dtype.kind in "US" else "records" if array.dtype.names else f"a {type(value).__name__}"
+    found = (
+        "text" if array.dtype.kind in "US" else "records" if array.dtype.names else f"of type {type(value).__name__}"
+    )
     raise InputError(f"{what} is {found}, not an array of numbers. Turn it into one, or leave it out.")
 
 
@@ -105,8 +109,8 @@ def as_inputs(inputs: Any) -> Any:
 def split_targets(piece: Any) -> Samples:
     """The inputs and the targets, or None, of one sample or one batch."""
     targets = None
-    if isinstance(piece, list | tuple) and any(_has_axes(p) or isinstance(p, list | tuple | Mapping) for p in piece):
-        if len(piece) > 2:
+    if isinstance(piece, tuple) or (isinstance(piece, list) and not all(isinstance(each, Number) for each in piece)):
+        if len(piece) not in (1, 2):
             raise InputError(
                 f"the data gives {len(piece)} items at a time, and any of them could be the target. Give (inputs, "
                 "targets), where the inputs may be a tuple or a dict of several."
@@ -116,7 +120,9 @@ def split_targets(piece: Any) -> Samples:
         if len(keys) > 1:
             raise InputError(f"the data has the entries {listing(keys)}, and either could be the target. Keep one.")
         targets, piece = piece[keys[0]], {name: value for name, value in piece.items() if name != keys[0]}
-        piece = next(iter(piece.values())) if len(piece) == 1 else piece
+        if len(piece) == 1:
+            # Its name is the dataset's, such as "image", and need not be the model's.
+            (piece,) = as_inputs(piece).values()
     return as_inputs(piece), None if targets is None else _numbers(targets, "the target")
 
 
@@ -176,18 +182,42 @@ def from_samples(items: Iterable[Any]) -> Iterator[Samples]:
     return map(check_batch, recut(singles))
 
 
+def _is_one_sample(piece: Any) -> bool:
+    """Whether this cannot be a batch, which has a target for each sample and a second axis in some input."""
+    inputs, targets = split_targets(piece)
+    axes = [part.ndim for part in parts(inputs)]
+    if min(axes) == 0 or (targets is not None and targets.ndim == 0):
+        return True
+    # Several vectors of one length are the columns of a batch, or else the tokens of a text with its mask.
+    several = not isinstance(inputs, np.ndarray) and len({len(part) for part in parts((inputs, targets))}) == 1
+    if max(axes) == 1 and targets is not None and several:
+        raise InputError(
+            f"it is unclear whether the data gives samples or batches: {_shapes((inputs, targets))}. {_SAMPLES}"
+        )
+    return max(axes) == 1
+
+
 def from_either(pieces: Iterable[Any]) -> Iterator[Samples]:
-    """Batches from what gives either batches or single samples. A batch has a target and a row for each sample."""
+    """Batches from what gives batches, or else what can only be single samples."""
     pieces = iter(pieces)
     for first in pieces:
-        inputs, targets = split_targets(first)
-        axes = [part.ndim for part in parts(inputs)]
-        one_label_each = targets is not None and targets.ndim == 1 and not isinstance(inputs, np.ndarray)
-        single = min(axes) == 0 or (targets is not None and targets.ndim == 0)
-        if max(axes) == 1 and one_label_each and not single:
+        if _is_one_sample(first):
+            yield from from_samples(chain([first], pieces))
+            return
+        try:
+            yield from_batch(first)
+        except InputError as error:
+            raise InputError(f"{error} {_SAMPLES}") from None
+        yield from map(from_batch, pieces)
+
+
+def from_list(pieces: Sequence[Any]) -> Iterator[Samples]:
+    """`from_either` for a list. Sequences of unlike length, with a target for each step, would pass for batches."""
+    if not _is_one_sample(pieces[0]):
+        shapes = [parts(split_targets(piece))[0].shape for piece in pieces]
+        if len({shape[:1] for shape in shapes[:-1]}) > 1 and len({shape[1:] for shape in shapes}) == 1:
             raise InputError(
-                f"it is unclear whether the data gives samples or batches: {_shapes((inputs, targets))}. Pass "
-                "DataLoader(X) for samples, or give the inputs of a batch a second axis."
+                "the arrays in the list X have unlike lengths, so each could be one sequence or one batch. "
+                f"{_SAMPLES} For batches, pass DataLoader(X, batch_size=None)."
             )
-        everything = chain([first], pieces)
-        yield from from_samples(everything) if single or max(axes) == 1 else map(from_batch, everything)
+    return from_either(pieces)

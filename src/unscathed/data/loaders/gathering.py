@@ -10,7 +10,7 @@ import numpy as np
 
 from unscathed.data import arrays
 from unscathed.data.arrays import Samples, byte_count, checksum, cut, is_lazy, is_small, join, loaded, recut, take
-from unscathed.data.loaders.forms import as_targets, from_either, from_samples
+from unscathed.data.loaders.forms import as_targets, from_either, from_list, from_samples
 from unscathed.data.source import Batch, Source, Survey, changed_error, numbered
 from unscathed.support.errors import InputError
 from unscathed.support.progress import advance
@@ -37,7 +37,9 @@ class Arrays(Source):
 
     def take(self, rows: np.ndarray) -> Source:
         samples = take(self._samples, rows)
-        return Arrays(loaded(samples) if is_small(byte_count(samples)) else samples)
+        chosen = Arrays(loaded(samples) if is_small(byte_count(samples)) else samples)
+        chosen.name, chosen.fold = self.name, self.fold
+        return chosen
 
 
 class HeldBatches(Source):
@@ -90,7 +92,9 @@ class Stream(Source):
         if not is_small(self._survey.bytes * len(chosen) / len(self)):
             return chosen
         pieces = [batch[:2] for batch in chosen.batches()]
-        return Arrays(join(pieces)) if self._survey.one_shape else HeldBatches(pieces)
+        held = Arrays(join(pieces)) if self._survey.one_shape else HeldBatches(pieces)
+        held.name, held.fold = self.name, self.fold
+        return held
 
 
 def gather(X: Any, y: Any, memory: int) -> Source:
@@ -150,16 +154,15 @@ def _reader(X: Any, y: Any) -> tuple[Reader, int | None, list[str]]:
         return loader.__iter__, loader.length, loader.notes
     if torch_data and isinstance(X, torch_data.IterableDataset):
         return partial(from_samples, X), None, []
-    is_dataset = torch_data and isinstance(X, torch_data.Dataset)
-    if hasattr(X, "__iter__") and not is_dataset:
-        return partial(from_either, X), None, []
+    if hasattr(X, "__iter__") and not (torch_data and isinstance(X, torch_data.Dataset)):
+        return partial(from_list if isinstance(X, list | tuple) else from_either, X), None, []
     if not hasattr(X, "__len__"):
         raise InputError(f"{type(X).__name__} has no __len__, so its number of samples is unknown. Give it one.")
-    return partial(_by_index, X, from_samples if is_dataset else from_either), len(X) if is_dataset else None, []
+    return partial(_by_index, X), len(X), []
 
 
-def _by_index(dataset: Any, convert: Callable[[Iterable[Any]], Iterator[Samples]]) -> Iterator[Samples]:
-    return convert(dataset[index] for index in range(len(dataset)))
+def _by_index(dataset: Any) -> Iterator[Samples]:
+    return from_samples(dataset[index] for index in range(len(dataset)))
 
 
 def _not_empty(read: Reader) -> Iterator[Samples]:

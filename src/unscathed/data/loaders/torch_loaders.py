@@ -14,6 +14,8 @@ from unscathed.data.arrays import Samples, parts
 from unscathed.data.loaders.forms import from_batch, from_either, split_targets, time_first_error
 from unscathed.support.errors import InputError
 
+_KEPT_LAST = "kept the last batch, in spite of drop_last"
+
 
 @dataclass(frozen=True)
 class _Counting:
@@ -50,35 +52,39 @@ class OrderedLoader:
             names = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
             self._workers = {name: getattr(loader, name) for name in names}
             with torch.random.fork_rng(devices=[]):
-                self._indices = self._plan(loader)
+                self._indices = self._plan(loader.batch_sampler if self.batched else loader.sampler)
         if self.reordered:
             self.notes.append("read in the dataset's order, not the sampler's")
-        if getattr(loader.batch_sampler, "drop_last", False):
-            self.notes.append("kept the last batch, in spite of drop_last")
+        if self._indices is None and loader.drop_last:
+            self.notes.append(_KEPT_LAST)
 
-    def _plan(self, loader: DataLoader) -> list[Any]:
-        """The indices of each batch or, for a loader that makes no batches, each index."""
-        usual = type(loader.batch_sampler) is BatchSampler
-        sampler: Any = loader.batch_sampler or loader.sampler if not usual else loader.batch_sampler.sampler  # type: ignore[union-attr]
-        first, second = (self._draw(sampler) for _ in range(2))
+    def _plan(self, sampler: Any) -> list[Any]:
+        """The indices of each batch or, for a sampler that makes no batches, each index."""
+        usual = type(sampler) is BatchSampler
+        inner = sampler.sampler if usual else sampler
+        first, second = self._draw(inner), self._draw(inner)
         grouped = bool(first) and isinstance(first[0], list)
         drawn, again = ([index for each in draw for index in each] if grouped else draw for draw in (first, second))
-        if getattr(getattr(sampler, "sampler", sampler), "replacement", False) or set(drawn) != set(again):
+        if getattr(inner, "replacement", False) or set(drawn) != set(again):
             raise InputError(
-                f"the loader's {type(sampler).__name__} draws other samples on each pass, or draws with replacement. "
+                f"the loader's {type(inner).__name__} draws other samples on each pass, or draws with replacement. "
                 "Every trial must see the same samples: use a loader without it, on a Subset if need be."
             )
         indices = sorted(set(drawn))
+        self.reordered = drawn != indices or again != indices
+        self.length = len(indices) if usual or grouped else None
         if len(indices) < len(drawn):
             self.notes.append(f"left out {len(drawn) - len(indices):,} repeats of a sample")
-        self.reordered = drawn != indices or again != indices
-        self.length = len(indices) if self.batched or grouped else None
+        if hasattr(self.dataset, "__len__") and len(indices) < len(self.dataset):
+            self.notes.append(f"the sampler takes {len(indices):,} of the dataset's {len(self.dataset):,} samples")
+        if usual and sampler.drop_last and len(drawn) % sampler.batch_size:
+            self.notes.append(_KEPT_LAST)
+        if not usual and not grouped:
+            return indices
         if grouped and len(indices) == len(drawn) and sorted(map(sorted, first)) == sorted(map(sorted, second)):
             # Fixed groups, such as sequences of like length, decide how far each sample is padded.
             return sorted(map(sorted, first))
-        if not usual and not grouped:
-            return indices
-        size = loader.batch_sampler.batch_size if usual else max(map(len, first))  # type: ignore[union-attr]
+        size = sampler.batch_size if usual else max(map(len, first))
         return [indices[start : start + size] for start in range(0, len(indices), size)]
 
     def _draw(self, sampler: Iterable[Any]) -> list[Any]:

@@ -49,6 +49,11 @@ def _difference(values: np.ndarray) -> np.ndarray:
     return (padded[3:-1] - padded[1:-3] + 2 * (padded[4:] - padded[:-4])) / 10
 
 
+def is_corpus(files: list[Path]) -> bool:
+    """Whether a folder with these files is meant as speech, whatever pictures lie in it too."""
+    return any(path.suffix.lower() == ".phn" for path in files)
+
+
 def _part(root: Path, name: str) -> Path:
     for pattern in ("*", "*/*", "*/*/*"):
         found = [path for path in root.glob(pattern) if path.name.lower() == name and path.is_dir()]
@@ -56,7 +61,10 @@ def _part(root: Path, name: str) -> Path:
             raise InputError(f"{root} holds both {found[0]} and {found[1]}. Name the folder of one corpus.")
         if found:
             return found[0]
-    raise InputError(f"{root} has no {name} folder. A corpus has train/ and test/, with audio and .phn files.")
+    raise InputError(
+        f"{root} has no {name} folder. A corpus has train/ and test/, with audio and .phn files. "
+        "A folder of images holds PNG, JPEG, BMP, GIF, TIFF, WebP or PPM files."
+    )
 
 
 def _utterances(folder: Path) -> list[tuple[Path, Path]]:
@@ -100,8 +108,8 @@ def _frame_labels(path: Path, frames: int, length: int, rate: int) -> np.ndarray
 
 def read_corpus(root: Path) -> Dataset:
     """Every labelled frame under `root`. Those under test/ are the test rows."""
-    soundfile = import_extra("soundfile", "speech")
     train, test = (_utterances(_part(root, name)) for name in ("train", "test"))
+    soundfile = import_extra("soundfile", "speech")
     features, labels, first_rate = [], [], None
     for done, (recording, label_file) in enumerate(train + test, 1):
         with reading(recording, "recording"):

@@ -6,8 +6,9 @@ import re
 import unicodedata
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import reduce
 from itertools import islice
 from pathlib import Path
@@ -27,14 +28,27 @@ _SAMPLE = 300
 Row = tuple[int, list[str]]
 
 
+class Declared(Enum):
+    """What a file says that a column holds."""
+
+    NUMERIC = auto()
+    NOMINAL = auto()
+    STRING = auto()
+    DATE = auto()
+
+
 @dataclass(frozen=True)
 class Cells:
-    """`rows` all have a cell for each of `names`; `lines` gives each row's place in the file."""
+    """`rows` all have a cell for each of `names`; `lines` gives each row's place in the file.
+
+    `declared` has an entry for each column, in a format that declares them.
+    """
 
     names: list[str]
     has_header: bool
     rows: list[list[str]]
     lines: list[int]
+    declared: tuple[Declared, ...] = ()
 
 
 def is_number(cell: str) -> bool:
@@ -76,8 +90,7 @@ def _plausibility(text: str, delimiter: str) -> float:
     return sum(map(is_number, cells)) / len(cells) + _DELIMITERS[delimiter]
 
 
-def text_rows(path: Path) -> list[Row]:
-    """The rows of a delimited text file that are not empty, with their line numbers."""
+def read_text(path: Path) -> str:
     from charset_normalizer import from_bytes
 
     # A table has too little prose to judge by, so the strictest encoding that fits is taken, however it reads.
@@ -85,6 +98,12 @@ def text_rows(path: Path) -> list[Row]:
     texts = (str(match) for match in sorted(fitting, key=lambda match: _ENCODINGS.index(match.encoding)))
     if (text := next(texts, None)) is None or "\0" in text:
         raise InputError("it is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+    return text
+
+
+def text_rows(path: Path) -> list[Row]:
+    """The rows of a delimited text file that are not empty, with their line numbers."""
+    text = read_text(path)
     head = text[: 2**18]
     return list(_split(text, max(_DELIMITERS, key=lambda delimiter: _plausibility(head, delimiter))))
 
@@ -168,8 +187,12 @@ def read_cells(path: Path, known: set[str]) -> Cells:
             row[:] = (row + [""] * width)[:width]
     used = [c for c in range(width) if (header and header[c].strip()) or any(r[c].strip() for _, r in rows)]
     body = [row if len(used) == width else [row[c] for c in used] for _, row in rows]
-    names = [" ".join(header[c].split()) if header else "" for c in used]
-    names = [files.from_cell(name) or f"column {place}" for place, name in enumerate(names, 1)]
+    names = column_names(header[c] if header else "" for c in used)
+    return Cells(names, header is not None, body, [line for line, _ in rows])
+
+
+def column_names(headings: Iterable[str]) -> list[str]:
+    names = [files.from_cell(" ".join(name.split())) or f"column {place}" for place, name in enumerate(headings, 1)]
     if twice := [name for name, count in Counter(map(plain, names)).items() if count > 1]:
         raise InputError(f'two columns are called "{twice[0]}". Rename one.')
-    return Cells(names, header is not None, body, [line for line, _ in rows])
+    return names

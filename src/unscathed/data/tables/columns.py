@@ -11,7 +11,7 @@ import pandas as pd
 
 from unscathed.data.labels import as_numbers
 from unscathed.data.tables.categories import ID_NAME, are_dates
-from unscathed.data.tables.cells import is_missing, is_number
+from unscathed.data.tables.cells import Declared, is_missing, is_number
 from unscathed.support import limits
 from unscathed.support.errors import InputError
 from unscathed.support.files import from_cell
@@ -55,6 +55,11 @@ class Column:
     cells: Sequence[str]
     lines: Sequence[int]
     marks: set[str]
+    declared: Declared | None = None
+
+    def is_gap(self, cell: str) -> bool:
+        """Whether a cell marks a missing value. A declared category is none, even if it is called NA."""
+        return not cell.strip() if self.declared is Declared.NOMINAL else is_missing(cell)
 
     @cached_property
     def _distinct(self) -> tuple[np.ndarray, list[str]]:
@@ -73,6 +78,8 @@ class Column:
     @cached_property
     def is_numeric(self) -> bool:
         """Whether most of what is not missing is a number."""
+        if self.declared is not None:
+            return self.declared is Declared.NUMERIC
         if self._plain_numbers is not None:
             return True
         codes, distinct = self._distinct
@@ -113,13 +120,13 @@ class Column:
     def texts(self) -> np.ndarray:
         """Text without padding, None where missing."""
         codes, distinct = self._distinct
-        return np.array([None if is_missing(c) else from_cell(" ".join(c.split())) for c in distinct], object)[codes]
+        return np.array([None if self.is_gap(c) else from_cell(" ".join(c.split())) for c in distinct], object)[codes]
 
     @cached_property
     def _all_numbers(self) -> bool:
-        if self._plain_numbers is not None:
-            return True
-        return self.is_numeric and all(is_missing(c) or is_number(c) for c in self._distinct[1])
+        return self.is_numeric and (
+            self._plain_numbers is not None or all(is_missing(c) or is_number(c) for c in self._distinct[1])
+        )
 
     @cached_property
     def _levels(self) -> np.ndarray:
@@ -130,6 +137,8 @@ class Column:
     def is_categorical(self) -> bool:
         """Whether it has few enough values to be the label."""
         count, rows = len(self._levels), len(self.cells)
+        if self.declared in (Declared.NOMINAL, Declared.DATE):
+            return self.declared is Declared.NOMINAL and count <= limits.CLASSES
         if not self._all_numbers:
             return count <= min(limits.CLASSES, max(_FEW_CLASSES, rows // 2))
         if np.any(self._levels % 1):
@@ -153,6 +162,8 @@ class Column:
                 f'the label column "{self.name}" {nature}: it has {len(self._levels):,} values in '
                 f"{len(self.cells):,} rows. Name a column of classes with --target, "
                 "or this one in --keep too if it does hold classes."
+                + " For a quantity, give --task regression."
+                * self._all_numbers
             )
         codes, distinct = self._distinct
         names = [from_cell(" ".join(cell.split())) for cell in distinct]
@@ -166,6 +177,8 @@ class Column:
             if (numbers := as_numbers(names)) is None and classes:
                 numbers = as_numbers([np.format_float_positional(value, trim="-") for value in values])
             return (np.array(names) if numbers is None else numbers)[codes]
+        if self.declared is not None and (numbers := as_numbers(names)) is not None:
+            return numbers[codes]
         spellings: dict[str, str] = {}
         for label in self._levels:
             if len(label) > 1 and spellings.setdefault(label.casefold(), label) != label:
@@ -174,6 +187,15 @@ class Column:
                     "letter case. Spell each class one way."
                 )
         return np.array(names)[codes]
+
+    def quantities(self) -> np.ndarray:
+        """The column as the targets of a regression."""
+        if not self.is_numeric:
+            raise InputError(
+                f'regression needs numbers to predict, but the column "{self.name}" holds categories or text. '
+                "Name another with --target."
+            )
+        return self.numbers
 
     def looks_like_id(self, first: bool) -> bool:
         count = len(self.cells)

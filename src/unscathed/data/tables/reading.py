@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 
 from unscathed.data.dataset import Dataset
+from unscathed.data.tables.arff_files import is_arff, read_arff
 from unscathed.data.tables.categories import why_no_categories
-from unscathed.data.tables.cells import LABEL_NAMES, Cells, filled, is_missing, plain, read_cells
+from unscathed.data.tables.cells import LABEL_NAMES, Cells, Declared, filled, plain, read_cells
 from unscathed.data.tables.columns import Column, decimal_marks
+from unscathed.support import limits
 from unscathed.support.errors import InputError, listing, unknown
 
 
@@ -52,13 +54,25 @@ def _find(name: str, names: list[str]) -> str:
 def _columns(cells: Cells, names: list[str], keep: Sequence[int] | None = None) -> dict[str, Column]:
     rows = cells.rows if keep is None else [cells.rows[place] for place in keep]
     lines = cells.lines if keep is None else [cells.lines[place] for place in keep]
-    marks = decimal_marks([cell for row in rows[: 1 + 5000 // len(names)] for cell in row])
-    return {
-        name: Column(name, column, lines, marks) for name, column in zip(names, zip(*rows, strict=True), strict=True)
-    }
+    sample = [cell for row in rows[: 1 + 5000 // len(names)] for cell in row]
+    marks = {"."} if cells.declared else decimal_marks(sample)
+    found = zip(names, zip(*rows, strict=True), cells.declared or [None] * len(names), strict=True)
+    return {name: Column(name, column, lines, marks, declared) for name, column, declared in found}
 
 
-def _guess_target(columns: list[Column]) -> str:
+def _guess_quantity(columns: list[Column]) -> str:
+    """The column that a regression predicts: the one called target or label, or else the last."""
+    named = [column.name for column in columns if plain(column.name) in LABEL_NAMES and column.is_numeric]
+    last = columns[-1]
+    if len(named) == 1 and (plain(named[0]) not in ("y", "class") or named[0] == last.name):
+        return named[0]
+    if named:
+        candidates = listing(dict.fromkeys([*named, last.name]))
+        raise InputError(f"the target column is ambiguous: it could be {candidates}. Name it with --target.")
+    return last.name
+
+
+def _guess_label(columns: list[Column]) -> str:
     named = [column for column in columns if plain(column.name) in LABEL_NAMES]
     if len(named) > 1 or (named and plain(named[0].name) == "y"):
         named = [column for column in named if column.is_categorical]
@@ -67,7 +81,9 @@ def _guess_target(columns: list[Column]) -> str:
     first, last = columns[0], columns[-1]
     if len(named) == 1 or not candidates:
         return (named or [last])[0].name
-    if not named and last in candidates and (not words or (last in words and first not in words)):
+    # In an ARFF file, the class comes last by convention.
+    by_convention = last.declared is Declared.NOMINAL
+    if not named and last in candidates and (by_convention or not words or (last in words and first not in words)):
         return last.name
     # A numeric last column may be a continuous target, so only labels in front are taken unasked.
     if candidates == [first] or (words == [first] == candidates[:1] and last not in candidates):
@@ -97,10 +113,12 @@ def read_table(
     keep: Sequence[str] = (),
     expected: Expected | None = None,
     labelled: bool = True,
+    continuous: bool = False,
 ) -> Dataset:
-    """Read a table. Without `labelled`, every row is kept and no labels are returned."""
+    """Read a table, whose targets are labels or `continuous`. Without `labelled`, it keeps every row and has none."""
     expected = expected or Expected()
-    cells = read_cells(path, {plain(name) for name in (target or "", *expected.features) if name})
+    known = {plain(name) for name in (target or "", *expected.features) if name}
+    cells = read_arff(path) if is_arff(path) else read_cells(path, known)
     names = _names(cells, expected)
     own_name = dict(zip(cells.names, names, strict=True))
     ignored, kept = ({own_name[_find(name, cells.names)] for name in given} for given in (ignore, keep))
@@ -116,15 +134,15 @@ def read_table(
         target = _find(expected.target, names)
     elif labelled or (not expected.features and expected.width not in (None, len(usable))):
         wanted = set(map(plain, expected.features))
-        target = _guess_target([columns[n] for n in usable if plain(n) not in wanted] or [columns[names[-1]]])
+        candidates = [columns[name] for name in usable if plain(name) not in wanted] or [columns[names[-1]]]
+        target = _guess_quantity(candidates) if continuous else _guess_label(candidates)
 
     labels = None
     if labelled and target is not None:
         place = names.index(target)
         # A model may know a class that is spelled as a gap is, such as NA for North America.
-        gaps = {
-            cell for cell in set(columns[target].cells) if is_missing(cell) and cell.strip() not in expected.classes
-        }
+        column = columns[target]
+        gaps = {cell for cell in set(column.cells) if column.is_gap(cell) and cell.strip() not in expected.classes}
         rows = [n for n, row in enumerate(cells.rows) if row[place] not in gaps and _has_features(row, place)]
         if not rows:
             raise InputError(f'no row has both features and a label in "{target}".')
@@ -132,7 +150,8 @@ def read_table(
             marks = "".join(f' ("{cell}" is no label)' for cell in sorted({gap.strip() for gap in gaps} - {""}))
             notes.append(f"left out {len(cells.rows) - len(rows):,} rows without a label or without features{marks}")
             columns = _columns(cells, names, rows)
-        labels = columns[target].labels(target in kept or target == expected.target, expected.classes)
+        trusted = target in kept or target == expected.target
+        labels = columns[target].quantities() if continuous else columns[target].labels(trusted, expected.classes)
 
     if expected.features:
         features = _expected_features(columns, expected)
@@ -141,7 +160,10 @@ def read_table(
     X = pd.DataFrame(features)
     if missing := int(X.isna().sum().sum()):
         notes.append(f"{missing:,} missing values, filled from training rows")
-    return Dataset(X, labels, path.stem, target=target if labelled else None, header=tuple(names), notes=tuple(notes))
+    target = target if labelled else None
+    return Dataset(
+        X, labels, path.stem, target=target, header=tuple(names), notes=tuple(notes), continuous=continuous
+    ).labelled()
 
 
 def _has_features(row: list[str], label: int) -> bool:
@@ -175,8 +197,12 @@ def _features(columns: list[Column], first: str, kept: set[str], notes: list[str
 
 
 def _why_left_out(column: Column, first: bool) -> str | None:
+    if column.declared is Declared.DATE:
+        return "holds dates"
     if column.looks_like_id(first):
         return "looks like a row id"
+    if column.declared is Declared.NOMINAL and len(set(column.cells)) <= limits.CATEGORIES:
+        return None
     return None if column.is_numeric else why_no_categories(column.name, column.texts)
 
 
