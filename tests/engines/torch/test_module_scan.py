@@ -15,10 +15,12 @@ from unscathed.engines.torch.samples import as_samples
 from unscathed.engines.torch.scan import margins, scanning, undamaged
 from unscathed.engines.torch.scan.graph import graph_of
 from unscathed.faults.base import as_fault
+from unscathed.faults.damage import Damage, Edit
 from unscathed.formats.modules import from_torch
 from unscathed.models.decoders import Votes
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
+from unscathed.models.tasks.choice import TASKS
 
 FAULTS = ("synapse-dead", "weight-stuck", "bit-flip,bits=6+24+31", "neuron-dead", "neuron-saturated")
 
@@ -66,6 +68,52 @@ def test_clipping_is_part_of_the_scan(name):
     model = replace(model, network=model.network.clipped([model.prepare(X[:20])]))
     assert traced(model, X) is not None
     assert compare_with_brute_force(model, X, ["bit-flip,bits=25+31", "neuron-saturated"], most=10) > 0
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+@pytest.mark.parametrize("name", ["sigmoid", "convolutional"])
+def test_neurons_that_are_scaled_or_shifted_equal_brute_force(name, clipped):
+    module, X = specimen(name, 40)
+    model = from_torch(module)
+    if clipped:
+        model = replace(model, network=model.network.clipped([model.prepare(X[:2])]))
+    evaluator, total = Evaluator(model, Dataset(X, np.arange(40) % 3)), 0
+    for group in (each for each in evaluator.sites() if each.kind.is_signal):
+        index = np.arange(group.size)[:70:2]
+        variants = [Edit(group.name, index, "scale", -0.5), Edit(group.name, index, "add", np.sin(index) * 9)]
+        arguments = evaluator.inputs, group, variants, evaluator.scorer
+        np.testing.assert_array_equal(found := model.network.scan(*arguments), Network.scan(model.network, *arguments))
+        total += found.changed.sum(axis=0)
+    assert total.all()
+
+
+@pytest.mark.parametrize(
+    ("head", "task", "shape"),
+    [
+        (lambda: nn.Conv2d(3, 4, 3, padding="same", dilation=2), "classification", (6, 6)),
+        (lambda: nn.ConvTranspose2d(3, 2, 2, stride=2), "regression", (2, 12, 12)),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(108, 1)), "classification", ()),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(108, 1), nn.Flatten(0)), "regression", ()),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_outputs_of_any_shape_take_the_shortcut(head, task, shape):
+    torch.manual_seed(0)
+    module, rng = nn.Sequential(nn.Conv2d(1, 3, (2, 3), padding="same"), nn.Tanh(), head()), np.random.default_rng(0)
+    data = Dataset(rng.normal(size=(20, 1, 6, 6)), rng.integers(0, 2, (20, *shape)))
+    evaluator, total = Evaluator(from_torch(module), data, task=TASKS[task]()), 0
+    network = evaluator.model.network
+    runner = network.runner(evaluator.inputs)
+    for fault in map(as_fault, ("weight-stuck", "neuron-saturated")):
+        for group in filter(fault.fits, evaluator.sites()):
+            arguments = group, fault.single(group, np.arange(group.size)[:15]), evaluator.scorer
+            with runner.lent():
+                found = scanning.scan(runner, *arguments)
+            expected = Network.scan(network, evaluator.inputs, *arguments)
+            np.testing.assert_array_equal(found.changed, expected.changed)
+            np.testing.assert_allclose(found.gained, expected.gained, atol=1e-3)
+            total += expected.changed.sum()
+    assert total
 
 
 def test_an_exponent_bit_that_overflows_counts_as_changed():
@@ -161,10 +209,13 @@ def test_reordering_a_chain_keeps_the_function(name, count):
     inputs = network.prepare(X)
     chains = network.chains(inputs)
     assert len(chains) == count
-    for rows, columns, _ in chains:
+    for rows, columns, neurons in chains:
         order = np.roll(np.arange(network.sites[rows[0]].shape[0]), 1)
         values = {each: network.sites[each].values[order] for each in rows}
         for each in columns:
             old = network.sites[each].values
             values[each] = old.reshape(len(old), len(order), -1)[:, order].reshape(old.shape)
-        np.testing.assert_allclose(network.with_values(values).respond(inputs), network.respond(inputs), atol=1e-4)
+        moved, each = network.with_values(values), network.sites_on(inputs)[neurons].size // len(order)
+        np.testing.assert_allclose(moved.respond(inputs), network.respond(inputs), atol=1e-4)
+        before, after = (Damage((Edit(neurons, at * each + np.arange(each), "set", 1.0),)) for at in (order[0], 0))
+        np.testing.assert_allclose(moved.respond(inputs, after), network.respond(inputs, before), atol=1e-4)

@@ -125,7 +125,7 @@ class DenseNetwork(TorchNetwork):
     def chains(self, inputs: Any = None) -> list[Chain]:
         """The hidden layers, all of which can be reordered."""
         hidden = range(1, len(self.weights))
-        return [Chain([f"fc{n}.weight", f"fc{n}.bias"], [f"fc{n + 1}.weight"]) for n in hidden]
+        return [Chain([f"fc{n}.weight", f"fc{n}.bias"], [f"fc{n + 1}.weight"], f"fc{n}") for n in hidden]
 
     def __reduce__(self) -> tuple:
         return DenseNetwork, tuple(getattr(self, each.name) for each in fields(self))

@@ -63,6 +63,7 @@ class TracedGraph:
         self.clips = {self.hooked[name]: ends for name, ends in runner.working.ranges.items()}
         # The shapes that two rows have at each node.
         self.example = {node: _without_numbers(value) for node, value in self.run(samples).items()}
+        self.widest = max(each[0].numel() for node, each in self.example.items() if self.per_sample(node, each))
         # A bound on how much each layer lengthens a change, once it is needed.
         self.gains: dict[fx.Node, float] = {}
         self.layers = list(filter(self._is_layer, self.nodes))
@@ -209,11 +210,11 @@ class TracedGraph:
         for node in self.layers:
             channel_path = self.channel_path(node)
             if channel_path.reader is not None:
-                owners = [self.modules.get(each) for each in (node, *channel_path.nodes)]
-                handles, reader = self.handles, self.modules[channel_path.reader]
-                rows = [name for name, s in handles.items() if s.owner in owners and s.group.kind != "threshold"]
-                columns = [name for name, s in handles.items() if s.homes[0][:2] == (reader, "weight")]
-                yield Chain(rows, columns)
+                nodes, reader = [node, *channel_path.nodes], self.modules[channel_path.reader]
+                owners = list(map(self.modules.get, nodes))
+                rows = [name for name, handle in self.handles.items() if handle.owner in owners]
+                columns = [name for name, handle in self.handles.items() if handle.homes[0][:2] == (reader, "weight")]
+                yield Chain(rows, columns, next((name for name, at in self.hooked.items() if at in nodes), None))
 
 
 def _without_numbers(value: Any) -> Any:

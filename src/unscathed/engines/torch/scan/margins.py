@@ -30,7 +30,7 @@ def radii(graph: TracedGraph, clean: Values) -> dict[fx.Node, torch.Tensor]:
     over_classes = clean[graph.nodes[-1]].ndim == 2
     while over_classes and graph.kind(node) in _ORDER_KEEPING and _dimension(graph, node) in (1, -1):
         node = node.all_input_nodes[0]
-    if not over_classes or node not in graph.layers or clean[node].ndim != 2:
+    if not over_classes or node not in graph.layers or clean[node].ndim != 2 or clean[node].shape[1] < 2:
         return {}
     scores, weight = clean[node], graph.weight(node)
     best, winner = scores.max(dim=1)
@@ -40,7 +40,8 @@ def radii(graph: TracedGraph, clean: Values) -> dict[fx.Node, torch.Tensor]:
         lengths = weight.norm(dim=1)
         apart = lengths[winner, None] + lengths
     else:
-        apart = torch.cdist(weight.double(), weight.double()).to(weight.dtype)[winner]
+        winners, places = winner.unique(return_inverse=True)
+        apart = torch.cdist(weight[winners].double(), weight.double()).to(weight.dtype)[places]
     radius = _SLACK * (gaps / apart).scatter_(1, winner[:, None], torch.inf).nan_to_num(0.0).amin(dim=1)
     found: Values = {}
     while True:

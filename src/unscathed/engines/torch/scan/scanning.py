@@ -22,11 +22,13 @@ from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.faults.damage import Edit
 from unscathed.faults.editing import damaged_at
-from unscathed.faults.signals import forced_outputs
+from unscathed.faults.signals import FORCING, edited_outputs
 from unscathed.faults.sites import Group
 
 # The numbers in one tensor of pairs: few enough for the processor's cache.
 _AT_ONCE = 2**19
+# The same for the widest tensor that follows, as in a decoder: few enough for memory.
+_WIDEST = 2**25
 
 # Given faults of one neuron or channel, its outputs under each, shape (faults, samples, ...).
 UnitOutputs = Callable[[UndamagedBlock, int, np.ndarray], torch.Tensor]
@@ -37,12 +39,15 @@ def scan(runner: Runner, group: Group, variants: Sequence[Edit], scorer: Scorer)
     if any(edit.window or edit.operation in ("random", "noise", "drop") for edit in variants):
         return None
     graph = graph_of(runner)
-    if graph is None or len(runner.profile.output_shape) != 1:
+    if graph is None:
         return None
     runs = _PartialRuns(runner, graph, scorer, Effects.none(variants, scorer.gain_type))
     if group.kind.is_signal:
         start = graph.hooked.get(group.name)
         if start is None or graph.example[start].shape[1:] != group.shape:
+            return None
+        # An edit comes before the clipping, and only the clipped outputs are kept.
+        if start in graph.clips and any(edit.operation not in FORCING for edit in variants):
             return None
         runs.by_unit(start, *_of_neurons(start, group, variants))
         return runs.effects
@@ -57,14 +62,17 @@ def scan(runner: Runner, group: Group, variants: Sequence[Edit], scorer: Scorer)
 
 
 def _of_neurons(start: fx.Node, group: Group, variants: Sequence[Edit]) -> tuple[np.ndarray, UnitOutputs]:
-    levels = np.stack([forced_outputs(edit, group, np.arange(1))[0] for edit in variants], axis=1).ravel()
     units, places = np.divmod(np.repeat(variants[0].index, len(variants)), group.size // group.shape[0])
 
     def outputs_of(block: UndamagedBlock, unit: int, faults: np.ndarray) -> torch.Tensor:
         clean = block.clean[start][:, unit]
-        damaged = clean.expand(len(faults), *clean.shape).contiguous().clone()
-        forced = torch.from_numpy(levels[faults]).to(clean)[:, None]
-        damaged.view(len(faults), len(clean), -1)[np.arange(len(faults)), :, places[faults]] = forced
+        damaged = clean.expand(len(faults), *clean.shape).clone(memory_format=torch.contiguous_format)
+        sites, kinds = np.divmod(faults, len(variants))
+        for kind in set(kinds.tolist()):
+            (own,) = np.nonzero(kinds == kind)
+            old = clean.reshape(len(clean), -1)[:, places[faults[own]]]
+            new = edited_outputs(old, variants[kind].narrowed(sites[own]), group, block.rows)
+            damaged.view(len(faults), len(clean), -1)[own, :, places[faults[own]]] = new.T
         return damaged
 
     return units, outputs_of
@@ -170,6 +178,7 @@ class _PartialRuns:
         numbers = torch.from_numpy(faults).to(which.device)[which]
         pairs = which * len(clean) + samples
         size = max(32, _AT_ONCE // block.clean[reader or node][0].numel())
+        size = min(size, max(1, _WIDEST // self.graph.widest))
         for at in range(0, len(pairs), size):
             part = slice(at, at + size)
             if reader is None:
@@ -190,7 +199,7 @@ class _PartialRuns:
     def _finish(
         self, block: UndamagedBlock, start: fx.Node, value: torch.Tensor, faults: torch.Tensor, samples: torch.Tensor
     ) -> None:
-        """Run what follows `start` on pairs, and credit each changed prediction to its fault."""
+        """Run what follows `start` on pairs, and credit what has changed to its fault."""
         graph, live = self.graph, {start: value}
         if graph.nodes[-1] not in graph.after(start)[-1:]:
             # The module computes this and drops it.

@@ -81,8 +81,7 @@ class UndamagedBlock:
 def blocks(runner: Runner, graph: TracedGraph, by_highest: bool) -> Iterator[UndamagedBlock]:
     """The undamaged run on all samples. As much of it as memory allows is kept for the next call."""
     rows, kept, all_kept = np.arange(len(runner.inputs)), runner.memo.setdefault(by_highest, {}), runner.working.kept
-    widest = max(value[0].numel() for node, value in graph.example.items() if graph.per_sample(node, value))
-    size = min(max(16, 2**22 // widest), 4096, max(1, 2**25 // widest))
+    size = min(max(16, 2**22 // graph.widest), 4096, max(1, 2**25 // graph.widest))
     for start in range(0, len(rows), size):
         block = kept.get(start) or UndamagedBlock(graph, runner.inputs, rows[start : start + size], by_highest)
         if start not in kept and (not all_kept or block.size + sum(each.size for each in all_kept) <= _KEPT):
