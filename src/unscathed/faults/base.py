@@ -38,6 +38,8 @@ class Fault:
     needs: ClassVar[str] = "synapses"
     # False where the rate measures something else than a share of the sites, and all of them are hit.
     picks_sites: ClassVar[bool] = True
+    # For a fault that does nothing but remove: "synapses", "lines" or "neurons". A subclass does not inherit it.
+    removes: ClassVar[str | None] = None
     # The built-in fault that stands in for this one where it cannot be scanned itself.
     scanned_as: ClassVar[str] = "weight-stuck"
     default_rates: ClassVar[tuple[float, ...]] = tuple(step / 10 for step in range(10))
@@ -48,7 +50,7 @@ class Fault:
 
     def __init_subclass__(cls) -> None:
         check_choice("kind of site", cls.kind, Kind)
-        cls.kind = Kind(cls.kind)
+        cls.kind, cls.removes = Kind(cls.kind), vars(cls).get("removes")
         if "name" in vars(cls):
             if cls.name in CATALOGUE and CATALOGUE[cls.name].__module__.startswith("unscathed."):
                 raise InputError(f'"{cls.name}" is the name of a built-in fault. Give {cls.__name__} another.')

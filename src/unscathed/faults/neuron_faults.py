@@ -24,6 +24,7 @@ class NeuronDead(_NeuronFault):
     """The neuron outputs 0."""
 
     name = "neuron-dead"
+    removes = "neurons"
 
     def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
         return Edit(group.name, index, "remove")

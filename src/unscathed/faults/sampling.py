@@ -75,11 +75,20 @@ def fill_mask(mask: np.ndarray, key: np.uint64, rate: float, exact: bool) -> int
         back[site] = (bits >> np.uint64(32)) < cut
     if size % 2:
         mask[size - 1] = (keyed(coins, half) & low) < cut
-    return settle_count(mask, key, rate, exact)
+    return _settle_count(mask, key, rate, exact)
 
 
 @njit(cache=True, nogil=True)
-def settle_count(mask: np.ndarray, key: np.uint64, rate: float, exact: bool) -> int:
+def fill_mask_by_id(mask: np.ndarray, ids: np.ndarray, key: np.uint64, rate: float, exact: bool) -> int:
+    """`fill_mask`, with each site's coin fixed by its id, so that networks that share sites lose mostly the same."""
+    coins = keyed(key, 1)
+    for site in range(len(mask)):
+        mask[site] = uniform(coins, ids[site]) < rate
+    return _settle_count(mask, key, rate, exact)
+
+
+@njit(cache=True, nogil=True)
+def _settle_count(mask: np.ndarray, key: np.uint64, rate: float, exact: bool) -> int:
     """Bring independent marks to an exact share of the sites, if asked to. Returns how many are marked."""
     marked = 0
     for site in range(len(mask)):

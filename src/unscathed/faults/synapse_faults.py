@@ -20,6 +20,7 @@ class SynapseDead(Fault):
     """The synapse is removed: it carries no event and weighs 0."""
 
     name = "synapse-dead"
+    removes = "synapses"
 
     def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
         return Edit(group.name, index, "remove")
@@ -166,6 +167,7 @@ class RowDead(_LineDead):
     """A row, which carries one source neuron's signal into a tile, is dead."""
 
     name = "row-dead"
+    removes = "lines"
 
     def along_and_across(self, targets: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return targets, sources
@@ -176,6 +178,7 @@ class ColumnDead(_LineDead):
     """A column, which collects a tile's sum for one target neuron, is dead."""
 
     name = "column-dead"
+    removes = "lines"
 
     def along_and_across(self, targets: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return sources, targets
