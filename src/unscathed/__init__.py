@@ -16,7 +16,7 @@ _HOMES = {
     "Group": "faults.sites",
     "InputError": "support.errors",
     "Model": "models.model",
-    "Reservoir": "training.reservoir",
+    "Reservoir": "training.reservoir.trainer",
     "Results": "campaigns.results",
     "Scan": "campaigns.scan.result",
     "Slayer": "training.slayer.trainer",

@@ -1,6 +1,5 @@
 """The fixed-point method, stage by stage."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,19 +8,18 @@ import torch
 
 from unscathed.data.loading import load_data
 from unscathed.data.speech.frames import Frames
+from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.base import as_fault
-from unscathed.faults.damage import Damage
 from unscathed.formats.model_file import fingerprint
 from unscathed.models.evaluator import Evaluator
 from unscathed.support.errors import InputError
 from unscathed.support.progress import watching
 from unscathed.training import trainer as base
 from unscathed.training.checkpoints import Checkpointer
-from unscathed.training.fixed_point.backpropagation import Learner
+from unscathed.training.fixed_point.backpropagation import Backpropagation
 from unscathed.training.fixed_point.pretraining import pretrain
 from unscathed.training.fixed_point.quantising import Grid, least_squares_step
 from unscathed.training.fixed_point.recipe import Recipe
-from unscathed.training.fixed_point.retraining import retrain_with_defects
 from unscathed.training.fixed_point.trainer import FixedPoint
 
 DIGITS = load_data("digits")
@@ -80,9 +78,9 @@ def test_training_computes_what_the_engine_does(fault):
     (damage,) = as_fault(fault).draw(network.sites.select(["*", "fc3.bias"]), 0.1, rng)
     weights = [codes * step for codes, step in zip(network.weights, grid.steps, strict=True)]
     biases = [codes * unit for codes, unit in zip(network.biases, grid.units, strict=True)]
-    logits = Learner(weights, biases, recipe(), grid).logits(
-        torch.from_numpy(inputs) * grid.input_step, np.arange(len(inputs)), network.sites, damage, rng
-    )
+    real = torch.from_numpy(inputs) * grid.input_step
+    trainable = Backpropagation(DenseNetwork(weights, biases), lambda rows: real[rows], TEST.y, recipe(), grid)
+    logits = trainable.logits(np.arange(len(inputs)), network.sites, damage, rng)
     exact = network.respond(network.prepare(inputs), damage) * grid.units[-1]
     # An accumulator of 0 lies exactly on the middle threshold, where a float sum may fall to either side.
     assert np.isclose(logits.detach(), exact, atol=0.6 * grid.units[-1]).all(axis=1).mean() > 0.85
@@ -104,17 +102,6 @@ def test_a_boltzmann_machine_finds_the_direction_of_its_data():
     rows = torch.tensor(rng.choice([-1, 1], (1000, 1)) * direction + 0.3 * rng.normal(size=(1000, 20)))
     ((weights, _),) = pretrain(lambda at: rows[at], 1000, [20, 4], recipe(pretraining_epochs=10), Checkpointer(0))
     assert np.abs(weights @ direction / np.linalg.norm(weights, axis=1) / 20**0.5).max() > 0.95
-
-
-def test_retraining_works_around_defects():
-    model = trained()
-    (damage,) = as_fault("weight-stuck").draw(model.network.sites, 0.2, np.random.default_rng(0))
-    repaired = retrain_with_defects(model.network, model.encode(TRAIN.X), TRAIN.y, damage, Checkpointer(0), epochs=10)
-    before, after = (
-        Evaluator(m, TEST).score([damage, Damage()]).score for m in (model, replace(model, network=repaired))
-    )
-    assert before[0] < 0.9 * before[1]
-    assert after[0] > 0.97 * before[1]
 
 
 @pytest.mark.parametrize("stage", ["Pre-training fc2", "Fine-tuning", "Retraining"])

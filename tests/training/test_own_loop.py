@@ -1,21 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.datasets import load_wine
 from torch import nn
 
 from tests.engines.torch.zoo import ready, specimen
-from unscathed.engines.torch.dense import DenseNetwork
-from unscathed.faults.base import as_fault
-from unscathed.faults.damage import Damage
 from unscathed.faults.sampling import as_indices
-from unscathed.formats.modules import from_torch
-from unscathed.models.decoders import Votes
-from unscathed.models.model import Model
 from unscathed.support.errors import InputError
-from unscathed.training.checkpoints import Checkpointer
-from unscathed.training.gradient import own_loop
-from unscathed.training.gradient.own_loop import retrain_with_defects, under_damage
+from unscathed.training.gradient.own_loop import under_damage
 
 
 def test_gradients_are_those_of_the_masked_module_and_masters_stay_clean():
@@ -76,35 +67,3 @@ def test_a_brevitas_layer_learns_through_its_damaged_codes():
 def test_neuron_faults_ask_for_inputs():
     with pytest.raises(InputError, match="inputs="), under_damage(nn.Linear(2, 2), "neuron-dead", 0.1):
         pass
-
-
-@pytest.mark.parametrize("kind", ["module", "int8", "softmax", "step"])
-def test_retraining_wins_back_what_defects_took(kind, monkeypatch):
-    monkeypatch.setattr(own_loop, "_FEWEST_STEPS", 200)
-    X, y = load_wine(return_X_y=True)
-    X, rng = (X - X.mean(0)) / X.std(0), np.random.default_rng(0)
-    torch.manual_seed(0)
-    module = nn.Sequential(nn.Linear(13, 24), nn.ReLU(), nn.Linear(24, 3), *[nn.Softmax(1)] * (kind == "softmax"))
-    model = from_torch(module, storage="int8" if kind == "int8" else None)
-    if kind == "step":
-        weights = rng.normal(size=(24, 13)) / 2, rng.normal(size=(12, 24)) / 2
-        model = Model(DenseNetwork(weights, (np.zeros(24), np.zeros(12)), "step", True), decoder=Votes(4))
-
-    def retrained(model, damage):
-        return Model(
-            retrain_with_defects(model.network, X, y, model.decoder, damage, Checkpointer(0)),
-            decoder=model.decoder,
-        )
-
-    before = module[0].weight.clone()
-    model = retrained(model, Damage())
-    (damage,) = as_fault(["weight-stuck", "neuron-dead"]).draw(model.network.sites_on(model.prepare(X)), 0.4, rng)
-    repaired = retrained(model, damage)
-    assert (
-        np.mean(model.predict(X, damage=damage) == y) < 0.95 < 0.98 < np.mean(repaired.predict(X, damage=damage) == y)
-    )
-    assert torch.equal(module[0].weight, before)
-    edit = damage.edits[0]
-    old, new = (each.network.sites[edit.group] for each in (model, repaired))
-    np.testing.assert_allclose(new.flat[edit.index], old.flat[edit.index], rtol=1e-6)
-    assert old.span[0] - 1e-6 <= new.span[0] and new.span[1] <= old.span[1] + 1e-6

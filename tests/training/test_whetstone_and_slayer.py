@@ -12,10 +12,9 @@ from unscathed.faults.base import as_fault
 from unscathed.models.evaluator import Evaluator
 from unscathed.support.progress import watching
 from unscathed.training.checkpoints import Checkpointer
-from unscathed.training.slayer.descent import Course, teach
-from unscathed.training.slayer.trainer import retrain_with_defects
+from unscathed.training.slayer.descent import DescentSettings, fit_counts
 from unscathed.training.trainer import TrainingSet
-from unscathed.training.whetstone.sharpening import Schedule, sharpened
+from unscathed.training.whetstone.sharpening import Sharpening, sharpened
 
 BRIEF = {
     "whetstone": us.Whetstone(warm_up=1, random_state=0),
@@ -176,7 +175,7 @@ def test_the_activation_sharpens_into_a_step():
 
 
 def follow(losses):
-    schedule, trace = Schedule(layers=2, warm_up=2, batches=10), []
+    schedule, trace = Sharpening(layers=2, warm_up=2, batches=10), []
     for epoch in range(schedule.most_epochs):
         for _ in range(10):
             if not schedule.finished:
@@ -207,13 +206,13 @@ def test_slayer_learns_a_task_that_only_delays_can_solve():
     inputs = network.prepare(spikes)
     assert not network.respond(inputs).any()
 
-    def taught(delay_rate):
-        course = Course(200, 8, learning_rate=0, delay_rate=delay_rate, targets=(0.1, 0))
-        return teach(network, inputs, np.arange(2), course, Checkpointer(0))
+    def fitted(delay_rate):
+        settings = DescentSettings(200, 8, learning_rate=0, delay_rate=delay_rate, targets=(0.1, 0))
+        return fit_counts(network, inputs, np.arange(2), settings, Checkpointer(0))
 
-    np.testing.assert_equal(taught(0.2).weights, network.weights)
-    np.testing.assert_equal(taught(0.2).respond(inputs) > 0, np.eye(2))
-    assert not taught(0).respond(inputs).any()
+    np.testing.assert_equal(fitted(0.2).weights, network.weights)
+    np.testing.assert_equal(fitted(0.2).respond(inputs) > 0, np.eye(2))
+    assert not fitted(0).respond(inputs).any()
 
 
 def test_slayer_reports_a_silent_layer(caplog):
@@ -225,14 +224,3 @@ def test_slayer_takes_the_papers_code():
     X = np.array([[0.0], [0.01], [0.5], [1.0]])
     model = us.Slayer(span="range", spikes=10, updates=1).fit(X, [0, 0, 1, 1]).model_
     assert model.encode(X).counts.ravel().tolist() == [0, 1, 5, 10]
-
-
-def test_slayer_retrains_around_defects():
-    model, (rows, held_out) = trained(us.Slayer, "wine"), split("wine")
-    (damage,) = as_fault("weight-stuck").draw(model.network.sites, 0.2, np.random.default_rng(0))
-    network = retrain_with_defects(model.network, model.encode(rows.X), rows.y, damage, Checkpointer(0))
-    before, after = (
-        np.mean(each.respond(model.prepare(held_out.X), damage).argmax(axis=1) == held_out.y)
-        for each in (model.network, network)
-    )
-    assert before < 0.8 < 0.88 < after

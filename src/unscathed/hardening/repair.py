@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from unscathed.campaigns.rows import at_most, rows_to_choose_on
@@ -16,6 +15,7 @@ from unscathed.support import threads
 from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError, check_count
 from unscathed.training.checkpoints import Checkpointer
+from unscathed.training.retraining import retrain
 
 _JUDGING_ROWS = 10_000
 _BATCH = 256
@@ -53,53 +53,12 @@ def repair(
         evaluator = Evaluator(model, judged, device=device)
         defects.check(evaluator.logical_sites())
         moved = better(model, replace(model, network=placed(evaluator, defects)))
-        best = better(
-            moved,
-            _retrained(
-                moved,
-                training,
-                evaluator.model.decoder(evaluator.clean_outputs).shape[1],
-                defects,
-                Checkpointer(seed),
-                device,
-            ),
-        )
+        # Training is on the classes as they are before any fold.
+        unfolded = Evaluator(replace(moved, fold={}), training, device=device)
+        if (retrained := retrain(unfolded, defects, Checkpointer(seed), device)) is None:
+            raise InputError("this network does not say how to train it. Repair the PyTorch module that it came from.")
+        best = better(moved, replace(retrained, fold=moved.fold))
     return replace(best, method=model.method.removesuffix("+repaired") + "+repaired")
-
-
-def _retrained(
-    model: Model, data: Dataset, classes: int, defects: Damage, checkpointer: Checkpointer, device: str
-) -> Model:
-    # Training is on the classes as they are before any fold.
-    y = replace(model, fold={}).truth(data.y, classes)
-    known = np.flatnonzero(y < classes)
-    network: Any = model.network
-    inputs, y = model.encode(data.take(known).X), y[known]
-    match type(network).__name__:
-        case "EventNetwork":
-            from unscathed.training import event_repair
-
-            network, decoder = event_repair.retrain_with_defects(
-                network, model.decoder, inputs, y, defects, checkpointer
-            )
-            return replace(model, network=network, decoder=decoder)
-        case "FixedNetwork":
-            from unscathed.training.fixed_point import retraining
-
-            network = retraining.retrain_with_defects(network, inputs, y, defects, checkpointer, device=device)
-        case "SlayerNetwork":
-            from unscathed.training.slayer import trainer as slayer
-
-            network = slayer.retrain_with_defects(network, inputs, y, defects, checkpointer, device=device)
-        case "NirNetwork":
-            raise InputError("a NIR graph does not say how to train it. Repair the PyTorch module that it came from.")
-        case _:
-            from unscathed.training.gradient import own_loop
-
-            network = own_loop.retrain_with_defects(
-                network, inputs, y, model.decoder, defects, checkpointer, device=device
-            )
-    return replace(model, network=network)
 
 
 def before_and_after(before: Model, after: Model, rows: Dataset, defects: Damage, device: str = "cpu") -> pd.DataFrame:

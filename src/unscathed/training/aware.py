@@ -30,6 +30,12 @@ class Aware:
         check_number("the rate to train against", rate, 0, 1)
         return cls(as_fault(fault or "synapse-dead"), rate)
 
+    @property
+    def synapse_death(self) -> float | None:
+        """The share of synapses that die, if the fault does nothing else. Methods have quick ways for that case."""
+        plain = self.fault.removes == "synapses" and not self.fault.window
+        return min(1.0, self.rate * self.fault.share) if plain else None
+
     def draw(self, sites: Sites, rng: np.random.Generator, n: int = 1) -> list[Damage]:
         return self.fault.draw(sites, self.rate, rng, n)
 

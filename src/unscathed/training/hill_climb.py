@@ -1,18 +1,16 @@
-"""Retraining an event network for one chip, whose defects stay as they are."""
+"""Retraining without gradients: random changes to a few values at a time, of which the best is kept."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import ceil, floor
+from functools import partial
 
 import numpy as np
 
-from unscathed.data.spike_trains import SpikeTrains
-from unscathed.engines.event.inputs import Packed
-from unscathed.engines.event.network import EventNetwork
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.storage import Integer
-from unscathed.models.decoders import Decoder, Readout
+from unscathed.hardware.hardware import DIRECT
+from unscathed.models.evaluator import Evaluator
 from unscathed.training.checkpoints import Checkpointer
-from unscathed.training.reservoir import fit_readout
 from unscathed.training.spike_margin import MARGIN, mean_credit
 
 _MOST_ROWS = 2048
@@ -20,65 +18,29 @@ _CANDIDATES = 32
 _ROUNDS = 300
 
 
-def retrain_with_defects(
-    network: EventNetwork,
-    decoder: Decoder,
-    inputs: SpikeTrains | np.ndarray,
-    y: np.ndarray,
+def climb(
+    evaluator: Evaluator,
+    ranges: Mapping[str, tuple[float, float]],
     damage: Damage,
     checkpointer: Checkpointer,
-) -> tuple[EventNetwork, Decoder]:
-    """A network and a decoder that answer better on the chip that has `damage`.
-
-    A linear readout is refitted. Otherwise weights and thresholds are hill-climbed. Neurons and synapses keep
-    their order, so the damage addresses the result as it did the original.
-
-    Parameters
-    ----------
-    inputs, y
-        Training rows from `Model.encode`, and their class numbers. Rows of an unknown class are left out.
-    """
-    damage.check(network.sites)
-    classes = decoder(np.zeros(len(network.outputs))).size
-    rows = checkpointer.rng("repair rows").permutation(np.flatnonzero((y >= 0) & (y < classes)))
-    if isinstance(decoder, Readout):
-        return network, fit_readout(network.respond(network.prepare(inputs[rows]), damage), y[rows], classes)
-    rows = rows[:_MOST_ROWS]
-    return _climb(network, decoder, network.prepare(inputs[rows]), y[rows], damage, checkpointer), decoder
-
-
-def _ranges(network: EventNetwork) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and the highest value of each weight and then of each threshold."""
-    processor, storage = network.processor, network.processor.weight_storage
-    weights: list[float] = [processor.min_weight, processor.max_weight]
-    if isinstance(storage, Integer):
-        weights = [storage.low, storage.high]
-    thresholds = [processor.min_threshold, processor.max_threshold]
-    if processor.discrete:
-        thresholds = [ceil(thresholds[0]), floor(thresholds[1])]
-    # A network without negative weights or idle thresholds can be exported to NIR, and should stay so.
-    if np.all(network.weights >= 0):
-        weights[0] = max(weights[0], 0)
-    if np.all(network.thresholds >= 1):
-        thresholds[0] = max(thresholds[0], 1)
-    low, high = np.repeat([weights, thresholds], [len(network.weights), len(network.thresholds)], axis=0).T
-    return low, high
-
-
-def _climb(
-    network: EventNetwork, decoder: Decoder, inputs: Packed, y: np.ndarray, damage: Damage, checkpointer: Checkpointer
-) -> EventNetwork:
-    values, synapses = np.concatenate([network.weights, network.thresholds]), len(network.weights)
-    low, high = _ranges(network)
-    whole = np.full(len(values), network.processor.discrete)
-    whole[:synapses] = isinstance(network.processor.weight_storage, Integer)
-    places = {"synapses": np.arange(synapses)}
-    places |= {f"{role}.threshold": synapses + neurons for role, neurons in network.members.items()}
+    device: str,
+) -> dict[str, np.ndarray]:
+    """New values within the `ranges` of these groups, which score better under the logical `damage`."""
+    groups = [evaluator.logical_sites()[name] for name in ranges]
+    if len(evaluator) > _MOST_ROWS or evaluator.model.hardware is not DIRECT:
+        rows = np.sort(checkpointer.rng("repair rows").permutation(len(evaluator))[:_MOST_ROWS])
+        model = replace(evaluator.model, hardware=DIRECT)
+        evaluator = Evaluator(model, evaluator.data.take(rows), task=evaluator.task, device=device)
+    merit = partial(_spike_margins, evaluator) if _counts_spikes(evaluator) else evaluator.merit
+    values, sizes = np.concatenate([group.flat for group in groups], dtype=np.float64), [g.size for g in groups]
+    low, high = np.repeat(list(ranges.values()), sizes, axis=0).T
+    whole = [isinstance(g.storage, Integer) or all(isinstance(end, int) for end in ranges[g.name]) for g in groups]
+    rounded, cuts = np.repeat(whole, sizes), np.cumsum(sizes)[:-1]
 
     def on_chip(candidate: np.ndarray) -> Damage:
         """A candidate is written as edits before the defects, so that many run in one batch."""
-        edits = [Edit(name, np.arange(len(at)), "set", candidate[at]) for name, at in places.items() if len(at)]
-        return Damage(tuple(edits)) + damage
+        parts = zip(ranges, np.split(candidate, cuts), strict=True)
+        return Damage(tuple(Edit(name, np.arange(len(part)), "set", part) for name, part in parts)) + damage
 
     for _, rng in checkpointer.rounds("repair", _ROUNDS, {"values": values}):
         candidates = np.repeat(values[None], 1 + _CANDIDATES, axis=0)
@@ -87,9 +49,27 @@ def _climb(
             at = rng.integers(len(values), size=len(rows))
             reach = (high - low)[at] * rng.choice([0.05, 0.2, 0.6], len(rows))
             moved = values[at] + rng.normal(size=len(rows)) * reach
-            candidates[rows, at] = np.where(whole[at], np.rint(moved), moved).clip(low[at], high[at])
-        chunks = network.evaluate(inputs, [on_chip(candidate) for candidate in candidates])
-        credit = [mean_credit(decoder(counts), y, MARGIN) for chunk in chunks for counts in chunk.values]
+            candidates[rows, at] = np.where(rounded[at], np.rint(moved), moved).clip(low[at], high[at])
         # The first candidate is unchanged and wins a tie, so nothing moves without a gain.
-        values[:] = candidates[np.argmax(credit)]
-    return replace(network, weights=values[:synapses], thresholds=values[synapses:])
+        values[:] = candidates[merit([on_chip(candidate) for candidate in candidates]).argmax()]
+    found = zip(groups, np.split(values, cuts), strict=True)
+    return {group.name: part.astype(group.values.dtype).reshape(group.shape) for group, part in found}
+
+
+def _counts_spikes(evaluator: Evaluator) -> bool:
+    """Whether a sample's class is that of its highest spike count."""
+    model, batch = evaluator.model, next(evaluator.batches())
+    spiking = model.network.input_spikes(batch.inputs) is not None and model.decoder(batch.clean).dtype.kind == "i"
+    return spiking and batch.truth is not None and model.folding is None
+
+
+def _spike_margins(evaluator: Evaluator, damages: Sequence[Damage]) -> np.ndarray:
+    """Unlike the score, this grows as a wrong answer comes nearer to the right one, which guides the search better."""
+    model, total = evaluator.model, np.zeros(len(damages))
+    for batch in evaluator.batches():
+        chunks = model.network.evaluate(batch.inputs, evaluator.for_batch(list(damages), batch))
+        counts, y = np.concatenate([model.decoder(chunk.values) for chunk in chunks]), np.asarray(batch.truth)
+        if not (known := (y >= 0) & (y < counts.shape[2])).all():
+            counts, y = counts[:, known], y[known]
+        total += [len(y) and len(y) * mean_credit(each, y, MARGIN) for each in counts]
+    return total

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 METHODS = {
     "eons": "eons.trainer:EONS",
-    "reservoir": "reservoir:Reservoir",
+    "reservoir": "reservoir.trainer:Reservoir",
     "whetstone": "whetstone.trainer:Whetstone",
     "slayer": "slayer.trainer:Slayer",
     "fixed-point": "fixed_point.trainer:FixedPoint",

@@ -12,11 +12,13 @@ from torch.nn.utils import prune
 
 import unscathed as us
 from tests.engines.torch.zoo import outputs_under, plain_outputs, ready
+from unscathed.data.dataset import Dataset
 from unscathed.faults.damage import Damage, Edit
-from unscathed.models.decoders import Votes
+from unscathed.models.evaluator import Evaluator
 from unscathed.support.errors import InputError
 from unscathed.training.checkpoints import Checkpointer
-from unscathed.training.gradient import own_loop
+from unscathed.training.gradient import defects
+from unscathed.training.retraining import retrain
 
 X = torch.randn(12, 6, generator=torch.Generator().manual_seed(0))
 DEAD = Damage((Edit("fc.weight", np.arange(0, 48, 3), "remove"),))
@@ -74,9 +76,10 @@ def test_training_under_damage_reaches_a_reference(name):
 
 
 def test_repair_trains_a_weight_that_is_read_through_a_view(monkeypatch):
-    monkeypatch.setattr(own_loop, "_FEWEST_STEPS", 1)
-    network = us.from_torch(Keeping(*REFERENCES["flat view"])).network
-    trained = own_loop.retrain_with_defects(network, X, np.arange(12) % 3, Votes(), Damage(), Checkpointer(0), epochs=2)
+    monkeypatch.setattr(defects, "_FEWEST_STEPS", 1)
+    model = us.from_torch(Keeping(*REFERENCES["flat view"]))
+    evaluator = Evaluator(model, Dataset(np.asarray(X), np.arange(12) % 3))
+    network, trained = model.network, retrain(evaluator, Damage(), Checkpointer(0)).network
     assert not np.allclose(trained.sites["fc.weight"].values, network.sites["fc.weight"].values)
 
 

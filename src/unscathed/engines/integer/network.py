@@ -12,10 +12,12 @@ import torch
 from unscathed.engines.integer.layer import Layer, depth_of
 from unscathed.engines.integer.scan import Scanner
 from unscathed.engines.integer.validation import check_inputs, check_network
-from unscathed.engines.network import Chain, Network, Outputs, chunks
+from unscathed.engines.network import Chain, Differentiable, Network, Outputs, chunks
 from unscathed.engines.single_faults import Effects, Scorer
+from unscathed.engines.tensors import substitute
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import WorkingCopy, count_altered
+from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support.devices import check_device
@@ -108,6 +110,25 @@ class FixedNetwork(Network):
         weights = tuple(values.get(layer.weight.name, layer.weight.values) for layer in self.layers)
         biases = tuple(values.get(layer.bias.name, layer.bias.values) for layer in self.layers)
         return replace(self, weights=weights, biases=biases)
+
+    def differentiable(self, inputs: IntegerInputs) -> Differentiable:
+        """Levels are those of the tables, and have the slope of the sigmoid that the tables round."""
+        samples = torch.cat([batch.T for batch in inputs.batches])
+
+        def forward(rows: np.ndarray, values: Mapping[str, torch.Tensor], damage: Damage) -> torch.Tensor:
+            signals, edits = samples[rows].float(), damage.by_group()
+            for depth, layer in enumerate(self.layers):
+                weights = values[layer.weight.name].view(layer.weight.shape)
+                signals = torch.nn.functional.linear(signals, weights, values[layer.bias.name])
+                if layer.thresholds is not None:
+                    unit = self.steps[depth] * (1 / self.top if depth else self.input_step)
+                    sums = signals.detach().int().view(1, -1)
+                    levels = layer.outputs(sums, sums.new_zeros(1, dtype=torch.int64)).view_as(signals)
+                    signals = substitute((signals * unit).sigmoid() * self.top, levels.float() + layer.offset)
+                signals = damage_outputs(signals, layer.neurons, edits.get(layer.neurons.name, ()), rows)
+            return signals
+
+        return Differentiable([group for group in self.sites if group.kind.is_weight], forward)
 
     def chains(self, inputs: Any = None) -> list[Chain]:
         return [Chain([a.weight.name, a.bias.name], [b.weight.name], a.neurons.name) for a, b in pairwise(self.layers)]

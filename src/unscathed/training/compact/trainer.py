@@ -8,6 +8,7 @@ import numpy as np
 from unscathed.engines.event.network import EventNetwork
 from unscathed.engines.event.processor import Processor
 from unscathed.faults.damage import Damage
+from unscathed.faults.sites import Kind
 from unscathed.faults.synapse_faults import SynapseDead
 from unscathed.models.encoders import SpikeEncoder
 from unscathed.support.errors import check_count, check_number
@@ -127,7 +128,7 @@ class Compact(Trainer):
         counts = np.ascontiguousarray(counts.T, np.float32)
         aware = training.aware or Aware(SynapseDead(), DEFAULT_RATE)
         # Votes two steps apart could still meet when one delay grows and the next shrinks.
-        spacing = 3 if any(part.kind == "delay" for part in aware.fault.parts) else 1
+        spacing = 3 if any(part.kind is Kind.DELAY for part in aware.fault.parts) else 1
 
         def design(death: float) -> Learned:
             votes = choose_votes(
@@ -149,7 +150,7 @@ class Compact(Trainer):
             chunks = network.evaluate(network.prepare(learned.encoder(samples)), [Damage(), *damages])
             return float(np.concatenate([chunk.values.argmax(axis=-1) == labels for chunk in chunks]).mean())
 
-        if type(aware.fault) is SynapseDead and not aware.fault.window:
-            return design(min(1.0, aware.rate * aware.fault.share))
+        if aware.synapse_death is not None:
+            return design(aware.synapse_death)
         # Other faults have no closed form. Designs with fewer and more twins are tried under drawn damages.
         return max(map(design, _DEATHS_TRIED), key=accuracy)

@@ -10,8 +10,7 @@ from unscathed.engines.event.circuit import lane_type
 from unscathed.engines.event.inputs import Packed
 from unscathed.engines.event.lanes import LANES
 from unscathed.faults.damage import Damage
-from unscathed.faults.sampling import keyed, settle_count, uniform
-from unscathed.faults.synapse_faults import SynapseDead
+from unscathed.faults.sampling import fill_mask_by_id
 from unscathed.support import threads
 from unscathed.training.aware import Aware
 from unscathed.training.eons.genomes import DELAY, SOURCE, TARGET, TOP, WEIGHT, Frame, Genomes, as_network
@@ -55,15 +54,13 @@ def _score_dead_synapses(
         layout, values = _in_use(frame, genomes, member)
         alive, synapses = values[2], genomes.synapses[member]
         dead = np.zeros(len(alive), np.bool_)
+        # A synapse is known by its ends, so kin lose the same synapses, and luck cancels when they are compared.
+        ids = np.empty(len(dead), np.int64)
+        for place in range(len(dead)):
+            ids[place] = (np.int64(synapses[place, SOURCE]) << 32) + synapses[place, TARGET]
         for copy in range(1 + len(keys)):
             if copy:
-                # A synapse's coin follows from its ends, so kin lose the same synapses, and luck cancels
-                # when they are compared.
-                coins = keyed(keys[copy - 1], 1)
-                for place in range(len(dead)):
-                    pair = (np.int64(synapses[place, SOURCE]) << 32) + synapses[place, TARGET]
-                    dead[place] = uniform(coins, pair) < rate
-                settle_count(dead, keys[copy - 1], rate, exact)
+                fill_mask_by_id(dead, ids, keys[copy - 1], rate, exact)
             for place in range(len(dead)):
                 alive[place] = not dead[place]
             table, numbers = wiring.wire(layout, values, effects, np.intp(0), amounts)
@@ -104,8 +101,8 @@ class Fitness:
         scores = np.empty((len(genomes.sizes), 1 + copies))
         if not self.aware or not copies:
             self._compiled(genomes, (keys, 0.0, True), scores)
-        elif type(fault := self.aware.fault) is SynapseDead and not fault.window:
-            self._compiled(genomes, (keys, min(1.0, self.aware.rate * fault.share), fault.count == "exact"), scores)
+        elif (death := self.aware.synapse_death) is not None:
+            self._compiled(genomes, (keys, death, self.aware.fault.count == "exact"), scores)
         else:
             self._general(genomes, self.aware, keys, scores)
         fitness = scores[:, 0]

@@ -10,7 +10,7 @@ from unscathed.faults.sampling import uniform_table
 from unscathed.support.errors import InputError
 from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.fixed_point.recipe import Recipe
-from unscathed.training.gradient.descent import batches
+from unscathed.training.gradient.descent import shuffled_batches
 
 # The paper's settings. Its Gaussian machine also runs for twice the epochs of the others.
 _GAUSSIAN_RATE, _MOMENTUM, _BATCH = 0.005, 0.9, 128
@@ -59,7 +59,7 @@ def _machine(
     state = {str(place): each for place, each in enumerate(values + speeds)}
     rate, units = _GAUSSIAN_RATE if gaussian else recipe.pretraining_rate, np.arange(shape[0])
     for _, rng in checkpointer.rounds(stage, recipe.pretraining_epochs * (1 + gaussian), state):
-        for batch in batches(rows, max(_BATCH, recipe.batch_size), rng):
+        for batch in shuffled_batches(rows, max(_BATCH, recipe.batch_size), rng):
             weights, hidden_bias, visible_bias = (each.to(recipe.dtype) for each in values)
             data = visible(batch)
             hidden = linear(data, weights, hidden_bias).sigmoid_()

@@ -33,17 +33,20 @@ class Grid:
         return 2**self.signal_bits - 1
 
     @property
+    def bias_high(self) -> int:
+        return 2 ** (self.bias_bits - 1) - 1
+
+    @property
     def units(self) -> list[float]:
         """The real value of 1 in each layer's accumulator."""
         return [step * (1 / self.top if depth else self.input_step) for depth, step in enumerate(self.steps)]
 
     def network(self, weights: Sequence[np.ndarray], biases: Sequence[np.ndarray]) -> FixedNetwork:
         """The network nearest to these real weights and biases."""
-        high, bias_high = self.levels // 2, 2 ** (self.bias_bits - 1) - 1
         return FixedNetwork(
-            tuple(_codes(w, step, high, np.int8) for w, step in zip(weights, self.steps, strict=True)),
+            tuple(_codes(w, step, self.levels // 2, np.int8) for w, step in zip(weights, self.steps, strict=True)),
             tuple(
-                _codes(bias.astype(np.float64), unit, bias_high, np.int32)
+                _codes(bias.astype(np.float64), unit, self.bias_high, np.int32)
                 for bias, unit in zip(biases, self.units, strict=True)
             ),
             tuple(sigmoid_thresholds(self.signal_bits, unit) for unit in self.units[:-1]),

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +9,9 @@ import torch
 from unscathed.engines.integer.network import FixedNetwork
 from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.damage import Damage
-from unscathed.faults.neuron_faults import NeuronDead
 from unscathed.faults.sites import Sites
-from unscathed.faults.synapse_faults import ColumnDead, RowDead, SynapseDead
 from unscathed.models.encoders import Standardiser
-from unscathed.training.fixed_point.backpropagation import Learner
+from unscathed.training.fixed_point.backpropagation import Backpropagation
 from unscathed.training.fixed_point.pretraining import pretrain
 from unscathed.training.fixed_point.quantising import Grid, least_squares_step, search_steps
 from unscathed.training.fixed_point.recipe import Recipe
@@ -45,9 +42,9 @@ class Stages:
     def _rounded_inputs(self, rows: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(self.integer_encoder(self.training.X[rows])).to(self.recipe.device) * INPUT_STEP
 
-    def _harm(self, sites: Sites, rng: np.random.Generator) -> Damage:
+    def _draw(self, sites: Sites, rng: np.random.Generator) -> list[Damage]:
         aware = self.training.aware
-        return aware.draw(sites, rng)[0] if aware and rng.random() >= _SOUND_SHARE else Damage()
+        return aware.draw(sites, rng) if aware and rng.random() >= _SOUND_SHARE else [Damage()]
 
     def pretrained(self) -> DenseNetwork:
         """Hidden layers from Boltzmann machines (random, given no epochs) under a random last layer."""
@@ -67,14 +64,10 @@ class Stages:
     def fine_tuned(self, start: DenseNetwork, *, final: bool = False) -> DenseNetwork:
         """The float network. Unless it is `final`, it meets only faults that mean the same for integers."""
         training, recipe = self.training, self.recipe
-        removals = SynapseDead | NeuronDead | RowDead | ColumnDead
-        aware = training.aware and (final or all(isinstance(f, removals) for f in training.aware.fault.parts))
-        learner = Learner(start.weights, start.biases, recipe)
-        learner.learn(
-            "Fine-tuning", self._real_inputs, training.y, recipe.epochs, recipe.learning_rate, training.checkpointer,
-            self._harm if aware else None,
-        )  # fmt: skip
-        return _as(DenseNetwork, learner.network())
+        aware = training.aware and (final or all(part.removes for part in training.aware.fault.parts))
+        return Backpropagation(start, self._real_inputs, training.y, recipe).run(
+            "Fine-tuning", recipe.epochs, recipe.learning_rate, training.checkpointer, self._draw if aware else None
+        )
 
     def direct(self, real: DenseNetwork) -> FixedNetwork:
         """The float network rounded, with the steps that do best on a sample of the training rows."""
@@ -88,15 +81,6 @@ class Stages:
     def retrained(self, real: DenseNetwork, direct: FixedNetwork) -> FixedNetwork:
         """The float network trained on through the quantisers of `direct`."""
         training, recipe = self.training, self.recipe
-        learner = Learner(real.weights, real.biases, recipe, Grid.of(direct))
-        rate = recipe.learning_rate * _RETRAINING_SHARE
-        harm = self._harm if training.aware else None
-        learner.learn(
-            "Retraining", self._rounded_inputs, training.y, recipe.retraining_epochs, rate, training.checkpointer, harm
-        )
-        return _as(FixedNetwork, learner.network())
-
-
-def _as(kind: type, network: object) -> Any:
-    assert isinstance(network, kind)
-    return network
+        rate, draw = recipe.learning_rate * _RETRAINING_SHARE, self._draw if training.aware else None
+        trainable = Backpropagation(real, self._rounded_inputs, training.y, recipe, Grid.of(direct))
+        return trainable.run("Retraining", recipe.retraining_epochs, rate, training.checkpointer, draw)

@@ -7,12 +7,16 @@ import numpy as np
 import torch
 
 from unscathed.engines.tensors import under_edits
-from unscathed.faults.damage import Edit
-from unscathed.faults.sites import Group
+from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.sites import BIT_OPERATIONS, Group, Kind
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_count
+from unscathed.training.aware import Aware
+from unscathed.training.gradient.descent import DrawDamages
 
 Hidden = int | Sequence[int] | None
+# Under `aware`, each step runs this many damaged chips beside a sound one.
+DAMAGED_CHIPS = 3
 
 
 def hidden_widths(hidden: Hidden, classes: int) -> list[int]:
@@ -34,13 +38,17 @@ def check_layers(widths: Sequence[int]) -> None:
     limits.check_limit("the number of weights", float(np.dot(widths[:-1], widths[1:])), limits.WEIGHTS)
 
 
+def sound_and_damaged(aware: Aware | None) -> DrawDamages | None:
+    return (lambda sites, rng: [Damage(), *aware.draw_around(sites, rng, DAMAGED_CHIPS)]) if aware else None
+
+
 def under_bounded(master: torch.Tensor, group: Group, edits: Sequence[Sequence[Edit]]) -> torch.Tensor:
-    """`under_edits`, with what a flipped exponent gives held to a size that leaves the gradient of use."""
+    """`under_edits`, with the huge values that flipped exponent bits give clamped, so that gradients stay finite."""
     if not any(edits):
         return master[None]
-    whole = as_array(master).astype(group.values.dtype) if group.kind == "delay" else None
+    whole = as_array(master).astype(group.values.dtype) if group.kind is Kind.DELAY else None
     used = under_edits(master, group, edits, whole)
-    if not any(edit.operation in ("and", "or", "xor") for each in edits for edit in each):
+    if not any(edit.operation in BIT_OPERATIONS for each in edits for edit in each):
         return used
     bound = 8 * float(master.detach().abs().max())
     return used.nan_to_num().clamp(-bound, bound)

@@ -1,19 +1,15 @@
-"""Training a torch network under damage: in a user's own loop, or against one chip's defects."""
+"""Training a module under damage in a user's own loop."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from math import ceil, cos, pi
-from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
-from unscathed.engines.tensors import slope_under, substitute, under_edits
-from unscathed.engines.torch.dense import DenseNetwork
+from unscathed.engines.tensors import slope_under, substitute
 from unscathed.engines.torch.module import ModuleNetwork, check_module
 from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, RowOrder
 from unscathed.engines.torch.samples import as_samples
@@ -23,18 +19,8 @@ from unscathed.faults.base import FaultLike, as_fault
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged
 from unscathed.faults.sites import Sites
-from unscathed.faults.storage import Integer
-from unscathed.models.decoders import Decoder, Readout
 from unscathed.support.errors import InputError
-from unscathed.training.checkpoints import Checkpointer
-from unscathed.training.gradient.descent import Adam, batches
 
-Trainable = TypeVar("Trainable", ModuleNetwork, DenseNetwork)
-
-_BATCH = 128
-_FEWEST_STEPS = 1500
-# Adam's first steps, as a share of the largest weight of their group.
-_STEP = 0.02
 # For each module that `under_damage` has seen, the groups that faults are known to reach.
 _checked: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
@@ -114,90 +100,3 @@ def _following(handle: WeightHandle, edits: Sequence[Edit]) -> torch.Tensor:
     return substitute(
         master, used, handle.spread(torch.from_numpy(slope_under(handle.group.size, edits)).to(master.device))
     )
-
-
-def retrain_with_defects(
-    network: Trainable,
-    inputs: Any,
-    y: np.ndarray,
-    decoder: Decoder,
-    damage: Damage,
-    checkpointer: Checkpointer,
-    *,
-    epochs: int = 25,
-    device: str = "cpu",
-) -> Trainable:
-    """The network after gradient descent on a chip with `damage`.
-
-    A weight stays within its group's range, since the chip's cells reach no further, and a defective site
-    keeps the value it had. Small data gets more than `epochs`, to make up 1,500 steps.
-    """
-    runner = network.runner(network.prepare(inputs, device=device))
-    if damage.windowed:
-        raise InputError("a defect that holds for some steps only cannot be trained against. Leave the window out.")
-    handles = {name: handle for name, handle in runner.handles.items() if _trainable(handle)}
-    if not handles:
-        raise InputError("the module's weights are int8, and take no gradients. Repair it before converting.")
-    edits = damage.by_group()
-    # Each master is in units of its group's largest value, so that one step size suits all.
-    units = {name: _unit(handle) for name, handle in handles.items()}
-    masters = {
-        name: torch.tensor(handle.group.flat / units[name], device=runner.working.device, requires_grad=True)
-        for name, handle in handles.items()
-    }
-    sharpness = torch.zeros((), device=runner.working.device, requires_grad=True)
-    adam = Adam({**masters, "#sharpness": sharpness})
-    labels = torch.tensor(np.asarray(y), dtype=torch.int64, device=runner.working.device)
-    steps_each = ceil(len(labels) / _BATCH)
-    epochs = max(epochs, ceil(_FEWEST_STEPS / steps_each))
-    of_neurons = {
-        name: each for name, each in edits.items() if name not in runner.handles and name in runner.neurons.hooks
-    }
-    with runner.lent(), torch.enable_grad():
-        for name in edits.keys() - handles.keys() - of_neurons.keys():
-            runner.install(name, edits[name])
-        for epoch, rng in checkpointer.rounds("repair", epochs, adam.state):
-            for step, rows in enumerate(batches(len(labels), _BATCH, rng), epoch * steps_each):
-                for name, handle in handles.items():
-                    handle.install(_on_chip(handle, masters[name] * units[name], edits.get(name, ())))
-                scores = _scores(runner.forward(rows, runner.damaging(of_neurons, rows)), decoder)
-                # Stuck weights swell the outputs. A learned factor, which no prediction sees, undoes that.
-                loss = functional.cross_entropy(scores * sharpness.exp(), labels[rows])
-                if not loss.isfinite():
-                    raise InputError("the defects make the outputs NaN or infinite. Clip their ranges first.")
-                adam.descend(loss, _STEP * (1 + cos(pi * step / (epochs * steps_each))) / 2)
-                with torch.no_grad():
-                    for name, handle in handles.items():
-                        if handle.group.role != "bias" and handle.like.ndim > 1:
-                            masters[name].clamp_(*(end / units[name] for end in handle.group.span))
-    trained = {}
-    for name, handle in handles.items():
-        group, sound = handle.group, slope_under(handle.group.size, edits.get(name, ()))
-        trained[name] = np.where(sound, _stored(handle, masters[name] * units[name]), group.flat).reshape(group.shape)
-    return network.with_values(trained)
-
-
-def _trainable(handle: WeightHandle) -> bool:
-    return handle.group.kind.is_weight and isinstance(handle.like, nn.Parameter) and handle.like.is_floating_point()
-
-
-def _unit(handle: WeightHandle) -> float:
-    largest = max(map(abs, handle.group.span))
-    return max(largest, 1.0) if handle.group.role == "bias" else largest or 1.0
-
-
-def _stored(handle: WeightHandle, master: torch.Tensor) -> np.ndarray:
-    values = master.detach().cpu().numpy()
-    return np.rint(values) if isinstance(handle.group.storage, Integer) else values
-
-
-def _on_chip(handle: WeightHandle, master: torch.Tensor, edits: Sequence[Edit]) -> torch.Tensor:
-    return handle.real(under_edits(master, handle.group, [edits], _stored(handle, master))[0])
-
-
-def _scores(outputs: torch.Tensor, decoder: Decoder) -> torch.Tensor:
-    if isinstance(decoder, Readout):
-        return functional.linear(outputs, outputs.new_tensor(decoder.weights), outputs.new_tensor(decoder.bias))
-    scores = outputs.unflatten(1, (-1, decoder.per_class)).sum(dim=2)
-    probabilities = scores.min() >= 0 and (scores % 1).any() and (scores.sum(dim=1) - 1).abs().max() < 1e-3
-    return scores.clamp_min(1e-30).log() if probabilities else scores

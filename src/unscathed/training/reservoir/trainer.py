@@ -1,20 +1,17 @@
 """A random recurrent network whose spike counts feed a linear classifier."""
 
-import warnings
 from typing import Any
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression
 
 from unscathed.engines.event.network import EventNetwork
-from unscathed.models.decoders import Readout
 from unscathed.models.encoders import SpikeEncoder
 from unscathed.support import limits
 from unscathed.support.errors import check_choice, check_count, check_number
 from unscathed.training.blur import blurred
+from unscathed.training.reservoir.readout import PENALTY, fit_readout
 from unscathed.training.trainer import Learned, Trainer, TrainingSet
 
-PENALTY = 0.03
 _MOST_ROWS = 2**14
 _BLURRED_ROWS = 2000
 # Each damaged copy is run on a sample of the rows where all of them together would be more than this.
@@ -57,34 +54,6 @@ def random_reservoir(
     sources, targets, weights = np.concatenate(parts, axis=1)
     thresholds, delays = rng.integers(64, 128, neurons), rng.integers(1, 16, len(weights))
     return EventNetwork(thresholds, np.zeros(neurons), sources, targets, weights, delays, first, last, steps=steps)
-
-
-def fit_readout(
-    counts: np.ndarray,
-    y: np.ndarray,
-    classes: int,
-    penalty: float = PENALTY,
-    emphasis: np.ndarray | None = None,
-) -> Readout:
-    """Logistic regression on `counts[sample, output]`. A class that `y` lacks is never the answer."""
-    present = np.unique(y)
-    weights, bias = np.zeros((classes, counts.shape[1])), np.full(classes, -1e9)
-    bias[present] = 0
-    if len(present) > 1:
-        mean = np.average(counts, axis=0, weights=emphasis)
-        # Half a spike keeps an output that hardly ever fires from being blown up.
-        scale = np.sqrt(np.average((counts - mean) ** 2, axis=0, weights=emphasis)) + 0.5
-        solver = "newton-cholesky" if len(present) * counts.shape[1] <= 500 else "lbfgs"
-        with warnings.catch_warnings():
-            # Outputs that move together make the solver complain, and the penalty settles them all the same.
-            warnings.simplefilter("ignore")
-            fitted = LogisticRegression(C=1 / penalty, solver=solver, tol=1e-3, max_iter=300)
-            fitted.fit((counts - mean) / scale, y, emphasis)
-        # For two classes there is one row, which scores the second against the first.
-        scored = present[-len(fitted.coef_) :]
-        weights[scored] = fitted.coef_ / scale
-        bias[scored] = fitted.intercept_ - weights[scored] @ mean
-    return Readout(weights, bias)
 
 
 class Reservoir(Trainer):

@@ -1,9 +1,9 @@
 """Descending SLAYER's count loss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from math import cos, pi, sqrt
+from math import sqrt
 
 import numpy as np
 import torch
@@ -11,22 +11,20 @@ import torch
 from unscathed.engines.layered.slayer.kernels import convolve
 from unscathed.engines.layered.slayer.network import SlayerNetwork, SpikeResponse, Trains
 from unscathed.faults.damage import Damage
+from unscathed.faults.sites import Kind, Sites
 from unscathed.support.progress import log
 from unscathed.training.aware import Aware
 from unscathed.training.checkpoints import Checkpointer
-from unscathed.training.gradient.descent import Adam
-from unscathed.training.gradient.layers import as_array, under_bounded
+from unscathed.training.gradient.descent import Schedule, TrainableNetwork, descend
+from unscathed.training.gradient.layers import DAMAGED_CHIPS, as_array, sound_and_damaged, under_bounded
 
-_UPDATES_A_ROUND = 25
+_UPDATES_AN_EPOCH = 25
 _PROBED_ROWS = 256
-# Under `aware`, an update sees this many damaged chips, and a sound one that counts as much as all of them.
-# Each has half a batch of its own.
-_CHIPS = 3
 
 
 @dataclass(frozen=True)
-class Course:
-    """How a network is taught. `targets` are the spikes a step wanted of the right output and the rest."""
+class DescentSettings:
+    """`Slayer` documents these. `targets` are its `true_rate` and `false_rate`."""
 
     updates: int | None = None
     batch_size: int = 64
@@ -61,88 +59,90 @@ def initial_network(
     return network
 
 
-class _Pupil:
-    """Weights and delays as their starting values plus `moves`, each in a unit that is its learning rate."""
+class _CountLoss(TrainableNetwork):
+    """Weights and delays as their starting values plus the parameters, each in a unit that is its learning rate."""
 
-    def __init__(self, network: SlayerNetwork, course: Course, device: str, rng: np.random.Generator) -> None:
-        self.network = network
-        self._delays = {group.name for group in network.sites if group.kind == "delay"}
+    def __init__(
+        self,
+        start: SlayerNetwork,
+        inputs: Trains,
+        y: np.ndarray,
+        settings: DescentSettings,
+        aware: bool,
+        rng: np.random.Generator,
+    ) -> None:
+        self.start, self.inputs, self.y, self.targets = start, inputs, y, settings.targets
+        # Under `aware`, each chip has half a batch of its own.
+        self._shape = (1 + DAMAGED_CHIPS, -(-settings.batch_size // 2)) if aware else (1, settings.batch_size)
+        self._response = start.neuron.kernels(start.steps)[0]
+        self._delays = {group.name for group in start.sites if group.kind is Kind.DELAY}
         self._start: dict[str, torch.Tensor] = {}
         self._unit: dict[str, float] = {}
-        for group in network.sites:
+        for group in start.sites:
             if group.kind.is_weight:
-                start, unit = group.values, course.learning_rate * (sqrt(np.mean(group.flat**2)) or 1.0)
-            elif group.kind == "delay":
-                start, unit = group.values + rng.uniform(0, 0.999, group.shape), course.delay_rate
+                values, unit = group.values, settings.learning_rate * (sqrt(np.mean(group.flat**2)) or 1.0)
+            elif group.name in self._delays:
+                values, unit = group.values + rng.uniform(0, 0.999, group.shape), settings.delay_rate
             else:
                 continue
-            self._start[group.name] = torch.tensor(start, dtype=torch.float32, device=device)
+            self._start[group.name] = torch.tensor(values, dtype=torch.float32, device=inputs.device)
             self._unit[group.name] = unit
-        self.moves = {name: torch.zeros_like(start, requires_grad=True) for name, start in self._start.items()}
+        self.parameters = {name: torch.zeros_like(each, requires_grad=True) for name, each in self._start.items()}
 
-    def values(self) -> dict[str, torch.Tensor]:
+    def _values(self) -> dict[str, torch.Tensor]:
         found = {}
-        for name, move in self.moves.items():
+        for name, move in self.parameters.items():
             if name not in self._delays:
                 # Spikes are never negative, so moving all of a neuron's weights together has a huge effect.
                 move = move.sub(move.mean(dim=1, keepdim=True), alpha=max(0, 1 - 2 / sqrt(move.shape[1])))
             found[name] = self._start[name].add(move, alpha=self._unit[name])
         return found
 
-    def bound_delays(self) -> None:
+    def network(self) -> SlayerNetwork:
+        arrays = {name: as_array(values) for name, values in self._values().items()}
+        return self.start.with_values(arrays | {name: np.trunc(arrays[name]) for name in self._delays})
+
+    def batches(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        while True:
+            yield rng.integers(len(self.y), size=self._shape)
+
+    def loss(self, batch: np.ndarray, sites: Sites, damages: list[Damage], rng: np.random.Generator) -> torch.Tensor:
+        values, edits, classes = self._values(), [damage.by_group() for damage in damages], self.start.output_width
+        spikes = self.start.propagate(
+            self.inputs.signal(batch), batch, edits, lambda group, each: under_bounded(values[group.name], group, each)
+        )[-1]
+        right = torch.from_numpy(self.y[batch][:, None] == np.arange(classes)[:, None]).to(spikes.device)
+        error = spikes.detach().mean(dim=2) - torch.where(right, *self.targets)
+        # Among many classes, the wrong outputs would outvote the right one and silence them all.
+        error = torch.where(right, error * max(1, classes / 5), error)
+        if len(damages) > 1:
+            # Damage moves counts both ways, and a count beyond its target on the safe side is no error.
+            error = torch.where(right, error.clamp(max=0), error.clamp(min=0))
+            # The sound chip counts as much as all the damaged ones.
+            error[0] *= DAMAGED_CHIPS
+        # This has the count loss's gradient: the same error at every step, correlated with ε.
+        return (convolve(spikes, self._response) * error[:, :, None]).sum() / batch.size
+
+    def after_step(self) -> None:
         for name in self._delays:
             if unit := self._unit[name]:
                 lowest = -self._start[name] / unit
-                self.moves[name].detach().clamp_(lowest, lowest + (self.network.steps - 1) / unit)
-
-    def now(self) -> SlayerNetwork:
-        arrays = {name: as_array(values) for name, values in self.values().items()}
-        return self.network.with_values(arrays | {name: np.trunc(arrays[name]) for name in self._delays})
-
-    def spikes(self, inputs: Trains, rows: np.ndarray, damages: Sequence[Damage]) -> torch.Tensor:
-        values, edits = self.values(), [damage.by_group() for damage in damages]
-        return self.network.propagate(
-            inputs.signal(rows),
-            rows,
-            edits,
-            lambda group, each: under_bounded(values[group.name], group, each),
-        )[-1]
+                self.parameters[name].detach().clamp_(lowest, lowest + (self.start.steps - 1) / unit)
 
 
-def teach(
-    network: SlayerNetwork,
+def fit_counts(
+    start: SlayerNetwork,
     inputs: Trains,
     y: np.ndarray,
-    course: Course,
+    settings: DescentSettings,
     checkpointer: Checkpointer,
     aware: Aware | None = None,
-    defects: Damage | None = None,
 ) -> SlayerNetwork:
-    """Descend the count loss from `network`, under fresh damages of `aware` or under fixed `defects`."""
-    pupil = _Pupil(network, course, inputs.device, checkpointer.rng("delays"))
-    adam, response = Adam(pupil.moves), network.neuron.kernels(network.steps)[0]
-    updates = course.updates or max(500, 4 * len(y) // course.batch_size) * (2 if aware else 1)
-    shape = (1 + _CHIPS, -(-course.batch_size // 2)) if aware else (1, course.batch_size)
-    outputs = torch.arange(network.output_width, device=inputs.device)[:, None]
-    for number, rng in checkpointer.rounds("training", -(-updates // _UPDATES_A_ROUND), adam.state):
-        sites = pupil.now().sites
-        for update in range(updates)[number * _UPDATES_A_ROUND :][:_UPDATES_A_ROUND]:
-            rows = rng.integers(len(y), size=shape)
-            damages = [defects or Damage(), *(aware.draw_around(sites, rng, _CHIPS) if aware else ())]
-            spikes = pupil.spikes(inputs, rows, damages)
-            right = torch.from_numpy(y[rows]).to(inputs.device)[:, None] == outputs
-            error = spikes.detach().mean(dim=2) - torch.where(right, *course.targets)
-            # Among many classes, the wrong outputs would outvote the right one and silence them all.
-            error = torch.where(right, error * max(1, network.output_width / 5), error)
-            if aware:
-                # Damage moves counts both ways, and a count beyond its target on the safe side is no error.
-                error = torch.where(right, error.clamp(max=0), error.clamp(min=0))
-                error[0] *= _CHIPS
-            # This has the count loss's gradient: the same error at every step, correlated with ε.
-            loss = (convolve(spikes, response) * error[:, :, None]).sum() / rows.size
-            adam.descend(loss, (1 + cos(pi * update / updates)) / 2)
-            pupil.bound_delays()
-    trained = pupil.now()
+    """The network after descent on the count loss from `start`."""
+    trainable = _CountLoss(start, inputs, y, settings, aware is not None, checkpointer.rng("delays"))
+    updates = settings.updates or max(500, 4 * len(y) // settings.batch_size) * (2 if aware else 1)
+    descend(trainable, Schedule("training", updates, _UPDATES_AN_EPOCH, 1.0), checkpointer, sound_and_damaged(aware))
+    trained = trainable.network()
     _report_silence(trained, inputs)
     return trained
 

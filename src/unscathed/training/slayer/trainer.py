@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.engines.layered.slayer.network import SlayerNetwork, SpikeResponse, Trains
-from unscathed.faults.damage import Damage
+from unscathed.engines.layered.slayer.network import SpikeResponse, Trains
 from unscathed.models.encoders import SpikeEncoder, Standardiser
 from unscathed.support import limits
 from unscathed.support.errors import check_choice, check_count, check_number
-from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.gradient.layers import Hidden, check_flag, check_layers, hidden_widths
-from unscathed.training.slayer.descent import Course, initial_network, teach
+from unscathed.training.slayer.descent import DescentSettings, fit_counts, initial_network
 from unscathed.training.trainer import Learned, Trainer, TrainingSet
 
 
@@ -136,19 +134,7 @@ class Slayer(Trainer):
         inputs = Trains(encoder(training.X), steps, self.device)
         network = initial_network(widths, self._neuron(), inputs, training.checkpointer.rng("start"))
         targets = (self.true_rate, self.false_rate)
-        course = Course(self.updates, self.batch_size, self.learning_rate, self.delay_rate, targets)
-        return Learned(encoder, teach(network, inputs, training.y, course, training.checkpointer, training.aware))
-
-
-def retrain_with_defects(
-    network: SlayerNetwork,
-    inputs: Any,
-    y: np.ndarray,
-    damage: Damage,
-    checkpointer: Checkpointer,
-    *,
-    device: str = "cpu",
-) -> SlayerNetwork:
-    """Train on with a chip's `damage` held fixed. `inputs` are `model.encode(X)`, and `y` classes from 0."""
-    damage.check(network.sites)
-    return teach(network, network.prepare(inputs, device=device), np.asarray(y), Course(), checkpointer, defects=damage)
+        settings = DescentSettings(self.updates, self.batch_size, self.learning_rate, self.delay_rate, targets)
+        return Learned(
+            encoder, fit_counts(network, inputs, training.y, settings, training.checkpointer, training.aware)
+        )

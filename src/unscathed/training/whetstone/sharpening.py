@@ -18,7 +18,7 @@ def sharpened(sums: torch.Tensor, sharpness: float) -> torch.Tensor:
     return torch.nn.functional.hardtanh(sums * slope + (0.5 - 0.5 * slope), 0.0, 1.0)
 
 
-class Schedule:
+class Sharpening:
     """Sharpens one layer at a time from the input side, and pauses while the loss recovers."""
 
     def __init__(self, layers: int, warm_up: int, batches: int) -> None:

@@ -1,7 +1,7 @@
 """Whetstone (Severa et al., 2019): bounded ReLUs are sharpened into steps, one layer after another."""
 
-from collections.abc import Sequence
-from itertools import chain, islice, pairwise, repeat
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,22 +16,21 @@ from unscathed.faults.sites import Sites
 from unscathed.models.decoders import Votes
 from unscathed.models.encoders import Standardiser
 from unscathed.support.errors import check_count, check_number
-from unscathed.training.gradient.descent import Adam, batches
+from unscathed.training.gradient.descent import Schedule, TrainableNetwork, descend, parameter, shuffled_batches
 from unscathed.training.gradient.layers import (
     Hidden,
     as_array,
     check_flag,
     check_layers,
     hidden_widths,
+    sound_and_damaged,
     under_bounded,
 )
 from unscathed.training.trainer import Learned, Trainer, TrainingSet
-from unscathed.training.whetstone.sharpening import Schedule, sharpened
+from unscathed.training.whetstone.sharpening import Sharpening, sharpened
 
 # An epoch is a pass over the rows, within these numbers of batches: sharpening needs small steps, not many.
 _BATCHES = (12, 400)
-# Under `aware`, a batch runs on this many damaged chips beside a sound one.
-_CHIPS = 3
 _NORMALISING_ROWS = 16384
 
 
@@ -94,42 +93,32 @@ class Whetstone(Trainer):
         check_number("temperature", self.temperature, 0.01, 1000)
 
     def learn(self, training: TrainingSet) -> Learned:
-        encoder, decoder, aware = Standardiser.fit(training.X), Votes(self.outputs_per_class), training.aware
-        hidden = hidden_widths(self.hidden, training.classes)
-        widths = [encoder.width, *hidden, decoder.outputs_for(training.classes)]
+        encoder, decoder = Standardiser.fit(training.X), Votes(self.outputs_per_class)
+        widths = [encoder.width, *hidden_widths(self.hidden, training.classes), decoder.outputs_for(training.classes)]
         check_layers(widths)
-        X, y = (torch.from_numpy(each).to(self.device) for each in (encoder(training.X), training.y))
-        rng = training.checkpointer.rng("start")
-        layers = _Layers(widths, self.batch_norm, rng, self.device)
-        typical = X[rng.permutation(len(X))[:_NORMALISING_ROWS]] if self.batch_norm else X[:1]
-        length = int(np.clip(-(-len(y) // self.batch_size), *_BATCHES)) * (2 if aware else 1)
-        adam, schedule = Adam(layers.parameters), Schedule(len(widths) - 1, self.warm_up, length)
-        for epoch, rng in training.checkpointer.rounds("training", schedule.most_epochs, adam.state | schedule.state):
-            if schedule.finished:
-                continue
-            sites = layers.network(typical, schedule.sharpness).sites if aware else Sites(())
-            passes = chain.from_iterable(batches(len(y), self.batch_size, each) for each in repeat(rng))
-            losses = []
-            for rows in islice(passes, length):
-                if schedule.finished:
-                    break
-                damages = [Damage(), *(aware.draw_around(sites, rng, _CHIPS) if aware else ())]
-                outputs = layers.outputs(X[rows], rows, schedule.sharpness, sites, damages)
-                # With disjoint keys, Σ(2y − 1)(2K − 1) is four times a class's votes, less what all share.
-                votes = outputs.view(-1, training.classes, decoder.per_class).sum(dim=2)
-                loss = cross_entropy(votes * (4 / self.temperature), y[rows].repeat(len(outputs)))
-                adam.descend(loss, self.learning_rate)
-                losses.append(loss.detach())
-                schedule.after_batch()
-            schedule.after_epoch(epoch, float(torch.stack(losses).mean()))
-        return Learned(encoder, layers.network(typical, schedule.sharpness), decoder)
+        length = int(np.clip(-(-len(training.y) // self.batch_size), *_BATCHES)) * (2 if training.aware else 1)
+        sharpening = Sharpening(len(widths) - 1, self.warm_up, length)
+        layers = _Layers(self, widths, sharpening, encoder(training.X), training.y, training.checkpointer.rng("start"))
+        schedule = Schedule("training", sharpening.most_epochs * length, length, self.learning_rate, cosine=False)
+        descend(layers, schedule, training.checkpointer, sound_and_damaged(training.aware))
+        return Learned(encoder, layers.network(), decoder)
 
 
-class _Layers:
+class _Layers(TrainableNetwork):
     """The layers in training. Batch-norm is folded in at each step, so damage meets the chip's weights."""
 
-    def __init__(self, widths: Sequence[int], batch_norm: bool, rng: np.random.Generator, device: str) -> None:
-        self.names, self.batch_norm = [f"fc{number}" for number in range(1, len(widths))], batch_norm
+    def __init__(
+        self,
+        settings: Whetstone,
+        widths: Sequence[int],
+        sharpening: Sharpening,
+        X: np.ndarray,
+        y: np.ndarray,
+        rng: np.random.Generator,
+    ) -> None:
+        self.settings, self.sharpening = settings, sharpening
+        self.X, self.y = (torch.from_numpy(each).to(settings.device) for each in (X, y))
+        self.names = [f"fc{number}" for number in range(1, len(widths))]
         # Adam moves every weight about as far, which would push a wide layer's neurons off their slope for
         # good. So its weights are kept in smaller units.
         self._units = [min(1.0, 32 / sources) for sources in widths[:-1]]
@@ -137,20 +126,19 @@ class _Layers:
         for name, unit, (sources, targets) in zip(self.names, self._units, pairwise(widths), strict=True):
             arrays[f"{name}.weight"] = rng.uniform(-1, 1, (targets, sources)) / (unit * sources**0.5)
             arrays[f"{name}.bias"] = np.full(targets, 0.5)
-            if batch_norm:
+            if settings.batch_norm:
                 arrays[f"{name}.scale"] = np.full(targets, 0.5)
-        self.parameters = {
-            name: torch.tensor(array, dtype=torch.float32, device=device, requires_grad=True)
-            for name, array in arrays.items()
-        }
+        self.parameters = {name: parameter(array, settings.device) for name, array in arrays.items()}
+        self._typical = self.X[rng.permutation(len(X))[:_NORMALISING_ROWS]] if settings.batch_norm else self.X[:1]
+        self._losses: list[torch.Tensor] = []
 
-    def _folded(self, X: torch.Tensor, sharpness: np.ndarray) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def _folded(self, X: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each layer's weights and biases, normalised on the rows `X` as a sound chip computes them."""
         layers = []
-        for name, unit, sharp in zip(self.names, self._units, sharpness, strict=True):
+        for name, unit, sharp in zip(self.names, self._units, self.sharpening.sharpness, strict=True):
             weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]
             weight = weight if unit == 1 else weight * unit
-            if self.batch_norm:
+            if self.settings.batch_norm:
                 sums = X @ weight.T
                 variance, mean = torch.var_mean(sums, dim=0, correction=0)
                 gain = self.parameters[f"{name}.scale"] * torch.rsqrt(variance + 1e-3)
@@ -159,13 +147,38 @@ class _Layers:
             layers.append((weight, bias))
         return layers
 
-    def network(self, X: torch.Tensor, sharpness: np.ndarray) -> DenseNetwork:
-        weights, biases = (tuple(map(as_array, each)) for each in zip(*self._folded(X, sharpness), strict=True))
+    def network(self) -> DenseNetwork:
+        weights, biases = (tuple(map(as_array, each)) for each in zip(*self._folded(self._typical), strict=True))
         return DenseNetwork(weights, biases, activation="step", binary_output=True)
 
-    def outputs(
-        self, X: torch.Tensor, rows: np.ndarray, sharpness: np.ndarray, sites: Sites, damages: list[Damage]
-    ) -> torch.Tensor:
+    def batches(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        while True:
+            yield from shuffled_batches(len(self.y), self.settings.batch_size, rng)
+
+    def loss(self, batch: np.ndarray, sites: Sites, damages: list[Damage], rng: np.random.Generator) -> torch.Tensor:
+        outputs = self._outputs(batch, sites, damages)
+        # With disjoint keys, Σ(2y − 1)(2K − 1) is four times a class's votes, less what all share.
+        votes = outputs.flatten(0, 1).unflatten(1, (-1, self.settings.outputs_per_class)).sum(dim=2)
+        loss = cross_entropy(votes * (4 / self.settings.temperature), self.y[batch].repeat(len(outputs)))
+        self._losses.append(loss.detach())
+        return loss
+
+    def after_step(self) -> None:
+        self.sharpening.after_batch()
+
+    def after_epoch(self, epoch: int) -> None:
+        self.sharpening.after_epoch(epoch, float(torch.stack(self._losses).mean()))
+        self._losses.clear()
+
+    @property
+    def finished(self) -> bool:
+        return self.sharpening.finished
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.sharpening.state
+
+    def _outputs(self, rows: np.ndarray, sites: Sites, damages: list[Damage]) -> torch.Tensor:
         """`[damage, sample, output]`, with a first axis of 1 where no damage has an edit."""
         chips = [damage.by_group() for damage in damages]
 
@@ -173,8 +186,9 @@ class _Layers:
             edits = [chip.get(name, ()) for chip in chips]
             return under_bounded(master, sites[name], edits) if any(edits) else master[None]
 
-        signal = X[None]
-        for name, sharp, (weight, bias) in zip(self.names, sharpness, self._folded(X, sharpness), strict=True):
+        X = self.X[rows]
+        signal, sharpness = X[None], self.sharpening.sharpness
+        for name, sharp, (weight, bias) in zip(self.names, sharpness, self._folded(X), strict=True):
             weight, bias = under(weight, f"{name}.weight"), under(bias, f"{name}.bias")
             if any(f"{name}.threshold" in chip for chip in chips):
                 group = sites[f"{name}.threshold"]

@@ -11,7 +11,7 @@ import torch
 
 from unscathed.data.spike_trains import SpikeTrains
 from unscathed.engines.layered.slayer.kernels import Alpha, delay, fire
-from unscathed.engines.network import Chain, Network, Outputs, Size, chunks
+from unscathed.engines.network import Chain, Differentiable, Network, Outputs, Size, chunks
 from unscathed.faults.damage import Damage, Edit, spans
 from unscathed.faults.editing import count_altered, damaged
 from unscathed.faults.sampling import as_indices
@@ -165,6 +165,15 @@ class SlayerNetwork(Network):
             return tuple(np.reshape(values.get(g.name, g.values), g.shape) for g in groups)
 
         return replace(self, weights=arrays("weight"), delays=arrays("delay"))
+
+    def differentiable(self, inputs: Trains) -> Differentiable:
+        def forward(rows: np.ndarray, values: Mapping[str, torch.Tensor], damage: Damage) -> torch.Tensor:
+            def under(group: Group, _: Any) -> torch.Tensor:
+                return values[group.name].view(1, *group.shape)
+
+            return self.propagate(inputs.signal(rows[None]), rows[None], [damage.by_group()], under)[-1][0].sum(dim=1).T
+
+        return Differentiable([group for group in self.sites if group.kind in (Kind.SYNAPSE, Kind.DELAY)], forward)
 
     def chains(self, inputs: Any = None) -> list[Chain]:
         """The hidden layers, all of which can be reordered. A neuron takes its axon's delay along."""

@@ -1,0 +1,114 @@
+"""Gradient descent around one chip's defects, for any network that is `differentiable`."""
+
+from collections.abc import Iterator
+from math import ceil
+
+import numpy as np
+import torch
+
+from unscathed.engines.network import Network
+from unscathed.engines.tensors import slope_under, under_edits
+from unscathed.faults.damage import Damage
+from unscathed.faults.sites import Group, Sites
+from unscathed.faults.storage import Integer
+from unscathed.models.evaluator import Evaluator
+from unscathed.support.errors import InputError
+from unscathed.training.checkpoints import Checkpointer
+from unscathed.training.gradient.descent import Schedule, TrainableNetwork, descend, parameter, shuffled_batches
+
+_BATCH = 128
+_EPOCHS = 25
+# Small data gets more epochs, to make up so many steps.
+_FEWEST_STEPS = 1500
+# Adam's first steps, as a share of the largest weight of their group.
+_RATE = 0.02
+_SHARPNESS = "#sharpness"
+
+
+def descend_around(
+    evaluator: Evaluator, groups: list[Group], damage: Damage, checkpointer: Checkpointer, device: str
+) -> Network:
+    """The network after descent on the task's loss, on a chip with the logical `damage`.
+
+    A weight stays within its group's span, since the chip's cells reach no further, and a defective site keeps the
+    value that it had.
+    """
+    trainable = _DefectiveChip(evaluator, groups, damage, device)
+    length = sum(ceil((batch.stop - batch.start) / _BATCH) for batch in evaluator.batches())
+    steps = length * max(_EPOCHS, ceil(_FEWEST_STEPS / length))
+    with torch.enable_grad():
+        descend(trainable, Schedule("repair", steps, length, _RATE), checkpointer)
+    return trainable.network()
+
+
+class _DefectiveChip(TrainableNetwork):
+    """Each parameter is in units of its group's largest value, so that one learning rate suits all."""
+
+    def __init__(self, evaluator: Evaluator, groups: list[Group], damage: Damage, device: str) -> None:
+        self.evaluator, self.groups, self.edits = evaluator, groups, damage.by_group()
+        self.units = {group.name: _unit(group) for group in groups}
+        if any(edit.window for edit in damage.edits if edit.group in self.units):
+            raise InputError("a defect that holds for some steps only cannot be trained against. Leave the window out.")
+        self.other_damage = Damage(tuple(edit for edit in damage.edits if edit.group not in self.units))
+        self.parameters = {group.name: parameter(group.flat / self.units[group.name], device) for group in groups}
+        self.parameters[_SHARPNESS] = parameter(0.0, device)
+
+    def _values(self, group: Group) -> tuple[torch.Tensor, np.ndarray]:
+        """A group's real values, and what the chip is given to store for them."""
+        master = self.parameters[group.name] * self.units[group.name]
+        values = master.detach().cpu().numpy()
+        if isinstance(group.storage, Integer):
+            values = np.rint(values, dtype=np.float64).clip(group.storage.low, group.storage.high)
+        return master, values.astype(group.values.dtype, copy=False)
+
+    def network(self) -> Network:
+        values = {}
+        for group in self.groups:
+            sound = slope_under(group.size, self.edits.get(group.name, ()))
+            values[group.name] = np.where(sound, self._values(group)[1], group.flat).reshape(group.shape)
+        return self.evaluator.model.network.with_values(values)
+
+    def batches(self, rng: np.random.Generator) -> Iterator[tuple]:
+        network = self.evaluator.model.network
+        steps = (
+            (batch, differentiable, rows)
+            for batch in self.evaluator.batches()
+            for differentiable in [network.differentiable(batch.inputs)]
+            for rows in shuffled_batches(batch.stop - batch.start, _BATCH, rng)
+        )
+        if self.evaluator.data.streams:
+            return steps
+        # Batches that are all in memory take turns at random, since the data may be in order of class.
+        every = list(steps)
+        return (every[place] for place in rng.permutation(len(every)))
+
+    def loss(self, batch: tuple, sites: Sites, damages: list[Damage], rng: np.random.Generator) -> torch.Tensor:
+        scored, differentiable, rows = batch
+        targets, clean, values = scored.targets[rows], scored.clean[rows], {}
+        for group in self.groups:
+            master, stored = self._values(group)
+            values[group.name] = under_edits(master, group, [self.edits.get(group.name, ())], stored)[0]
+        outputs = differentiable.forward(rows, values, *self.evaluator.for_batch([self.other_damage], scored))
+        if targets.dtype.kind in "biuf":
+            targets = torch.tensor(targets, device=outputs.device)
+        loss = self.evaluator.task.loss(outputs, targets, outputs.new_tensor(clean), self.parameters[_SHARPNESS])
+        if not loss.isfinite():
+            raise InputError("the defects make the outputs NaN or infinite. Clip their ranges first.")
+        return loss
+
+    def after_step(self) -> None:
+        for group in self.groups:
+            if ends := _ends(group):
+                self.parameters[group.name].detach().clamp_(*(end / self.units[group.name] for end in ends))
+
+
+def _unit(group: Group) -> float:
+    largest = max(map(abs, group.span))
+    return max(largest, 1.0) if group.role == "bias" else largest or 1.0
+
+
+def _ends(group: Group) -> tuple[float, float] | None:
+    """The range that a group's values are held to. Biases and other vectors are held only by their storage."""
+    if group.role != "bias" and (group.values.ndim > 1 or group.grid is not None):
+        return group.span
+    return (group.storage.low, group.storage.high) if isinstance(group.storage, Integer) else None

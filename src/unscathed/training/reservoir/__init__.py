@@ -1,0 +1,1 @@
+"""A random recurrent network, of which only a linear readout is trained."""
