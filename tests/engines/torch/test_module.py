@@ -308,6 +308,16 @@ def test_every_eager_int8_tensor_is_reached(name):
     np.testing.assert_array_equal(network.respond(inputs), clean)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("name", "dynamic"), [("recurrent", True), ("relu", False)])
+def test_every_eager_int8_code_comes_back_exactly(name, dynamic):
+    module, X = specimen(name)
+    for handle in from_torch(eager_int8(module, X, dynamic)).network.handles.values():
+        if handle.like.is_quantized:
+            for code in range(handle.group.storage.low, handle.group.storage.high + 1):
+                assert (handle.real(torch.full((handle.group.size,), float(code))).int_repr() == code).all()
+
+
 def test_int8_weights_in_a_buffer():
     class Frozen(nn.Module):
         def __init__(self):

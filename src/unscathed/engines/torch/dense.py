@@ -16,7 +16,8 @@ from unscathed.engines.torch.neurons.discovery import Neurons
 from unscathed.engines.torch.neurons.hooks import ActivationHook, Route
 from unscathed.engines.torch.samples import Samples, as_samples
 from unscathed.engines.torch.step import BinaryStep
-from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
+from unscathed.engines.torch.weights.finding import find_weights
+from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.engines.torch.weights.references import Reference
 from unscathed.engines.torch.weights.storing import checked_values
 from unscathed.engines.torch.working import WorkingModule

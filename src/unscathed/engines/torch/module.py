@@ -12,12 +12,13 @@ from torch import nn
 
 from unscathed.engines.network import Size
 from unscathed.engines.torch.calling import Calling
-from unscathed.engines.torch.changes import content_of, versions_of
 from unscathed.engines.torch.network import TensorBatch, TorchNetwork
 from unscathed.engines.torch.runner import Runner
 from unscathed.engines.torch.samples import Samples, as_samples
 from unscathed.engines.torch.snapshot import borrowed, lock_of
-from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
+from unscathed.engines.torch.weights.changes import content_of, versions_of
+from unscathed.engines.torch.weights.finding import find_weights
+from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.engines.torch.weights.reach import check_reach
 from unscathed.engines.torch.weights.storing import checked_values, parse_storage, stored_as
 from unscathed.engines.torch.working import WorkingModule
@@ -125,7 +126,7 @@ class ModuleNetwork(TorchNetwork):
         if known and known.handles is handles:
             return known
         device = samples.first.device
-        if device.type != "cpu" and not all(each.plain or not each.like.is_quantized for each in handles.values()):
+        if device.type != "cpu" and any(handle.like.is_quantized for handle in handles.values()):
             raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
         working = WorkingModule(self.module, handles, self.calling, self.ranges, device)
         check_reach(Runner(working, samples))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unscathed.engines.torch.libraries.cells import is_cell
+from unscathed.engines.torch.libraries.known import is_cell
 from unscathed.engines.torch.neurons.discovery import Neurons, find_neurons
 from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, clip
 from unscathed.engines.torch.samples import Samples

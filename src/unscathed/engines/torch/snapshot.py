@@ -30,9 +30,9 @@ def _private(value: Any) -> Any:
     return copy(value) if isinstance(value, list | dict | set) else value
 
 
-def _stand_in(attributes: dict[str, Any]) -> dict[str, Any]:
+def _stand_in(module: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
     fresh = attributes.copy()
-    if "_c" in attributes:
+    if isinstance(module, torch.jit.ScriptModule):
         return fresh
     for name in _REWRITTEN:
         fresh[name] = attributes[name].copy()
@@ -68,7 +68,7 @@ class ModuleSnapshot:
     def rewind(self, state: ModuleState, *, original: bool = False) -> None:
         """Go on from a copy of `state`, or from the state itself."""
         for module, attributes in zip(self.modules, state, strict=False):
-            object.__setattr__(module, "__dict__", attributes if original else _stand_in(attributes))
+            object.__setattr__(module, "__dict__", attributes if original else _stand_in(module, attributes))
         # TorchScript keeps its tensors outside Python.
         for module, tensors in zip(self._scripted, state[len(self.modules) :], strict=True):
             for name, value in tensors.items():

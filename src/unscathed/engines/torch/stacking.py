@@ -1,7 +1,7 @@
 """Many damages of a small module in one call, so that Python's overhead does not rule."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -36,21 +36,12 @@ def _stacks(runner: Runner) -> bool:
     plain = np.empty((len(runner.inputs), *runner.profile.output_shape), np.float32)
     runner.run(Damage(), plain)
     try:
-        with _without_loops():
+        with warnings.catch_warnings():
+            # Where vmap falls back to a loop, it gains nothing and warns on every call.
+            warnings.filterwarnings("error", "There is a performance drop")
             return np.allclose(_run(runner, _clean_stacks(runner, runner.handles, 2)), plain, rtol=1e-4, atol=1e-5)
     except Exception:
         return False
-
-
-@contextmanager
-def _without_loops() -> Iterator[None]:
-    """Make vmap raise where it would fall back to a loop, which gains nothing and warns on every call."""
-    switch = torch._C._functorch._set_vmap_fallback_enabled  # type: ignore[attr-defined]
-    switch(False)
-    try:
-        yield
-    finally:
-        switch(True)
 
 
 def _run(runner: Runner, values: dict[str, np.ndarray]) -> np.ndarray:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from unscathed.engines.torch.calling import Calling
-from unscathed.engines.torch.libraries.cells import clear_state
+from unscathed.engines.torch.libraries.known import adapter_of
 from unscathed.engines.torch.neurons.discovery import Neurons
 from unscathed.engines.torch.samples import InputForm
 from unscathed.engines.torch.snapshot import ModuleSnapshot, ModuleState, borrowed, move
@@ -95,7 +95,8 @@ class WorkingModule:
                     snapshot.rewind(outer[1])
                 else:
                     move(snapshot, self.device, self._moved)
-                    clear_state(snapshot.modules)
+                    for layer in snapshot.modules:
+                        adapter_of(layer).clear_state(layer)
                     for handle, tensor in self._resting:
                         handle.install(tensor)
                 self.snapshot, self._clean = snapshot, snapshot.state()

@@ -14,7 +14,8 @@ from unscathed.engines.tensors import slope_under, substitute
 from unscathed.engines.torch.module import ModuleNetwork, check_module
 from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, RowOrder
 from unscathed.engines.torch.samples import as_samples
-from unscathed.engines.torch.weights.handles import WeightHandle, find_weights
+from unscathed.engines.torch.weights.finding import find_weights
+from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.engines.torch.weights.reach import checking_reach
 from unscathed.faults.base import FaultLike, as_fault
 from unscathed.faults.damage import Damage, Edit

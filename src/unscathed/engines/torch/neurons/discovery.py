@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from unscathed.engines.torch.libraries.cells import CONSTANTS, is_cell
+from unscathed.engines.torch.libraries.known import adapter_of, is_cell
 from unscathed.engines.torch.neurons.hooks import ActivationHook, Call, CallListener, Route, RowOrder
 from unscathed.engines.torch.weights.handles import WeightHandle, as_values
 from unscathed.engines.torch.weights.references import Reference, joined, writes_to
@@ -24,11 +24,12 @@ ACTIVATIONS = frozenset(
 _NORMS = ("batchnorm", "layernorm", "groupnorm", "instancenorm", "rmsnorm", "dropout")
 # Calls that belong to a layer only if its activation comes after them.
 _BRIDGES = ("maxpool", "avgpool", "adaptivemaxpool", "adaptiveavgpool", "add", "iadd")
+_WHOLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NO_NEURONS = ("embedding", "lstm", "gru", "rnn", "multiheadattention")
 
 
 def kind_of(call: Call) -> str:
-    """One name for a function and the module that wraps it."""
+    """One name for a function, the module that wraps it, and a quantised form of that such as QuantReLU."""
     name = call if isinstance(call, str) else type(call).__name__.removeprefix("Quant")
     return name.lower().replace("_", "")
 
@@ -126,7 +127,7 @@ def _units(module: nn.Module, weighted: set[nn.Module]) -> Iterator[nn.Module]:
     if isinstance(module, torch.jit.ScriptModule):
         return
     below = [each for each in module.modules() if each is not module]
-    whole = is_cell(module) or isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
+    whole = is_cell(module) or isinstance(module, _WHOLE)
     container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
     if whole or not (container or any(each in weighted or is_cell(each) for each in below)):
         yield module
@@ -137,13 +138,13 @@ def _units(module: nn.Module, weighted: set[nn.Module]) -> Iterator[nn.Module]:
 
 def _constants(name: str, cell: nn.Module, neurons: Group) -> Iterator[WeightHandle]:
     """A cell's threshold and leak, one for each neuron even where the cell keeps one for all."""
-    for attribute, kind in CONSTANTS.items():
+    for attribute, kind in adapter_of(cell).constants.items():
         tensor = cell._parameters.get(attribute, cell._buffers.get(attribute))
         if tensor is None or tensor.ndim > len(neurons.shape):
             continue
         each = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float16)).expand(neurons.shape)
         each = (each if tensor.is_floating_point() else each.float()).contiguous()
-        group = Group(joined(name, attribute), Kind(kind), *as_values(each), neurons.role, timed=neurons.timed)
+        group = Group(joined(name, attribute), kind, *as_values(each), neurons.role, timed=neurons.timed)
         yield WeightHandle(group, (Reference(cell, attribute),), each)
 
 
@@ -245,12 +246,8 @@ def _suffix(layer: nn.Module, shape: torch.Size, shapes: list[torch.Size]) -> st
 
 def _hook(name: str, role: str, shape: torch.Size, routes: tuple[Route | None, ...], batch_axis: int) -> ActivationHook:
     own = list(filter(None, routes))
-    layer = own[0].calls[0]
-    assert isinstance(layer, nn.Module)
-    cell = is_cell(layer)
-    # Norse's leaky integrators are cells that never spike.
-    spiking = cell and type(layer).__name__ not in ("LI", "LICell", "LIBoxCell")
-    sequence = cell and batch_axis == 1
+    layer = own[0].layer
+    spiking, sequence = adapter_of(layer).spikes(layer), is_cell(layer) and batch_axis == 1
     group = Group(
         name,
         Kind.NEURON,

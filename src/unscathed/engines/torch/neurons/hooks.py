@@ -18,6 +18,8 @@ import torch
 from torch import nn
 
 from unscathed.engines.torch.eager import EagerMode
+from unscathed.engines.torch.libraries.known import adapter_of
+from unscathed.engines.torch.weights.references import replaced
 from unscathed.faults.damage import Edit
 from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group
@@ -32,6 +34,10 @@ class Route(NamedTuple):
 
     calls: tuple[Call, ...]
     in_place: bool = False
+
+    @property
+    def layer(self) -> Any:
+        return self.calls[0]
 
 
 class RowOrder(Enum):
@@ -63,8 +69,8 @@ class ActivationHook:
     order: RowOrder = RowOrder.BY_SAMPLE
 
     @cached_property
-    def layer(self) -> Call:
-        return next(route.calls[0] for route in self.routes if route)
+    def layer(self) -> nn.Module:
+        return next(route.layer for route in self.routes if route)
 
     def damage(self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int) -> torch.Tensor:
         """The outputs under the edits. `samples` holds the place in its batch of each sample in this call."""
@@ -110,12 +116,7 @@ def signal(value: Any) -> torch.Tensor | None:
 
 
 def _with_signal(value: Any, tensor: torch.Tensor) -> Any:
-    if not isinstance(value, tuple):
-        return tensor
-    if hasattr(value, "set"):
-        return value.set(value=tensor)
-    parts = (_with_signal(value[0], tensor), *value[1:])
-    return type(value)(*parts) if hasattr(value, "_fields") else parts
+    return replaced(value, (0,), _with_signal(value[0], tensor)) if isinstance(value, tuple) else tensor
 
 
 def function_name(function: Any) -> str:
@@ -250,8 +251,5 @@ class HookRunner(CallListener):
         changed = self._change(hook, result.dequantize() if result.is_quantized else result, earlier_calls)
         if result.is_quantized:
             return torch.quantize_per_tensor(changed, result.q_scale(), result.q_zero_point(), result.dtype)
-        cell = hook.layer
-        if hook.group.spiking and isinstance(cell, nn.Module) and "spk" in cell._buffers:
-            # A recurrent snnTorch layer feeds back its own copy of the spikes.
-            cell._buffers["spk"] = changed
+        adapter_of(hook.layer).feed_back(hook.layer, changed)
         return changed

@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 from unscathed.engines.network import Chain
-from unscathed.engines.torch.libraries.cells import is_cell
+from unscathed.engines.torch.libraries.known import is_cell
 from unscathed.engines.torch.neurons.discovery import ACTIVATIONS, kind_of
 from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, clip, function_name
 from unscathed.engines.torch.runner import TEST_ROWS, Runner
@@ -28,7 +28,7 @@ IDLE = frozenset({"identity", "dropout", "dropout1d", "dropout2d", "dropout3d", 
 RESHAPES = frozenset({"flatten", "view", "reshape"})
 _POOLS = tuple(f"{adaptive}{kind}pool" for adaptive in ("", "adaptive") for kind in ("max", "avg"))
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ class TracedGraph:
             return after.shape == (len(before), before[0].numel())
         if len(node.all_input_nodes) > 1 or node.kwargs.get("training", False):
             return False
-        if module is not None and (type(module) in _NORMS or isinstance(module, BinaryStep)):
+        if module is not None and (type(module) in NORMS or isinstance(module, BinaryStep)):
             tracked = getattr(module, "track_running_stats", True)
             return tracked and not flattened and bool(kind) and self.only_call(module) is node
         if kind.startswith(_POOLS):

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.engines.torch.runner import Runner
-from unscathed.engines.torch.scan.graph import RESHAPES, TracedGraph, graph_of
+from unscathed.engines.torch.scan.graph import NORMS, RESHAPES, TracedGraph, graph_of
 from unscathed.engines.torch.scan.undamaged import UndamagedBlock, blocks
 from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.handles import WeightHandle
@@ -151,7 +151,7 @@ class _PartialRuns:
             return damaged.flatten(1)
         if isinstance(module, BinaryStep):
             return self.graph.clipped(node, (damaged >= module.threshold[unit]).to(damaged.dtype))
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if isinstance(module, NORMS):
             tensors = (module.running_mean, module.running_var, module.weight, module.bias)
             own: list[Any] = [None if each is None else each[one] for each in tensors]
             return self.graph.clipped(node, functional.batch_norm(damaged, *own, eps=module.eps))  # type: ignore[misc]
@@ -192,7 +192,8 @@ class _PartialRuns:
                 if isinstance(layer, nn.Linear):
                     value.addmm_(moved, columns.T)
                 else:
-                    value += layer._conv_forward(moved, columns, None)
+                    convolve = getattr(functional, f"conv{columns.ndim - 2}d")
+                    value += convolve(moved, columns, None, layer.stride, layer.padding, layer.dilation)
                 value = self.graph.clipped(reader, value)
             self._finish(block, reader or node, value, numbers[part], samples[part])
 

@@ -54,8 +54,7 @@ class UndamagedBlock:
     def feed(self, layer: fx.Node) -> torch.Tensor:
         """A layer's padded inputs, shape (channels, samples, ...). Only the last layer's are kept."""
         if layer not in self._feed:
-            padding = getattr(self.graph.modules[layer], "_reversed_padding_repeated_twice", ())
-            inputs = functional.pad(self.clean[layer.all_input_nodes[0]], padding)
+            inputs = functional.pad(self.clean[layer.all_input_nodes[0]], _padding(self.graph.modules[layer]))
             self._feed = {layer: inputs.transpose(0, 1).contiguous()}
         return self._feed[layer]
 
@@ -76,6 +75,16 @@ class UndamagedBlock:
             self._neuron_radii[node] = neuron_radii(self.graph, self.clean, self.radii, node)
         tight = self._neuron_radii.get(node)
         return radius if tight is None or columns.shape[1] > 1 else torch.maximum(radius, tight[own.start])
+
+
+def _padding(layer: Any) -> list[int]:
+    """The zeros that a layer puts before and after each axis of its input, the last axis first."""
+    padding = getattr(layer, "padding", "valid")
+    if padding == "same":
+        totals = [gap * (size - 1) for gap, size in zip(layer.dilation, layer.kernel_size, strict=True)]
+    else:
+        totals = [] if padding == "valid" else [2 * each for each in padding]
+    return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
 
 
 def blocks(runner: Runner, graph: TracedGraph, by_highest: bool) -> Iterator[UndamagedBlock]:

@@ -48,7 +48,7 @@ class Reference(NamedTuple):
     def holding(self, tensor: torch.Tensor) -> Any:
         """The value for `name` that puts `tensor` in this place. Containers are copied, since they are the user's."""
         view = self.view(tensor)
-        return _replaced(self.holder[self.name], self.keys, view) if self.keys else view
+        return replaced(self.holder[self.name], self.keys, view) if self.keys else view
 
     def label(self, prefix: str) -> str:
         """The place as the user would write it, given the submodule's name."""
@@ -59,11 +59,12 @@ def joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def _replaced(container: Any, keys: tuple[Any, ...], tensor: torch.Tensor) -> Any:
+def replaced(container: Any, keys: tuple[Any, ...], tensor: torch.Tensor) -> Any:
+    """A copy of nested lists, tuples and dicts, with `tensor` where the `keys` lead."""
     if not keys:
         return tensor
     fresh = list(container) if isinstance(container, tuple) else copy(container)
-    fresh[keys[0]] = _replaced(container[keys[0]], keys[1:], tensor)
+    fresh[keys[0]] = replaced(container[keys[0]], keys[1:], tensor)
     if not isinstance(container, tuple):
         return fresh
     return getattr(container, "_make", type(container))(fresh)

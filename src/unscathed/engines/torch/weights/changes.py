@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import nn
 
-from unscathed.engines.torch.weights.handles import packed_tensors
+from unscathed.engines.torch.weights.finding import layers_of
 from unscathed.engines.torch.weights.references import attributes, has_memory, held_tensors, writes_to
 
 
@@ -20,7 +20,7 @@ def versions_of(module: nn.Module) -> list[tuple]:
 
 def content_of(module: nn.Module) -> list[tuple]:
     """The layers, their settings, the tensors that they hold, and a checksum of each stored one."""
-    content: list[tuple] = [(_checksum(tensor),) for tensor in packed_tensors(module)]
+    content: list[tuple] = [(_checksum(tensor),) for _, _, packed in layers_of(module) for tensor in packed.values()]
     for prefix, layer in module.named_modules(remove_duplicate=False):
         settings = [(name, repr(value)) for name, value in attributes(layer) if isinstance(value, int | float | str)]
         content.append((prefix, layer, settings))
