@@ -10,7 +10,7 @@ _HOMES = {
     "Compact": "training.compact.trainer",
     "Damage": "faults.damage",
     "EONS": "training.eons.trainer",
-    "Edit": "faults.damage",
+    "Edit": "faults.edit",
     "Fault": "faults.base",
     "FixedPoint": "training.fixed_point.trainer",
     "Group": "faults.sites",

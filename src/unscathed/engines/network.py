@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, wraps
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from unscathed.engines.single_faults import Effects, Scorer, one_by_one
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.editing import count_altered
 from unscathed.faults.sites import Group, Sites
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
@@ -68,10 +68,21 @@ class Network(ABC):
     # Whether evaluating releases the GIL and keeps no state, so that threads can run trials side by side.
     thread_safe: ClassVar[bool] = False
 
+    def __init_subclass__(cls) -> None:
+        # A subclass's `sites` may give a plain list of groups.
+        declared = vars(cls).get("sites")
+        if isinstance(declared, property | cached_property):
+            get: Any = declared.fget if isinstance(declared, property) else declared.func
+            sites: Any = type(declared)(wraps(get)(lambda self: Sites.of(get(self))))
+            cls.sites = sites  # type: ignore[method-assign]
+            sites.__set_name__(cls, "sites")
+        elif declared is not None:
+            raise InputError(f"{cls.__name__}.sites must be a property. Put @property above it.")
+
     @property
     @abstractmethod
     def sites(self) -> Sites:
-        """The sites that are known without data."""
+        """The sites that are known without data. A subclass may return a list of `Group`s."""
 
     def sites_on(self, inputs: Any) -> Sites:
         """All sites. A module's neurons show only when it runs, on `inputs` from `prepare`."""
@@ -86,7 +97,11 @@ class Network(ABC):
         return self.prepare(inputs, device=device)
 
     def forward(self, inputs: Any, damage: Damage) -> np.ndarray:
-        """The outputs for prepared inputs under one damage, shape (samples, ...)."""
+        """The outputs for prepared inputs under one damage, shape (samples, ...).
+
+        Read each group's stored values with `damage.values(group)`, and pass what each group of neurons computes
+        through `damage.outputs(group, signals)`.
+        """
         if type(self).evaluate is Network.evaluate:
             raise InputError(f"{type(self).__name__} must define forward(inputs, damage), or evaluate.")
         (chunk,) = self.evaluate(inputs, [damage])
@@ -96,8 +111,7 @@ class Network(ABC):
         """The outputs under each damage, in order, in chunks of bounded size."""
         sites = self.sites_on(inputs)
         for damage in damages:
-            altered = sum(count_altered(sites[name], edits) for name, edits in damage.by_group().items())
-            yield Outputs(np.asarray(self.forward(inputs, damage))[None], np.array([altered]))
+            yield Outputs(np.asarray(self.forward(inputs, damage))[None], np.array([damage.altered(sites)]))
 
     def respond(self, inputs: Any, damage: Damage | None = None) -> np.ndarray:
         """`forward`, undamaged by default."""
@@ -105,7 +119,7 @@ class Network(ABC):
 
     def fingerprint(self) -> str:
         """A hash that is the same for networks that compute the same from the same numbers."""
-        parts = (part for group in self.sites for part in (group.name, str(group.storage), group.values))
+        parts = (part for g in self.sites for part in (g.name, str(g.storage), g.values, *(g.grid or ())))
         return digest(type(self).__qualname__, self.settings, *parts)
 
     @property

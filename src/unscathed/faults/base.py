@@ -2,20 +2,24 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate
 from math import isfinite
 from typing import Any, ClassVar
 
 import numpy as np
 
-from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.damage import Damage
+from unscathed.faults.edit import KEYED_OPERATIONS, Edit
 from unscathed.faults.sampling import count_of, part_of, sample, subkey
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.support.errors import InputError, check_choice, check_count, check_number, listing
 from unscathed.support.options import parse_settings
 
 CATALOGUE: dict[str, type["Fault"]] = {}
+# Every class that has taken a name. One that is defined again, as in a notebook, counts once.
+_DEFINED_BY: dict[str, set[str]] = {}
 Keys = Sequence[Any] | np.ndarray
 
 
@@ -51,12 +55,13 @@ class Fault:
     def __init_subclass__(cls) -> None:
         check_choice("kind of site", cls.kind, Kind)
         cls.kind, cls.removes = Kind(cls.kind), vars(cls).get("removes")
-        if "name" in vars(cls):
-            if cls.name in CATALOGUE and CATALOGUE[cls.name].__module__.startswith("unscathed."):
-                raise InputError(f'"{cls.name}" is the name of a built-in fault. Give {cls.__name__} another.')
-            CATALOGUE[cls.name] = cls
+        if isinstance(name := vars(cls).get("name"), str):
+            cls._check_is_free(name)
+            CATALOGUE[name] = cls
+            _DEFINED_BY.setdefault(name, set()).add(f"{cls.__module__}.{cls.__name__}")
 
     def __post_init__(self) -> None:
+        self._check_name()
         check_choice("count", self.count, ("exact", "binomial"))
         check_number("share", self.share, 0, float("inf"))
         self._steps()
@@ -71,10 +76,15 @@ class Fault:
 
     def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
         """For a scan: one edit of all the sites at `index` for each value that the fault can give them."""
-        edit = self.edit(group, index, 1.0, 0)
-        if edit.operation in ("random", "noise", "drop"):
+        edits = [self.edit(group, index, 1.0, 0)]
+        if not self.is_built_in():
+            # An edit that draws from its key has no one value to scan.
+            first, other = self._checked([*edits, self.edit(group, index, 1.0, 1)], group)
+            if not np.array_equal(first.operand, other.operand, equal_nan=True):
+                raise self.unscannable(group)
+        if edits[0].operation in KEYED_OPERATIONS:
             raise self.unscannable(group)
-        return [edit]
+        return edits
 
     def unscannable(self, group: Group) -> InputError:
         return InputError(
@@ -118,6 +128,7 @@ class Fault:
 
     def groups(self, sites: Sites) -> list[Group]:
         """The groups that this fault hits. Hitting none is an error."""
+        self._check_name()
         groups = self.eligible(sites)
         if not groups:
             raise self._misfit(sites)
@@ -145,7 +156,7 @@ class Fault:
         """One damage for each 64-bit key, at `rate` or, if it is given, with exactly `count` faults."""
         groups = self.groups(sites)
         bounds = [0, *accumulate(self.size(group) for group in groups)]
-        rate, window = min(1.0, rate * self.share), self._steps()
+        rate, window, built_in = min(1.0, rate * self.share), self._steps(), self.is_built_in()
         if count is not None:
             count = self._own_count(count, bounds[-1])
             rate = count / bounds[-1]
@@ -157,10 +168,9 @@ class Fault:
             for place, group in enumerate(groups):
                 index = part_of(hit, bounds[place], bounds[place + 1])
                 if hits := count_of(index):
-                    for edit in self.edits(group, index, rate, int(subkey(key, -2 - place))):
-                        edit.check_operation(group)
-                        edit.window = window
-                        edits.append(edit)
+                    own_key = int(subkey(key, -2 - place))
+                    made = self.edits(group, index, rate, own_key)
+                    edits += _within(window, made if built_in else self._checked(made, group, own_key))
                     faulted += hits
             damages.append(Damage(tuple(edits), bounds[-1], faulted))
         return damages
@@ -168,10 +178,48 @@ class Fault:
     def single(self, group: Group, index: np.ndarray) -> list[Edit]:
         """`variants`, within this fault's window."""
         edits = self.variants(group, index)
-        for edit in edits:
-            edit.check_operation(group)
-            edit.window = self._steps()
+        if not self.is_built_in():
+            edits = self._checked(edits, group)
+            if any(e.operation in KEYED_OPERATIONS or not np.array_equal(e.index, index) for e in edits):
+                raise self.unscannable(group)
+        if not (edits := _within(self._steps(), edits)):
+            raise self.unscannable(group)
         return edits
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        """Whether this very class is the package's. The tests check the edits of those, so that a sweep need not."""
+        return cls.__module__.startswith("unscathed.")
+
+    @classmethod
+    def _check_is_free(cls, name: str) -> None:
+        if name in CATALOGUE and CATALOGUE[name].is_built_in():
+            raise InputError(f'"{name}" is the name of a built-in fault. Give {cls.__name__} another.')
+
+    def _check_name(self) -> None:
+        """Results know a fault by its name, so under another's name it would be taken for that one."""
+        if self.is_built_in():
+            return
+        name, own = getattr(self, "name", None), type(self).__name__
+        if not isinstance(name, str) or not re.fullmatch(r"[^\s,&=]([^,&=]*[^\s,&=])?", name):
+            raise InputError(f'{own} needs a name without "," "&" or "=", such as: name = "my-fault".')
+        self._check_is_free(name)
+        if "name" not in vars(type(self)) and "name" not in vars(self):
+            raise InputError(f'{own} inherits the name "{name}" from another fault. Give it a name of its own.')
+
+    def _checked(self, edits: Sequence[Any], group: Group, key: int = 0) -> list[Edit]:
+        """Copies of a user's edits of a group, if they are sound. One without a key gets `key`."""
+        for edit in edits:
+            try:
+                if not isinstance(edit, Edit):
+                    raise InputError(f"it must return an Edit, not a {type(edit).__name__}.")
+                if edit.group != group.name:
+                    raise InputError(f'it was given "{group.name}" and edits "{edit.group}". Use group.name.')
+                edit.check(group)
+            except InputError as error:
+                raise InputError(f'fault "{self.name}": {error}') from error
+        # Without a key of its own, a random operation would draw the same numbers in every trial.
+        return [replace(edit, key=edit.key or key) for edit in edits]
 
     def _own_count(self, count: int, size: int) -> int:
         """How many of its `size` sites this fault hits when `count` faults are asked for."""
@@ -211,6 +259,16 @@ class Fault:
         return ",".join([self.name, *changed])
 
 
+def _within(window: tuple[int, int] | None, edits: list[Edit]) -> list[Edit]:
+    """The edits, limited to a fault's window. One with a window of its own holds where the two overlap."""
+    if window is None:
+        return edits
+    for edit in edits:
+        start, stop = edit.window or window
+        edit.window = max(start, window[0]), min(stop, window[1])
+    return [edit for edit in edits if edit.window and edit.window[0] < edit.window[1]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Combined(Fault):
     """Several faults at once, each drawn on its own at the rate swept."""
@@ -244,7 +302,12 @@ FaultLike = str | Fault | Sequence[str | Fault]
 
 def fitting(sites: Sites) -> list[str]:
     """The names of the faults that fit some of these sites."""
-    return [name for name, kind in CATALOGUE.items() if kind.eligible(kind.__new__(kind), sites)]
+    names = []
+    for name, kind in CATALOGUE.items():
+        # A user's fault may have settings without a default, and then cannot be asked.
+        with suppress(TypeError, InputError):
+            names += [name] if kind().eligible(sites) else []
+    return names
 
 
 def has_log_rates(fault: str) -> bool:
@@ -260,6 +323,10 @@ def as_fault(fault: FaultLike) -> Fault:
     if isinstance(fault, str) and "&" not in fault:
         name, *pairs = (part.strip() for part in fault.split(","))
         check_choice("fault", name, CATALOGUE)
+        if len(_DEFINED_BY[name]) > 1:
+            raise InputError(
+                f'"{name}" is the name of {listing(sorted(_DEFINED_BY[name]))}. Give each fault a name of its own.'
+            )
         kind = CATALOGUE[name]
         return kind(**parse_settings(pairs, (field.name for field in fields(kind)), f"setting of {name}"))
     given = fault.split("&") if isinstance(fault, str) else fault

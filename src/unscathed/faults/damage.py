@@ -7,60 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.faults.sampling import as_indices
-from unscathed.faults.sites import Group, Kind, Sites
-from unscathed.support.errors import InputError, unknown
-
-OPERATIONS = tuple(dict.fromkeys(operation for kind in Kind for operation in kind.operations))
-
-
-@dataclass(slots=True, eq=False)
-class Edit:
-    """One operation on some sites of one group. It acts on whatever they hold when it is applied.
-
-    Attributes
-    ----------
-    index
-        Distinct flat positions in the group, or a mask over it.
-    operation
-        "remove"; "set", "add" or "scale"; "and", "or" or "xor" on the stored bits; "random" for any other
-        value (for a neuron: a new level each sample); "noise" with the operand as its deviation; "drop"
-        to lose each spike with the operand as its probability.
-    operand
-        One number, or one for each site hit.
-    window
-        The steps [start, stop) in which the edit holds; None for all.
-    key
-        Fixes the random operations, site by site.
-    altered
-        How many of the fault's sites change, where that is not the number of values that do.
-    first_sample, highest
-        Set by `Damage.for_batch`: the number of the batch's first sample, and the highest output of each of the
-        group's neurons over all batches.
-    """
-
-    group: str
-    index: np.ndarray
-    operation: str
-    operand: Any = 0.0
-    window: tuple[int, int] | None = None
-    key: int = 0
-    altered: int | None = None
-    first_sample: int = 0
-    highest: np.ndarray | None = None
-
-    def holds_at(self, step: int) -> bool:
-        return self.window is None or self.window[0] <= step < self.window[1]
-
-    def check_operation(self, group: Group) -> None:
-        """Refuse an operation that the group's sites do not have, which an engine would take for another."""
-        if self.operation not in group.kind.operations:
-            raise unknown(f'operation on "{group.name}"', self.operation, group.kind.operations)
-
-    def narrowed(self, keep: Any, index: np.ndarray | None = None) -> "Edit":
-        """This edit on those of its sites that `keep` picks, optionally renumbered as `index`."""
-        operand = self.operand[keep] if np.ndim(self.operand) else self.operand
-        return replace(self, index=as_indices(self.index)[keep] if index is None else index, operand=operand)
+from unscathed.faults.edit import Edit
+from unscathed.faults.editing import count_altered, damaged
+from unscathed.faults.signals import damage_outputs
+from unscathed.faults.sites import Group, Sites
+from unscathed.faults.storage import Integer
+from unscathed.support.errors import InputError
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +33,38 @@ class Damage:
             groups.setdefault(edit.group, []).append(edit)
         return groups
 
+    def values(self, group: Group, step: int = 0) -> np.ndarray:
+        """A copy of a group's values as this chip stores them, at `step` in a network that has time steps."""
+        if group.kind.is_signal:
+            raise InputError(f'the neurons of "{group.name}" store nothing. Pass what they compute to damage.outputs.')
+        edits = [edit for edit in self.by_group().get(group.name, ()) if edit.holds_at(step)]
+        return damaged(group, edits).reshape(group.shape)
+
+    def outputs(self, group: Group, signals: Any, step: int = 0) -> Any:
+        """What a group's neurons put out on this chip, at `step` in a network that has time steps.
+
+        `signals` is what they computed for the whole batch: a NumPy array or a torch tensor of shape
+        (samples, *group.shape). It is not changed.
+        """
+        if not group.kind.is_signal:
+            raise InputError(f'"{group.name}" holds stored values and no neurons. Read them with damage.values.')
+        if tuple(signals.shape[1:]) != group.shape:
+            raise InputError(
+                f'the outputs of "{group.name}" must have shape {("samples", *group.shape)}, not '
+                f"{tuple(signals.shape)}. A network with time steps passes one step at a time."
+            )
+        if not (edits := self.by_group().get(group.name)):
+            return signals
+        # Whole numbers would cut an operand such as 0.5 short.
+        flat = damage_outputs(signals.reshape(len(signals), -1) * 1.0, group, edits, step=step).reshape(signals.shape)
+        if not isinstance(group.storage, Integer):
+            return flat
+        return flat.astype(signals.dtype) if isinstance(flat, np.ndarray) else flat.to(signals.dtype)
+
+    def altered(self, sites: Sites) -> int:
+        """How many of the sites it changes. A neuron that is hit always counts."""
+        return sum(count_altered(sites[name], edits) for name, edits in self.by_group().items())
+
     def for_batch(self, first_sample: int, sites: Sites) -> "Damage":
         """This damage for one batch of several, so that a sample meets the same whichever batch it is in."""
         edits = (
@@ -98,16 +82,7 @@ class Damage:
     def check(self, sites: Sites) -> None:
         """Refuse damage that addresses sites which are not there, or asks what they cannot do."""
         for edit in self.edits:
-            group = sites[edit.group]
-            edit.check_operation(group)
-            index = as_indices(edit.index)
-            if len(index) and not 0 <= index.min() <= index.max() < group.size:
-                raise InputError(
-                    f'the damage names a site outside 0 to {group.size - 1} in "{group.name}". '
-                    "Was it made for another model?"
-                )
-            if edit.window and not group.timed:
-                raise InputError(f'"{group.name}" does not run in time steps, so it takes no window.')
+            edit.check(sites[edit.group])
 
 
 def _removes(edit: Edit) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numba import njit
 
-from unscathed.faults.damage import Edit
+from unscathed.faults.edit import Edit
 from unscathed.faults.sampling import as_indices, count_of, keyed, uniform
 from unscathed.faults.sites import BIT_OPERATIONS, Group
 from unscathed.faults.storage import Integer
@@ -104,16 +104,22 @@ def _edit_indices(
     return altered
 
 
+def edited_words(words: np.ndarray, edit: Edit) -> np.ndarray:
+    """What an operation on bits makes of the stored words of the sites that it hits."""
+    return _BITWISE[edit.operation](words, np.asarray(edit.operand, np.uint64))
+
+
 def _edit_bits(values: np.ndarray, edit: Edit, group: Group) -> int:
     index = as_indices(edit.index)
     before = group.storage.encode(values[index])
-    after = _BITWISE[edit.operation](before, np.asarray(edit.operand, np.uint64))
+    after = edited_words(before, edit)
     with np.errstate(invalid="ignore"):
         values[index] = group.storage.decode(after)
     return int(np.bitwise_count(before ^ after).sum())
 
 
 def storable(operand: object, group: Group) -> np.ndarray:
+    """The nearest values to the operand that the group's bits can spell."""
     value = np.asarray(operand, np.float64)
     if isinstance(group.storage, Integer):
         ends = group.storage.decode(np.arange(2, dtype=np.uint64) << np.uint64(group.storage.bits - 1))
@@ -137,6 +143,7 @@ def apply_edit(values: np.ndarray, edit: Edit, group: Group) -> int:
         operand = storable(operand, group)
     if edit.index.dtype == np.bool_ and (isinstance(operand, float) or np.ndim(operand) == 0):
         if len(edit.index) != len(values):
+            # The kernel checks no bounds.
             raise InputError(f'a mask of {len(edit.index)} sites does not fit "{group.name}".')
         altered = _edit_mask(code, values, edit.index, float(operand), rules, normal)
     else:
@@ -151,6 +158,17 @@ def damaged(group: Group, edits: Sequence[Edit]) -> np.ndarray:
     for edit in edits:
         apply_edit(values, edit, group)
     return values
+
+
+def damaged_words(group: Group, edits: Sequence[Edit]) -> np.ndarray:
+    """`damaged`, as the stored bits. Values alone would lose some, such as the sign of a sign-magnitude zero."""
+    values, words = group.flat.copy(), group.storage.encode(group.flat)
+    for edit in edits:
+        index = as_indices(edit.index)
+        apply_edit(values, edit, group)
+        on_bits = edit.operation in BIT_OPERATIONS
+        words[index] = edited_words(words[index], edit) if on_bits else group.storage.encode(values[index])
+    return words
 
 
 def damaged_at(group: Group, edit: Edit) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.faults.damage import Edit
+from unscathed.faults.edit import Edit
 from unscathed.faults.editing import storable
 from unscathed.faults.sampling import as_indices, subkey, uniform_table
 from unscathed.faults.sites import Group

@@ -1,4 +1,4 @@
-"""The places in a network where a fault can strike."""
+"""The places in a network where a fault can hit."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.faults.storage import Storage
+from unscathed.faults.storage import Float, Integer, Storage
 from unscathed.support.errors import InputError, check_choice, listing, unknown
 
 _ON_SIGNALS = ("remove", "set", "add", "scale", "random", "drop")
 BIT_OPERATIONS = ("and", "or", "xor")
 _ON_VALUES = ("set", "add", "scale", "random", "noise", *BIT_OPERATIONS)
+# Kernels take no half floats, and cannot add to a truth value.
+_WORKED_ON_AS = {"float16": "float32", "bool": "uint8"}
 
 
 class Kind(StrEnum):
@@ -59,6 +61,8 @@ class Group:
         A `Kind`, or its name.
     values
         What the sites store. A neuron stores nothing; it has its highest output here.
+    storage
+        How a value is held. By default that follows from the type of `values`, and a spike is one bit.
     role
         "hidden" for what faults hit by default; "input", "output" or "bias" for what must be selected.
     spiking, timed
@@ -74,7 +78,7 @@ class Group:
     name: str
     kind: Kind
     values: np.ndarray
-    storage: Storage
+    storage: Storage = None  # type: ignore[assignment]
     role: str = "hidden"
     spiking: bool = False
     timed: bool = False
@@ -87,6 +91,25 @@ class Group:
         if type(self.kind) is not Kind:
             check_choice("kind of site", self.kind, Kind)
             object.__setattr__(self, "kind", Kind(self.kind))
+        if self.storage is None:
+            values = np.asarray(self.values)
+            object.__setattr__(self, "storage", self._usual_storage(values))
+            object.__setattr__(
+                self, "values", values.astype(_WORKED_ON_AS.get(values.dtype.name, values.dtype), copy=False)
+            )
+
+    def _usual_storage(self, values: np.ndarray) -> Storage:
+        dtype = values.dtype
+        if dtype == np.bool_ or (self.kind.is_signal and (self.spiking or dtype.kind in "iu")):
+            return Integer(0, int(values.max(initial=1)))
+        if dtype.name in ("float16", "float32", "float64"):
+            return Float(dtype.name)
+        if dtype.kind in "iu" and dtype.itemsize < 8:
+            return Integer(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+        raise InputError(
+            f'"{self.name}" holds {dtype}, which does not say how a chip stores it. Give it floats, or the integer '
+            "type that the chip has, such as int8."
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,6 +147,20 @@ class Sites:
     def __init__(self, groups: Iterable[Group], *, chosen: bool = False) -> None:
         self._groups = {group.name: group for group in groups if group.size}
         self.chosen = chosen
+
+    @classmethod
+    def of(cls, groups: "Sites | Iterable[Group]") -> "Sites":
+        """Sites as they are, or from a user's list of groups, which is checked."""
+        if isinstance(groups, Sites):
+            return groups
+        groups = list(groups) if isinstance(groups, Iterable) else []
+        if not groups or not all(isinstance(group, Group) for group in groups):
+            raise InputError("a network's sites must be a list of Groups.")
+        for group in groups:
+            check_choice("role", group.role, ("hidden", "input", "output", "bias"))
+        if len({group.name for group in groups}) < len(groups):
+            raise InputError(f"each group needs a name of its own, not {listing(group.name for group in groups)}.")
+        return cls(groups)
 
     def __iter__(self) -> Iterator[Group]:
         return iter(self._groups.values())

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from unscathed.data.tables.cells import plain, text_rows
-from unscathed.faults.damage import OPERATIONS, Damage, Edit
+from unscathed.faults.damage import Damage
+from unscathed.faults.edit import KEYED_OPERATIONS, OPERATIONS, Edit
 from unscathed.faults.sampling import as_indices
 from unscathed.faults.sites import BIT_OPERATIONS
 from unscathed.support import files, limits
@@ -26,7 +27,7 @@ def save_defects(damage: Damage, path: str | Path) -> None:
             operands = np.broadcast_to(edit.operand, index.shape).tolist()
             window = "{}:{}".format(*edit.window) if edit.window else ""
             # In hexadecimal, a spreadsheet leaves 64-bit numbers as they are.
-            key = hex(edit.key) if edit.operation in ("random", "noise", "drop") else ""
+            key = hex(edit.key) if edit.operation in KEYED_OPERATIONS else ""
             written = hex if edit.operation in BIT_OPERATIONS else repr
             writer.writerows(
                 (files.as_cell(edit.group), site, edit.operation, written(operand), window, key)
