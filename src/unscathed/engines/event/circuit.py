@@ -9,9 +9,8 @@ from unscathed.engines.event import wiring
 from unscathed.engines.event.graph import EventGraph
 from unscathed.engines.event.inputs import Packed
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.editing import apply_edit
-from unscathed.faults.sampling import count_of
-from unscathed.faults.signals import forced_outputs
+from unscathed.faults.editing import apply_edit, count_altered
+from unscathed.faults.signals import edited_outputs
 from unscathed.faults.sites import Group, Kind
 
 
@@ -80,19 +79,20 @@ class Circuit:
         effects = np.zeros((count, len(network.thresholds) if Kind.NEURON in kinds else 0), wiring.EFFECT)
         altered = np.zeros(count, np.int64)
         for row, damage in enumerate(damages):
-            for edit in (edit for edits in damage.by_group().values() for edit in edits):
-                group = sites[edit.group]
+            for name, edits in damage.by_group().items():
+                group = sites[name]
                 if group.kind.is_signal:
-                    _set_effect(effects[row], network.members[group.role][edit.index], edit, group)
-                    altered[row] += count_of(edit.index)
+                    _set_effects(effects[row], network.members[group.role], edits, group)
+                    altered[row] += count_altered(group, edits)
                 elif group.kind is Kind.THRESHOLD:
                     values = thresholds[row, network.members[group.role]]
-                    altered[row] += apply_edit(values, edit, group)
+                    altered[row] += sum(apply_edit(values, edit, group) for edit in edits)
                     thresholds[row, network.members[group.role]] = values
                 else:
-                    altered[row] += apply_edit((delays if group.kind is Kind.DELAY else weights)[row], edit, group)
-                    if edit.operation == "remove":
-                        alive[row][edit.index] = False
+                    for edit in edits:
+                        altered[row] += apply_edit((delays if group.kind is Kind.DELAY else weights)[row], edit, group)
+                        if edit.operation == "remove":
+                            alive[row][edit.index] = False
         if Kind.DELAY in kinds:
             delays = delays.clip(1, processor.max_delay)
         weights, delays, alive = (
@@ -101,12 +101,28 @@ class Circuit:
         return DamagedCircuits(weights, delays, alive, processor.firing_levels(thresholds), effects, altered)
 
 
-def _set_effect(effects: np.ndarray, neurons: np.ndarray, edit: Edit, group: Group) -> None:
-    if edit.operation == "drop":
-        effects["drop"][neurons] = 1 - (1 - effects["drop"][neurons]) * (1 - np.asarray(edit.operand))
-        effects["drop_key"][neurons] = edit.key
-    elif edit.operation == "random":
-        effects["force"][neurons], effects["force_key"][neurons] = wiring.RANDOM, edit.key
-    else:
-        fires = forced_outputs(edit, group, np.arange(1))[0] > 0
-        effects["force"][neurons] = np.where(fires, wiring.SATURATED, wiring.SILENT)
+def _set_effects(effects: np.ndarray, members: np.ndarray, edits: Sequence[Edit], group: Group) -> None:
+    """Reduce a group's edits, in order, to what the kernel does: force a neuron's output, and then drop spikes."""
+    # For each key, the odds that a neuron's spike is lost. Edits of one key draw the same numbers.
+    losses: dict[int, np.ndarray] = {}
+    for edit in edits:
+        neurons = members[edit.index]
+        effects["first_sample"][neurons] = edit.first_sample
+        if edit.operation == "drop":
+            odds = losses.setdefault(edit.key, np.zeros(len(effects)))
+            odds[neurons], effects["drop_key"][neurons] = np.maximum(odds[neurons], edit.operand), edit.key
+            continue
+        if edit.operation == "random":
+            effects["force"][neurons], effects["force_key"][neurons] = wiring.RANDOM, edit.key
+        else:
+            # What the edit makes of no spike, and of a spike. It either leaves both alone, or makes them the same.
+            made = np.zeros((2, len(neurons)))
+            made[1] = 1
+            made[:] = edited_outputs(made, edit, group, np.arange(2))
+            forced = made[0] == made[1]
+            neurons = neurons[forced]
+            effects["force"][neurons] = np.where(made[0, forced], wiring.SATURATED, wiring.SILENT)
+        for odds in losses.values():
+            odds[neurons] = 0
+    for odds in losses.values():
+        effects["drop"] = 1 - (1 - effects["drop"]) * (1 - odds)

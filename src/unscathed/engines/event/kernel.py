@@ -54,9 +54,13 @@ def _disturb(ring: np.ndarray, at: int, effects: np.ndarray, neuron: int, step: 
     effect = effects[neuron]
     force_key, drop_key = keyed(effect.force_key, neuron), keyed(keyed(effect.drop_key, neuron), step)
     for half in range(2):
-        word, first = ring[2 * at + half], block * LANES + 64 * half
+        word, first = ring[2 * at + half], effect.first_sample + block * LANES + 64 * half
         if effect.force == RANDOM:
-            word = keyed(force_key, first)
+            # One draw serves 64 samples, counted from the start of the data, so a batch may straddle two.
+            skipped = first % 64
+            word = keyed(force_key, first - skipped) >> np.uint64(skipped)
+            if skipped:
+                word |= keyed(force_key, first - skipped + 64) << np.uint64(64 - skipped)
         elif effect.force != HEALTHY:
             word = ~np.uint64(0) if effect.force == SATURATED else np.uint64(0)
         if effect.drop > 0 and word:

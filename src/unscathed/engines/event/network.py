@@ -17,7 +17,6 @@ from unscathed.engines.event.pruning import can_matter
 from unscathed.engines.network import Network, Outputs, Size, chunks
 from unscathed.engines.single_faults import Effects, Scorer, one_by_one
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.editing import count_altered
 from unscathed.faults.sites import Group
 from unscathed.support import limits, threads
 from unscathed.support.errors import InputError, check_count
@@ -149,9 +148,7 @@ class EventNetwork(EventGraph, Network):
             counts = np.empty((len(batch), inputs.samples, len(self.outputs)), np.int32)
             if any(damage.windowed for damage in batch):
                 counts[:] = [run_in_full(self._circuit, inputs, length, damage).counts for damage in batch]
-                groups = [damage.by_group().items() for damage in batch]
-                altered = [sum(count_altered(self.sites[name], edits) for name, edits in each) for each in groups]
-                yield Outputs(counts, np.array(altered))
+                yield Outputs(counts, np.array([damage.altered(self.sites) for damage in batch]))
                 continue
             chip, layout = self._circuit.damaged(batch), self._circuit.layout
             amounts = inputs.amounts_as(self._circuit.lane(inputs, length, [chip]))

@@ -14,8 +14,11 @@ CELLS, LONGEST, RING, LAG, OUTPUTS, HEAD = range(6)
 NEURON, STOP, CHANNEL, FLAGS, ROW = range(5)
 LEAKY, NEEDS_EVENT, FAULTY = 1, 2, 4
 HEALTHY, SILENT, SATURATED, RANDOM = range(4)
-# What is wrong with a neuron at run time: how its output is forced, and the odds of losing each spike.
-EFFECT = np.dtype([("force", np.int64), ("force_key", np.uint64), ("drop", np.float64), ("drop_key", np.uint64)])
+# What is wrong with a neuron at run time: how its output is forced, and the odds of losing each spike. Random
+# numbers follow from a key and from a sample's number in the data, which for the first of a batch is `first_sample`.
+EFFECT = np.dtype(
+    [("force", "i8"), ("force_key", "u8"), ("drop", "f8"), ("drop_key", "u8"), ("first_sample", "i8")],
+)
 
 
 @njit(cache=True, nogil=True)

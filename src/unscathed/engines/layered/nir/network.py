@@ -25,7 +25,7 @@ from unscathed.engines.layered.nir.steps import Memory, NodeStep, Signal, StepBu
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
 from unscathed.engines.network import Network, Outputs, Size
 from unscathed.faults.damage import Damage, Edit, spans
-from unscathed.faults.editing import count_altered, damaged
+from unscathed.faults.editing import damaged
 from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Sites
 from unscathed.support import limits
@@ -182,6 +182,13 @@ class NirNetwork(Network):
         shape = (self.input_width,) if others else self.wiring.given[first]
         return as_sequences(inputs, shape, self.rules.steps, self._timed, device)
 
+    def prepare_like(self, first: Sequences, inputs: Any, *, device: str = "cpu") -> Sequences:
+        further = self.prepare(inputs, device=device)
+        # A few samples of measured values may all be whole numbers, and a few samples may well leave all silent.
+        further.spiking &= first.spiking
+        further.is_first = False
+        return further
+
     def evaluate(self, inputs: Sequences, damages: Sequence[Damage]) -> Iterator[Outputs]:
         for damage in damages:
             stretches, outputs = self._stretches(inputs, damage), []
@@ -196,9 +203,8 @@ class NirNetwork(Network):
                 outputs.append(total.cpu().numpy())
             values = np.concatenate(outputs)
             if watched and self._timed and inputs.active:
-                self._check_alive(values, silent)
-            altered = sum(count_altered(self.sites[name], edits) for name, edits in damage.by_group().items())
-            yield Outputs(values[None], np.array([altered]))
+                self._check_alive(values, silent, inputs.is_first)
+            yield Outputs(values[None], np.array([damage.altered(self.sites)]))
 
     def run(self, spikes: Any, *, damage: Damage | None = None, state: NirState | None = None) -> NirRun:
         """Run all samples together, and record every neuron.
@@ -236,10 +242,10 @@ class NirNetwork(Network):
 
         return NirRun(total.cpu().numpy(), stacked(fired), stacked(voltages), last)
 
-    def _check_alive(self, outputs: np.ndarray, silent: bool) -> None:
+    def _check_alive(self, outputs: np.ndarray, silent: bool, is_first: bool) -> None:
         if not np.isfinite(outputs).all():
             problem = "diverges"
-        elif silent or (len(outputs) >= _TELLING_SAMPLES and not outputs.any()):
+        elif is_first and (silent or (len(outputs) >= _TELLING_SAMPLES and not outputs.any())):
             problem = "is silent: " + ("no neuron ever fires" if silent else "its outputs stay at 0")
         else:
             return
