@@ -10,6 +10,7 @@ import safetensors.numpy
 from safetensors import safe_open
 
 from unscathed.formats.records import VERSION, check_version, from_record, is_storable, surroundings, to_record
+from unscathed.hardware.hardware import DIRECT
 from unscathed.models.model import Model
 from unscathed.support import files
 from unscathed.support.errors import InputError
@@ -70,6 +71,8 @@ def fingerprint(model: Model) -> str:
     arrays: dict[str, np.ndarray] = {}
     # What a model has seen changes none of its answers, and result folders hold fingerprints without it.
     model = replace(model, seen=())
+    if not is_storable(model.hardware):
+        return digest(fingerprint(replace(model, hardware=DIRECT)), model.hardware.fingerprint())
     if is_storable(model.network):
         return _checksum(to_record(model, arrays), arrays)
     return digest(_checksum(surroundings(model, arrays), arrays), model.network.fingerprint())

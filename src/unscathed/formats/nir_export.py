@@ -44,8 +44,8 @@ def as_nir(model: Model) -> NirNetwork:
         case SlayerNetwork():
             raise _refusal("SLAYER's neurons have a refractory response, and NIR's have only a reset")
     raise InputError(
-        "a PyTorch module's code cannot be turned into NIR here. Use the exporter of the framework that "
-        "it is written in, such as snntorch.export_nir."
+        "the code of a PyTorch module, or of a network of your own, cannot be turned into NIR here. Use the exporter "
+        "of the framework that it is written in, such as snntorch.export_nir."
     )
 
 

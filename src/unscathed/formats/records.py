@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from unscathed.engines.network import Network
 from unscathed.hardware.hardware import DIRECT, Hardware
 from unscathed.hardware.schemes import SCHEMES
 from unscathed.support.errors import InputError, check_choice, check_count
@@ -41,6 +42,8 @@ _CLASSES = {
 
 def is_storable(part: object) -> bool:
     """Whether a part of a model is of one of the classes that a file can hold, and not of a subclass or a namesake."""
+    if isinstance(part, Hardware):
+        return type(part) in (Hardware, *SCHEMES.values())
     return type(part).__module__ == f"unscathed.{_CLASSES.get(type(part).__name__)}"
 
 
@@ -49,8 +52,12 @@ def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "mod
     if type(value) in SCHEMES.values():
         sites = to_record(value.sites, arrays, f"{path}.sites")
         return {"class": "Protection", "fields": {"scheme": value.scheme, "sites": sites}}
-    if is_dataclass(value):
-        check_choice("part of a model", type(value).__name__, _CLASSES)
+    if is_dataclass(value) or isinstance(value, Network | Hardware):
+        if not is_storable(value):
+            raise InputError(
+                f"a file holds no code, so it cannot hold this model's {type(value).__name__}, which is a class of "
+                "your own. Save that part yourself, and make the model from it again."
+            )
         parts = {name: to_record(part, arrays, f"{path}.{name}") for name, part in _stored_fields(value).items()}
         return {"class": type(value).__name__, "fields": parts}
     if isinstance(value, np.ndarray):

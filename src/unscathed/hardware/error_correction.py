@@ -3,7 +3,7 @@
 import numpy as np
 
 from unscathed.faults.damage import Edit
-from unscathed.faults.editing import damaged_at
+from unscathed.faults.editing import edited_words
 from unscathed.faults.sites import BIT_OPERATIONS, Group, Kind
 from unscathed.faults.storage import Integer
 from unscathed.hardware.protection import Protection
@@ -38,8 +38,8 @@ class ErrorCorrection(Protection):
             return np.ones_like(passing)
         if edit.operation not in BIT_OPERATIONS:
             return None
-        encode = group.storage.encode
-        flips = np.bitwise_count(encode(group.flat[edit.index]) ^ encode(damaged_at(group, edit)))
+        words = group.storage.encode(group.flat[edit.index])
+        flips = np.bitwise_count(words ^ edited_words(words, edit))
         return passing | (flips == 2) if (passing | (flips <= 2)).all() else None
 
 

@@ -1,10 +1,15 @@
 """The hardware contract: where a network's sites lie on a chip, and what the chip's faults do to the network."""
 
+from dataclasses import fields, is_dataclass
+from pickle import PicklingError
+
 import numpy as np
 
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sampling import count_of
 from unscathed.faults.sites import Group, Sites
+from unscathed.support.errors import InputError
+from unscathed.support.identity import digest
 
 
 class Hardware:
@@ -39,6 +44,18 @@ class Hardware:
     def pins_sites(self) -> bool:
         """Whether it treats some sites otherwise than others, so that moving neurons would undo a choice."""
         return type(self).reduce is not Hardware.reduce
+
+    def fingerprint(self) -> str:
+        """A hash that is the same for hardware that does the same. By default, of its class's name and attributes."""
+        from joblib import hash as hash_of
+
+        state = [getattr(self, each.name) for each in fields(self)] if is_dataclass(self) else self.__getstate__()
+        try:
+            return digest(type(self).__qualname__, hash_of(state))
+        except (PicklingError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"the attributes of {type(self).__name__} cannot be hashed: {error}. Give it a method fingerprint()."
+            ) from error
 
     def extra_bits(self, sites: Sites) -> int:
         """The bits that it stores beyond those of the logical `sites`."""

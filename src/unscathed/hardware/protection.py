@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from unscathed.faults.damage import Damage, Edit, hit_mask, spans
-from unscathed.faults.editing import damaged
+from unscathed.faults.editing import damaged_words
 from unscathed.faults.sampling import as_indices
 from unscathed.faults.sites import Group, Sites
 from unscathed.hardware.hardware import Hardware
@@ -51,7 +51,9 @@ class Protection(Hardware, ABC):
         for name, index in self.sites.items():
             if index.dtype != np.int64 or index.ndim != 1 or np.any(np.diff(index) <= 0):
                 raise InputError(f'the protected sites of "{name}" are not ascending whole numbers.')
-            Damage((Edit(name, index, "remove"),)).check(sites)
+            if not sites[name].kind.is_weight:
+                raise InputError(f'only weights and biases can be protected, not "{name}".')
+            Edit(name, index, "remove").check(sites[name])
 
     def extra_bits(self, sites: Sites) -> int:
         return sum(len(index) * self.spare_bits(sites[name].storage.bits) for name, index in self.sites.items())
@@ -96,7 +98,7 @@ class Protection(Hardware, ABC):
         """What the protected sites of the first store read wrongly, when each store has its `edits`."""
         group, index = stores[0], self.sites[stores[0].name]
         pairs = list(zip(stores, edits, strict=True))
-        words = [store.storage.encode(damaged(store, mine)) for store, mine in pairs]
+        words = [damaged_words(store, mine) for store, mine in pairs]
         removed = [hit_mask(store.size, (e for e in mine if e.operation == "remove")) for store, mine in pairs]
         words[0], removed[0] = words[0][index], removed[0][index]
         read, dead = self.read(words, removed, group.storage.bits)
