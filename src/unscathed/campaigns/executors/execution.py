@@ -8,6 +8,7 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from math import inf
+from pickle import PicklingError
 from queue import SimpleQueue
 from typing import Any, Literal, Protocol
 
@@ -17,7 +18,7 @@ from unscathed.campaigns.executors.workers import Work, WorkerProcess
 from unscathed.support import threads
 from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError
-from unscathed.support.progress import watching
+from unscathed.support.progress import log, watching
 
 # "inline" leaves the cores to the engine; "threads" suits kernels that release the GIL; "processes" the rest.
 Spread = Literal["inline", "threads", "processes"]
@@ -91,19 +92,16 @@ class _Local:
     def map(self, work: Work, tasks: Iterable[Any]) -> Iterator[Any]:
         waiting = list(tasks)[::-1]
         count = len(waiting)
+        if self._processes:
+            self._start_workers(min(self._jobs, count) - 1)
         if self._jobs == 1 or count < 2:
             while waiting:
                 with watching(None):
                     result = work(self._shared, waiting.pop())
                 yield result
             return
-        jobs = min(self._jobs, count)
-        if self._processes and len(self._workers) < jobs - 1:
-            # Before any thread runs a task, and so may change it.
-            shared = cloudpickle.dumps(self._shared)
-            self._workers.extend(WorkerProcess(shared) for _ in range(jobs - 1 - len(self._workers)))
         finished: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        for job in range(jobs):
+        for job in range(min(self._jobs, count)):
             serve = partial(
                 self._serve, work, waiting, finished, self._workers[job - 1] if self._workers and job else None
             )
@@ -113,6 +111,18 @@ class _Local:
             if error:
                 raise error
             yield result
+
+    def _start_workers(self, count: int) -> None:
+        if len(self._workers) >= count:
+            return
+        try:
+            # This comes before any thread runs a task, and so may change what is shared.
+            shared = cloudpickle.dumps(self._shared)
+        except (PicklingError, TypeError) as error:
+            log.warning(f"The model or the data cannot be sent to another process ({error}), so one job does it all.")
+            self._jobs = 1
+        else:
+            self._workers.extend(WorkerProcess(shared) for _ in range(count - len(self._workers)))
 
     def _serve(self, work: Work, waiting: list[Any], finished: SimpleQueue, worker: WorkerProcess | None) -> None:
         try:
