@@ -104,11 +104,10 @@ def gather(X: Any, y: Any, memory: int) -> Source:
         read = partial(_with_targets, read, y)
     survey, checksums = Survey("the data"), []
     held: list[Samples] | None = []
-    for piece in filter(arrays.row_count, read()):
+    for number, piece in enumerate(_not_empty(read)):
         survey.add(piece)
-        checksums.append(checksum(piece))
         # Data that is plainly going to be too large does not fill the memory first.
-        foreseen = survey.bytes * (length or 0) / survey.length if survey.one_shape and len(checksums) > 2 else 0
+        foreseen = survey.bytes * (length or 0) / survey.length if survey.one_shape and number > 1 else 0
         if held is not None and survey.bytes <= memory and foreseen <= 2 * memory:
             held.append(piece)
         elif isinstance(X, Iterator):
@@ -117,6 +116,7 @@ def gather(X: Any, y: Any, memory: int) -> Source:
                 "that are kept in memory. Pass a DataLoader, or an object whose __iter__ starts again."
             )
         else:
+            checksums += map(checksum, [*(held or ()), piece])
             held = None
         if length:
             advance("Reading data", min(survey.length, length), length)
