@@ -11,7 +11,7 @@ QUICK = {"compact": {}, "reservoir": {}, "eons": {"generations": 30}, "whetstone
 
 
 @pytest.mark.parametrize("method", QUICK)
-def test_a_few_wild_cells_do_no_harm(method, caplog):
+def test_a_few_wild_cells_do_not_spoil_training(method, caplog):
     X = TRAIN.X.copy()
     X[0], X[1, 3], X[2, 2:] = -999, -999, 1e9
     assert trainer_for(method, {"random_state": 0, **QUICK[method]}).fit(X, TRAIN.y).score(TEST.X, TEST.y) >= 0.88
