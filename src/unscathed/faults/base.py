@@ -303,10 +303,10 @@ FaultLike = str | Fault | Sequence[str | Fault]
 def fitting(sites: Sites) -> list[str]:
     """The names of the faults that fit some of these sites."""
     names = []
-    for name, kind in CATALOGUE.items():
-        # A user's fault may have settings without a default, and then cannot be asked.
+    for name in CATALOGUE:
+        # A user's fault may have a namesake, or settings without a default, and then cannot be asked.
         with suppress(TypeError, InputError):
-            names += [name] if kind().eligible(sites) else []
+            names += [name] if as_fault(name).eligible(sites) else []
     return names
 
 

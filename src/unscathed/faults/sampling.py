@@ -180,7 +180,8 @@ def sample(key: np.uint64, size: int, rate: float, exact: bool, count: int | Non
 
 
 def as_indices(index: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(index) if index.dtype == np.bool_ else index
+    # Torch would take positions of type uint8 for a mask, and refuses a reversed view.
+    return np.flatnonzero(index) if index.dtype == np.bool_ else np.ascontiguousarray(index, np.int64)
 
 
 def count_of(index: np.ndarray) -> int:

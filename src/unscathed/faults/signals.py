@@ -45,7 +45,7 @@ def edited_outputs(old: Any, edit: Edit, group: Group, samples: np.ndarray, step
     def like_old(table: Any) -> Any:
         table = np.atleast_2d(table)
         table = table.reshape(len(table), *[1] * (old.ndim - 2), table.shape[-1])
-        return table.astype(old.dtype) if isinstance(old, np.ndarray) else old.new_tensor(table)
+        return table.astype(old.dtype) if isinstance(old, np.ndarray) else old.new_tensor(table.astype(np.float64))
 
     if edit.operation in FORCING:
         return like_old(forced_outputs(edit, group, samples))

@@ -27,6 +27,17 @@ class Hardware:
         """What the network meets of a `damage` to physical sites. `sites` are the logical ones."""
         return damage
 
+    def checked_reduce(self, damage: Damage, sites: Sites) -> Damage:
+        """`reduce`, refusing edits that the sites cannot take. Those of groups that are not in `sites` just pass."""
+        reduced = self.reduce(damage, sites)
+        try:
+            for edit in reduced.edits:
+                if edit.group in sites:
+                    edit.check(sites[edit.group])
+        except InputError as error:
+            raise InputError(f"{type(self).__name__}: {error}") from error
+        return reduced
+
     def check(self, sites: Sites) -> None:
         """Refuse logical sites that this hardware was not made for."""
 

@@ -186,7 +186,7 @@ class Model:
         return self.hardware.expand(sites)
 
     def logical(self, damage: Damage) -> Damage:
-        return damage if self.hardware is DIRECT else self.hardware.reduce(damage, self.network.sites)
+        return damage if self.hardware is DIRECT else self.hardware.checked_reduce(damage, self.network.sites)
 
     @property
     def bits(self) -> int:
