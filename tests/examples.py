@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from tests.outside import Perceptron
 from unscathed.data.dataset import Dataset
 from unscathed.engines.event.network import EventNetwork
 from unscathed.models.encoders import SpikeEncoder, Standardiser
@@ -78,6 +79,11 @@ def _nir():
         return us.load(Path(folder, "graph.nir"), step=1.0)
 
 
+def _own():
+    (first, second), _ = _layers(np.random.default_rng(5))
+    return Model(Perceptron(first, second - second.mean(axis=1, keepdims=True)))
+
+
 MAKERS = {
     "event": _event,
     "fixed-point": lambda: _trained("fixed-point", width=8, depth=2),
@@ -87,12 +93,14 @@ MAKERS = {
     "module": _module,
     "nir": _nir,
 }
+# These, and a network of a user's own.
+ALL_KINDS = [*MAKERS, "own"]
 
 
 @cache
 def example(kind):
     """A model, and rows labelled with its own answers."""
-    model = MAKERS[kind]()
+    model = _own() if kind == "own" else MAKERS[kind]()
     rows = X
     if kind == "nir":
         rows = (np.random.default_rng(4).random((60, 20, 4)) < 1 / (1 + np.exp(-3 * X[:, None]))).astype(np.float32)

@@ -79,16 +79,19 @@ def _chip(network, edits):
     for role, neurons in network.members.items():
         if name := (len(neurons) and f"{role}.threshold"):
             thresholds[neurons] = damaged(sites[name], by_group.get(name, []))
-        faults += [(int(n), edit) for edit in by_group.get(role, []) for n in neurons[edit.index]]
-    return synapses, thresholds.tolist(), sorted(faults, key=lambda fault: fault[1].operation == "drop")
+        for edit in by_group.get(role, []):
+            hit = neurons[edit.index].tolist()
+            faults += [(n, edit, x) for n, x in zip(hit, np.broadcast_to(edit.operand, len(hit)).tolist(), strict=True)]
+    return synapses, thresholds.tolist(), faults
 
 
-def _sent(edit, fired, neuron, step, sample):
+def _sent(edit, operand, fired, neuron, step, sample):
+    sample += edit.first_sample
     if edit.operation == "drop":
-        return fired and uniform(subkey(subkey(edit.key, neuron), step), sample) >= edit.operand
+        return fired and uniform(subkey(subkey(edit.key, neuron), step), sample) >= operand
     if edit.operation == "random":
         return int(subkey(subkey(edit.key, neuron), sample // 64 * 64)) >> sample % 64 & 1
-    return edit.operation == "set" and np.all(np.asarray(edit.operand) > 0)
+    return round({"remove": 0, "set": operand, "add": fired + operand, "scale": fired * operand}[edit.operation]) > 0
 
 
 def simulate(network, spikes, steps, damage=None, sample=0, raw=False):
@@ -116,14 +119,14 @@ def simulate(network, spikes, steps, damage=None, sample=0, raw=False):
                 level = math.floor(level) + 1 if processor.discrete else level + 1e-7
             elif processor.discrete:
                 level = math.ceil(level)
-            fired[neuron] = charges[neuron] >= level
+            fired[neuron] = bool(charges[neuron] >= level)
             if fired[neuron] and processor.fire_like_ravens:
                 unreset.append(neuron)
             elif fired[neuron]:
                 charges[neuron] = 0.0
             charges[neuron] = 0.0 if leaky[neuron] else max(charges[neuron], processor.min_potential)
-        for neuron, edit in faults:
-            fired[neuron] = bool(_sent(edit, fired[neuron], neuron, step, sample))
+        for neuron, edit, operand in faults:
+            fired[neuron] = bool(_sent(edit, operand, fired[neuron], neuron, step, sample))
         history.append(fired)
     raster = np.array([[False] * neurons, *history[:-1]] if processor.fire_like_ravens else history)
     return raster[:, network.outputs].sum(axis=0), raster, np.array(charges)

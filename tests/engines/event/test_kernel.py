@@ -10,14 +10,14 @@ from unscathed.data.spike_trains import SpikeTrains
 from unscathed.engines.event.network import EventNetwork
 from unscathed.engines.event.processor import Processor
 from unscathed.faults.base import CATALOGUE, as_fault
-from unscathed.faults.damage import Damage
+from unscathed.faults.damage import Damage, Edit
 from unscathed.support import threads
 from unscathed.support.errors import InputError
 
 seeds = st.integers(0, 2**32 - 1)
 # The first and last lanes of both words of a mask, and a second block.
 WATCHED = (0, 63, 64, 127, 129)
-FAULTS = [name for name, kind in CATALOGUE.items() if kind.__module__.startswith("unscathed") and kind.kind != "leak"]
+FAULTS = [name for name, kind in CATALOGUE.items() if kind.is_built_in() and kind.kind != "leak"]
 
 
 def assert_like_reference(network, spikes, steps, damage=None, raw=False, watched=WATCHED):
@@ -72,6 +72,20 @@ def test_faults_combine_and_batches_equal_single_runs(seed, faults):
     for damage, counts in zip(damages, batch.values, strict=True):
         for sample in (0, 129):
             np.testing.assert_array_equal(counts[sample], simulate(network, spikes[sample], 25, damage, sample)[0])
+
+
+@settings(max_examples=60)
+@given(seeds)
+def test_edits_of_one_neuron_apply_in_order_from_any_first_sample(seed):
+    rng = np.random.default_rng(seed)
+    network = any_network(rng)
+    edits, size = [], network.sites["output"].size
+    for operation in rng.choice(["set", "add", "scale", "random", "drop", "remove"], 4, p=[0.19] * 5 + [0.05]):
+        index = np.flatnonzero(rng.random(size) < 0.7)
+        operand = rng.choice([0.2, 0.7] if operation == "drop" else [-1, -0.5, 0, 0.4, 0.5, 0.6, 1, 2], len(index))
+        edits.append(Edit("output", index, str(operation), operand, key=seed + (operation == "drop")))
+    damage = Damage(tuple(edits)).for_batch(int(rng.integers(200)), network.sites)
+    assert_like_reference(network, any_spikes(rng, network, 130, 12), 20, damage)
 
 
 @pytest.mark.parametrize("seed", range(4))
