@@ -37,7 +37,7 @@ _HOMES = {
     "save_defects": "formats.defects",
     "scan": "campaigns.scan.run",
     "sweep": "campaigns.sweep",
-    "under_damage": "training.gradient.own_loop",
+    "under_damage": "engines.torch.under_damage",
     "worst_case": "hardening.worst_case",
     "write_report": "report.page",
 }

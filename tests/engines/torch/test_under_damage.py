@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from tests.engines.torch.zoo import ready, specimen
+from unscathed.engines.torch.under_damage import under_damage
 from unscathed.faults.sampling import as_indices
 from unscathed.support.errors import InputError
-from unscathed.training.gradient.own_loop import under_damage
 
 
 def test_gradients_are_those_of_the_masked_module_and_masters_stay_clean():

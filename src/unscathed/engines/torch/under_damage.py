@@ -60,7 +60,7 @@ def under_damage(
     check_module(module)
     fault, handles, hooks = as_fault(fault), find_weights(module), {}
     sites = Sites(handle.group for handle in handles.values())
-    if any(part.kind != "synapse" for part in fault.parts):
+    if not all(part.kind.is_weight for part in fault.parts):
         if inputs is None:
             raise InputError(f'fault "{fault}" has to find the neurons. Pass a batch as inputs=.')
         network = ModuleNetwork(module)
