@@ -102,7 +102,8 @@ def gather(X: Any, y: Any, memory: int) -> Source:
     read, length, notes = _reader(X, y)
     if (y := as_targets(y)) is not None:
         read = partial(_with_targets, read, y)
-    survey, checksums = Survey("the data"), []
+    survey = Survey("the data")
+    checksums: list[int] = []
     held: list[Samples] | None = []
     for number, piece in enumerate(_not_empty(read)):
         survey.add(piece)
