@@ -52,7 +52,7 @@ def generation(risp, X, y):
         X, spikes=trainer.spikes, gap=trainer.gap, ranges=trainer.ranges, complement=trainer.complement
     )
     evolution = trainer.start(TrainingSet(X, y, 3, Aware.parse("synapse-dead:0.3"), checkpointer), encoder)
-    rng, frame, theirs = checkpointer.rng("benchmark"), evolution.fitness.frame, None
+    rng, shape, theirs = checkpointer.rng("benchmark"), evolution.fitness.shape, None
     for _ in range(100):
         evolution.advance(rng)
     genomes = [array.copy() for array in evolution.genomes]
@@ -64,7 +64,7 @@ def generation(risp, X, y):
 
     if risp:
         members = range(trainer.population)
-        processors = [risp.Risp(as_network(frame, evolution.genomes, k, trainer.steps)) for k in members]
+        processors = [risp.Risp(as_network(shape, evolution.genomes, k, trainer.steps)) for k in members]
         events = risp.events_of(np.asarray(encoder(X)))
         theirs = seconds(lambda: [each.counts(events, trainer.steps) for each in processors])
     show("a resilient generation (RISP: one evaluation of it)", seconds(advance), theirs, "RISP")

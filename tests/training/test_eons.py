@@ -11,18 +11,18 @@ from unscathed.support import progress
 from unscathed.training.aware import Aware
 from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.eons import breeding
-from unscathed.training.eons.genomes import Frame, Genomes, as_network, blank, count_hidden
+from unscathed.training.eons.genomes import Genomes, GenomeShape, as_network, blank, count_hidden
 from unscathed.training.spike_margin import ACCURACY, MARGIN, mean_credit
 from unscathed.training.trainer import TrainingSet
 
 X, y = load_iris(return_X_y=True)
-FRAME = Frame(inputs=3, outputs=2, hidden=12, synapses=60, max_delay=9)
+SHAPE = GenomeShape(inputs=3, outputs=2, hidden=12, synapses=60, max_delay=9)
 
 
-def random_genomes(rng, count, frame=FRAME):
-    genomes = blank(frame, count)
+def random_genomes(rng, count, shape=SHAPE):
+    genomes = blank(shape, count)
     for member in range(count):
-        breeding.start_afresh(rng, frame, genomes, member)
+        breeding.start_afresh(rng, shape, genomes, member)
     return genomes
 
 
@@ -56,7 +56,7 @@ def test_each_mutation_does_its_own_job(kind, expected):
     before = random_genomes(rng, 40)
     after, seen = Genomes(*(array.copy() for array in before)), set()
     for member in range(40):
-        breeding.mutate(rng, FRAME, after, member, kind)
+        breeding.mutate(rng, SHAPE, after, member, kind)
         old, new = before.thresholds[member], after.thresholds[member]
         was, now = ({link[:2]: link[2:] for link in links(each, member)} for each in (before, after))
         changes = {
@@ -74,10 +74,10 @@ def test_each_mutation_does_its_own_job(kind, expected):
 
 def test_crossover_mixes_parents_and_merging_unites_them():
     rng = np.random.default_rng(0)
-    parents, children, mixed = random_genomes(rng, 2), blank(FRAME, 1), 0
+    parents, children, mixed = random_genomes(rng, 2), blank(SHAPE, 1), 0
     hers, his = links(parents, 0), links(parents, 1)
     for _ in range(20):
-        breeding.cross(rng, FRAME, parents, (0, 1), children, 0)
+        breeding.cross(rng, SHAPE, parents, (0, 1), children, 0)
         assert links(children, 0) <= hers | his
         mixed += bool(links(children, 0) - hers and links(children, 0) - his)
     assert mixed > 15
@@ -86,20 +86,20 @@ def test_crossover_mixes_parents_and_merging_unites_them():
     assert hers <= links(children, 0)
 
 
-@pytest.mark.parametrize("frame", [FRAME, Frame(1, 2, 1, 1, 1), Frame(2, 2, 2, 4, 3)])
-def test_every_child_is_a_valid_network(frame):
+@pytest.mark.parametrize("shape", [SHAPE, GenomeShape(1, 2, 1, 1, 1), GenomeShape(2, 2, 2, 4, 3)])
+def test_every_child_is_a_valid_network(shape):
     rng, rules = np.random.default_rng(0), breeding.Rules(2, 2, 3, 0.4, 0.3, 8)
-    parents = random_genomes(rng, 12, frame)
+    parents = random_genomes(rng, 12, shape)
     for _ in range(60):
-        children, ranking = blank(frame, 12), rng.permutation(12)
-        breeding.breed(rng, frame, rules, parents, ranking, children)
+        children, ranking = blank(shape, 12), rng.permutation(12)
+        breeding.breed(rng, shape, rules, parents, ranking, children)
         assert [links(children, k) for k in range(2)] == [links(parents, k) for k in ranking[:2]]
         for member in range(12):
             assert all(children.thresholds[member, list(link[:2])].all() for link in links(children, member))
-            network = as_network(frame, children, member, 10)
-            assert len(network.members["hidden"]) == count_hidden(frame, children.thresholds[member]) >= 1
-            assert 1 <= len(network.weights) <= frame.synapses
-            assert network.delays.max() <= frame.max_delay
+            network = as_network(shape, children, member, 10)
+            assert len(network.members["hidden"]) == count_hidden(shape, children.thresholds[member]) >= 1
+            assert 1 <= len(network.weights) <= shape.synapses
+            assert network.delays.max() <= shape.max_delay
         parents = children
 
 
@@ -122,7 +122,7 @@ def test_credit_agrees_with_the_decoder_on_ties():
 def test_plain_fitness_is_accuracy_less_the_penalty():
     genomes, fitness = evolved(None, fitness="accuracy", size_penalty=0.001)
     for member, value in enumerate(fitness(genomes, np.random.default_rng(0))):
-        network = as_network(fitness.frame, genomes, member, fitness.steps)
+        network = as_network(fitness.shape, genomes, member, fitness.steps)
         accuracy = np.mean(network.respond(fitness.inputs).argmax(axis=1) == fitness.y)
         assert value == pytest.approx(accuracy - 0.001 * (len(network.weights) + len(network.members["hidden"])))
 
@@ -132,7 +132,7 @@ def test_resilient_fitness_is_equation_2_under_the_damage_of_a_sweep(fault):
     genomes, fitness = evolved(f"{fault}:0.3", fitness="accuracy", omega=0.2)
     rng = np.random.default_rng(0)
     for member, value in enumerate(replace(fitness, copies=1000)(genomes, rng)):
-        network = as_network(fitness.frame, genomes, member, fitness.steps)
+        network = as_network(fitness.shape, genomes, member, fitness.steps)
         (chunk,) = network.evaluate(fitness.inputs, [us.Damage(), *fitness.aware.draw(network.sites, rng, 1000)])
         sound, *damaged = (chunk.values.argmax(axis=2) == fitness.y).mean(axis=1)
         error = np.std(damaged) * np.sqrt(2 / 1000)

@@ -14,6 +14,8 @@ DEFAULT_RATE = 0.3
 
 @dataclass(frozen=True)
 class Aware:
+    """A trainer's `aware` setting, parsed."""
+
     fault: Fault
     rate: float
 

@@ -19,13 +19,18 @@ _DONE = "rounds done"
 
 @dataclass(frozen=True)
 class Checkpointer:
-    """Gives each round of training its own random stream and, with a `folder`, saves every few `seconds`."""
+    """The random streams of one training and, given a `folder`, its checkpoints.
+
+    A round is an epoch or a generation. Each has a stream of its own, so training that resumes draws the same numbers.
+    The state is saved after a round, at most once in so many `seconds`.
+    """
 
     seed: int
     folder: Path | None = None
     seconds: float = 15.0
 
     def rng(self, *identity: object) -> np.random.Generator:
+        """A random generator that depends only on the seed and on `identity`, such as a name for its purpose."""
         return stream(self.seed, *identity)
 
     def rounds(self, stage: str, count: int, state: Mapping[str, Any]) -> Iterator[tuple[int, np.random.Generator]]:
@@ -52,7 +57,7 @@ class Checkpointer:
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
-    """What journals have written anywhere under `folder`. Other files there are someone else's."""
+    """The checkpoints anywhere under `folder`, with any half-written ones. Other files there are left out."""
     saved = [path for path in folder.rglob("*.safetensors") if _is_checkpoint(path)]
     return saved + [scrap for each in (folder, *folder.glob("*/")) for scrap in files.scraps(each)]
 

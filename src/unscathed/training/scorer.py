@@ -21,7 +21,7 @@ def resilience_scorer(
 ) -> Any:
     """A `scoring` argument that gives ω·accuracy + (1 − ω)·mean accuracy of `copies` damaged copies.
 
-    It scores one of our trainers, or a Pipeline that ends in one.
+    It scores a `Trainer`, or a Pipeline that ends in one.
     """
     check_number("rate", rate, 0, 1)
     check_number("omega", omega, 0, 1)

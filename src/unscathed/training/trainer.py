@@ -1,7 +1,7 @@
 """What every trainer shares: scikit-learn's contract, and the way from raw rows to a model."""
 
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -19,12 +19,12 @@ from unscathed.models.decoders import Decoder, Votes
 from unscathed.models.encoders import Columns, Encoder
 from unscathed.models.model import Model, check_finite
 from unscathed.support import limits, threads
-from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError, check_count, listing
 from unscathed.support.identity import digest
 from unscathed.support.progress import log
 from unscathed.training.aware import Aware
 from unscathed.training.checkpoints import Checkpointer
+from unscathed.training.settings import check_settings
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Trainer(ClassifierMixin, BaseEstimator):
 
     def check(self) -> None:
         """Refuse settings that cannot be trained with. Subclasses add their own."""
-        check_device(getattr(self, "device", "cpu"))
+        check_settings(self)
         if self.aware is not None:
             Aware.parse(self.aware)
         if self.random_state is not None and not isinstance(self.random_state, np.random.RandomState):
@@ -72,9 +72,9 @@ class Trainer(ClassifierMixin, BaseEstimator):
 
     def step_work(self, rows: int, features: int) -> float:
         """About how many operations one gradient step takes, which decides whether threads can help."""
-        return 128.0 * features * float(np.max(getattr(self, "hidden", None) or 100))
+        return inf
 
-    def learn(self, training: TrainingSet) -> Learned:
+    def learn(self, data: TrainingSet) -> Learned:
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, *, checkpoints: str | Path | None = None) -> Self:

@@ -1,6 +1,7 @@
 """A small network, built within a budget of synapses to survive their loss."""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Kind
 from unscathed.faults.synapse_faults import SynapseDead
 from unscathed.models.encoders import SpikeEncoder
-from unscathed.support.errors import check_count, check_number
 from unscathed.training.aware import DEFAULT_RATE, Aware
 from unscathed.training.blur import BLUR, blurred
 from unscathed.training.compact.ramp_votes import CLASS, choose_votes
+from unscathed.training.settings import count, number
 from unscathed.training.trainer import Learned, Trainer, TrainingSet
 
 _RISP = Processor()
@@ -68,6 +69,7 @@ def build(ramps: SpikeEncoder, votes: np.ndarray, classes: int, spacing: int = 1
     return Learned(ramps.subset(np.array([ramp for ramp, _ in inputs]), gap), network)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Compact(Trainer):
     """A RISP-127 network whose few synapses run straight from chosen ramps of the features to the outputs.
 
@@ -92,41 +94,22 @@ class Compact(Trainer):
 
     method = "compact"
 
-    def __init__(
-        self,
-        *,
-        synapses: int = 50,
-        aware: str | None = None,
-        spikes: int = 10,
-        sharpness: float = 1.0,
-        blur: float = BLUR,
-        swaps: float = 1.5,
-        random_state: Any = None,
-    ) -> None:
-        self.synapses = synapses
-        self.aware = aware
-        self.spikes = spikes
-        self.sharpness = sharpness
-        self.blur = blur
-        self.swaps = swaps
-        self.random_state = random_state
+    synapses: int = count(50, high=10_000)
+    aware: str | None = None
+    spikes: int = count(10, high=255)
+    sharpness: float = number(1.0, 0.001, 20)
+    blur: float = number(BLUR, high=100)
+    swaps: float = number(1.5, high=1000)
+    random_state: Any = None
 
-    def check(self) -> None:
-        super().check()
-        check_count("synapses", self.synapses, 1, 10_000)
-        check_count("spikes", self.spikes, 1, 255)
-        check_number("sharpness", self.sharpness, 0.001, 20)
-        check_number("blur", self.blur, 0, 100)
-        check_number("swaps", self.swaps, 0, 1000)
-
-    def learn(self, training: TrainingSet) -> Learned:
-        rows, y = training.shuffled(_ROWS)
-        X, rng = np.asarray(rows, np.float64), training.checkpointer.rng("ramps")
+    def learn(self, data: TrainingSet) -> Learned:
+        rows, y = data.shuffled(_ROWS)
+        X, rng = np.asarray(rows, np.float64), data.checkpointer.rng("ramps")
         ramps = _candidate_ramps(X, int(self.spikes), rng)
         samples, labels = blurred(X, y, _ROWS, rng, self.blur)
         counts = np.concatenate([ramps(part).counts for part in np.array_split(samples, 16)])
         counts = np.ascontiguousarray(counts.T, np.float32)
-        aware = training.aware or Aware(SynapseDead(), DEFAULT_RATE)
+        aware = data.aware or Aware(SynapseDead(), DEFAULT_RATE)
         # Votes two steps apart could still meet when one delay grows and the next shrinks.
         spacing = 3 if any(part.kind is Kind.DELAY for part in aware.fault.parts) else 1
 
@@ -134,19 +117,19 @@ class Compact(Trainer):
             votes = choose_votes(
                 counts,
                 labels,
-                training.classes,
+                data.classes,
                 np.linspace(0, self.sharpness, self.spikes + 1),
                 synapses=self.synapses,
                 most_per_class=_RISP.max_delay,
                 death=death,
                 swaps=round(self.swaps * self.synapses),
-                checkpointer=training.checkpointer,
+                checkpointer=data.checkpointer,
             )
-            return build(ramps, votes, training.classes, spacing)
+            return build(ramps, votes, data.classes, spacing)
 
         def accuracy(learned: Learned) -> float:
             network = learned.network
-            damages = aware.draw_around(network.sites, training.checkpointer.rng("damage"), _COPIES)
+            damages = aware.draw_around(network.sites, data.checkpointer.rng("damage"), _COPIES)
             chunks = network.evaluate(network.prepare(learned.encoder(samples)), [Damage(), *damages])
             return float(np.concatenate([chunk.values.argmax(axis=-1) == labels for chunk in chunks]).mean())
 

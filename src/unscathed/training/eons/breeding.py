@@ -9,7 +9,7 @@ import numpy as np
 from numba import njit
 from numpy.random import Generator
 
-from unscathed.training.eons.genomes import DELAY, SOURCE, TARGET, TOP, WEIGHT, Frame, Genomes, count_hidden
+from unscathed.training.eons.genomes import DELAY, SOURCE, TARGET, TOP, WEIGHT, Genomes, GenomeShape, count_hidden
 
 ADD_NEURON, DELETE_NEURON, ADD_SYNAPSE, DELETE_SYNAPSE, CHANGE_NEURON, CHANGE_SYNAPSE, CHANGE_NETWORK = range(7)
 _ODDS = np.cumsum(np.array([0.03, 0.03, 0.32, 0.18, 0.1, 0.32, 0.02]))
@@ -72,7 +72,7 @@ def _unlink(genomes: Genomes, child: int, place: int) -> None:
 
 
 @njit(cache=True, nogil=True)
-def _link_at_random(rng: Generator, frame: Frame, genomes: Genomes, child: int, source: int, target: int) -> None:
+def _link_at_random(rng: Generator, shape: GenomeShape, genomes: Genomes, child: int, source: int, target: int) -> None:
     """Add a synapse, drawing each end that is given as -1."""
     thresholds = genomes.thresholds[child]
     if source < 0:
@@ -81,61 +81,61 @@ def _link_at_random(rng: Generator, frame: Frame, genomes: Genomes, child: int, 
         # Inputs far outnumber the other neurons, so a uniform target would seldom reach an output.
         side = rng.random()
         if side < 0.6:
-            target = frame.inputs + _between(rng, np.intp(0), frame.outputs - 1)
+            target = shape.inputs + _between(rng, np.intp(0), shape.outputs - 1)
         else:
-            target = _any_neuron(rng, thresholds, frame.inputs if side < 0.95 else 0)
-    weight, delay = _between(rng, np.intp(-TOP), np.intp(TOP)), _between(rng, np.intp(1), frame.max_delay)
+            target = _any_neuron(rng, thresholds, shape.inputs if side < 0.95 else 0)
+    weight, delay = _between(rng, np.intp(-TOP), np.intp(TOP)), _between(rng, np.intp(1), shape.max_delay)
     _link(genomes, child, source, target, weight, delay)
 
 
 @njit(cache=True, nogil=True)
-def mutate(rng: Generator, frame: Frame, genomes: Genomes, child: int, kind: int) -> None:
+def mutate(rng: Generator, shape: GenomeShape, genomes: Genomes, child: int, kind: int) -> None:
     """Apply one of the seven mutations. One that would pass a limit does nothing."""
     thresholds, synapses, size = genomes.thresholds[child], genomes.synapses[child], genomes.sizes[child]
     # Numba compiles a function anew for each literal that it is given.
     drawn, zero, one, top = np.intp(-1), np.intp(0), np.intp(1), np.intp(TOP)
-    first_hidden = frame.inputs + frame.outputs
-    if kind == ADD_NEURON and count_hidden(frame, thresholds) < frame.hidden:
+    first_hidden = shape.inputs + shape.outputs
+    if kind == ADD_NEURON and count_hidden(shape, thresholds) < shape.hidden:
         neuron = _between(rng, first_hidden, len(thresholds) - 1)
         while thresholds[neuron]:
             neuron = _between(rng, first_hidden, len(thresholds) - 1)
         thresholds[neuron] = _between(rng, one, top)
-        _link_at_random(rng, frame, genomes, child, drawn, neuron)
-        _link_at_random(rng, frame, genomes, child, neuron, drawn)
-    elif kind == DELETE_NEURON and count_hidden(frame, thresholds) > 1:
+        _link_at_random(rng, shape, genomes, child, drawn, neuron)
+        _link_at_random(rng, shape, genomes, child, neuron, drawn)
+    elif kind == DELETE_NEURON and count_hidden(shape, thresholds) > 1:
         neuron = _any_neuron(rng, thresholds, first_hidden)
         thresholds[neuron] = 0
         for place in range(size - 1, -1, -1):
             if synapses[place, SOURCE] == neuron or synapses[place, TARGET] == neuron:
                 _unlink(genomes, child, place)
     elif kind == ADD_SYNAPSE:
-        _link_at_random(rng, frame, genomes, child, drawn, drawn)
+        _link_at_random(rng, shape, genomes, child, drawn, drawn)
     elif kind == DELETE_SYNAPSE and size > 1:
         _unlink(genomes, child, _between(rng, zero, size - 1))
     elif kind == CHANGE_NEURON:
-        neuron = _any_neuron(rng, thresholds, frame.inputs if rng.random() < 0.9 else 0)
+        neuron = _any_neuron(rng, thresholds, shape.inputs if rng.random() < 0.9 else 0)
         thresholds[neuron] = _varied(rng, np.intp(thresholds[neuron]), one, top)
     elif kind == CHANGE_SYNAPSE and size > 0:
-        column, low, high = (WEIGHT, -top, top) if rng.random() < 0.75 else (DELAY, one, frame.max_delay)
+        column, low, high = (WEIGHT, -top, top) if rng.random() < 0.75 else (DELAY, one, shape.max_delay)
         place = _between(rng, zero, size - 1)
         synapses[place, column] = _varied(rng, np.intp(synapses[place, column]), low, high)
     elif kind == CHANGE_NETWORK:
         genomes.floors[child] = _varied(rng, np.intp(genomes.floors[child]), -top, zero)
     if genomes.sizes[child] == 0:
-        _link_at_random(rng, frame, genomes, child, drawn, drawn)
+        _link_at_random(rng, shape, genomes, child, drawn, drawn)
 
 
 @njit(cache=True, nogil=True)
-def start_afresh(rng: Generator, frame: Frame, genomes: Genomes, child: int) -> None:
+def start_afresh(rng: Generator, shape: GenomeShape, genomes: Genomes, child: int) -> None:
     """A random network: the inputs and outputs, 3 to 10 hidden neurons and 6 to 20 synapses."""
-    thresholds, first_hidden = genomes.thresholds[child], frame.inputs + frame.outputs
+    thresholds, first_hidden = genomes.thresholds[child], shape.inputs + shape.outputs
     drawn, one, top = np.intp(-1), np.intp(1), np.intp(TOP)
-    present = first_hidden + min(frame.hidden, _between(rng, np.intp(3), np.intp(10)))
+    present = first_hidden + min(shape.hidden, _between(rng, np.intp(3), np.intp(10)))
     for neuron in range(len(thresholds)):
         thresholds[neuron] = _between(rng, one, top) if neuron < present else 0
     genomes.sizes[child], genomes.floors[child] = 0, -TOP
     for _ in range(_between(rng, np.intp(6), np.intp(20))):
-        _link_at_random(rng, frame, genomes, child, drawn, drawn)
+        _link_at_random(rng, shape, genomes, child, drawn, drawn)
 
 
 @njit(cache=True, nogil=True)
@@ -162,7 +162,7 @@ def _inherit(parents: Genomes, parent: int, children: Genomes, child: int, chose
 
 
 @njit(cache=True, nogil=True)
-def cross(rng: Generator, frame: Frame, parents: Genomes, pair: tuple, children: Genomes, child: int) -> None:
+def cross(rng: Generator, shape: GenomeShape, parents: Genomes, pair: tuple, children: Genomes, child: int) -> None:
     """Deal the neurons out to two parents. Each brings its synapses: all incoming, or all outgoing."""
     mother, father = pair
     hers = np.empty(parents.thresholds.shape[1], np.bool_)
@@ -175,7 +175,7 @@ def cross(rng: Generator, frame: Frame, parents: Genomes, pair: tuple, children:
     end = SOURCE if rng.random() < 0.5 else TARGET
     _inherit(parents, mother, children, child, hers, end)
     _inherit(parents, father, children, child, his, end)
-    if children.sizes[child] == 0 or count_hidden(frame, children.thresholds[child]) == 0:
+    if children.sizes[child] == 0 or count_hidden(shape, children.thresholds[child]) == 0:
         _copy(parents, mother, children, child)
 
 
@@ -206,7 +206,9 @@ def tournament(rng: Generator, population: int, entrants: int) -> int:
 
 
 @njit(cache=True, nogil=True)
-def breed(rng: Generator, frame: Frame, rules: Rules, parents: Genomes, ranking: np.ndarray, children: Genomes) -> None:
+def breed(
+    rng: Generator, shape: GenomeShape, rules: Rules, parents: Genomes, ranking: np.ndarray, children: Genomes
+) -> None:
     """Fill `children` from `parents`, whose `ranking` lists the best first."""
     population = len(ranking)
     for child in range(population):
@@ -214,12 +216,12 @@ def breed(rng: Generator, frame: Frame, rules: Rules, parents: Genomes, ranking:
             _copy(parents, ranking[child], children, child)
             continue
         if child >= population - rules.fresh:
-            start_afresh(rng, frame, children, child)
+            start_afresh(rng, shape, children, child)
             continue
         mother, way = ranking[tournament(rng, population, rules.tournament)], rng.random()
         pair = (mother, ranking[tournament(rng, population, rules.tournament)])
         if way < rules.crossover:
-            cross(rng, frame, parents, pair, children, child)
+            cross(rng, shape, parents, pair, children, child)
         elif way < rules.crossover + rules.merge:
             merge(parents, pair, children, child)
         else:
@@ -229,4 +231,4 @@ def breed(rng: Generator, frame: Frame, rules: Rules, parents: Genomes, ranking:
                 draw, kind = rng.random(), 0
                 while kind < CHANGE_NETWORK and draw >= _ODDS[kind]:
                     kind += 1
-                mutate(rng, frame, children, child, np.intp(kind))
+                mutate(rng, shape, children, child, np.intp(kind))

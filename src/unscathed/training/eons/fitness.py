@@ -13,27 +13,27 @@ from unscathed.faults.damage import Damage
 from unscathed.faults.sampling import fill_mask_by_id
 from unscathed.support import threads
 from unscathed.training.aware import Aware
-from unscathed.training.eons.genomes import DELAY, SOURCE, TARGET, TOP, WEIGHT, Frame, Genomes, as_network
+from unscathed.training.eons.genomes import DELAY, SOURCE, TARGET, TOP, WEIGHT, Genomes, GenomeShape, as_network
 from unscathed.training.spike_margin import mean_credit
 
 
 @njit(cache=True, nogil=True)
-def _in_use(frame: Frame, genomes: Genomes, member: int) -> tuple:
+def _in_use(shape: GenomeShape, genomes: Genomes, member: int) -> tuple:
     """A genome as `wiring.wire` takes it, without the many inputs that have no synapse."""
     size, synapses = genomes.sizes[member], genomes.synapses[member]
     number = np.full(genomes.thresholds.shape[1], -1, np.int32)
-    channels = np.full(frame.outputs + 2 * size, -1, np.int32)
-    thresholds, outputs = np.empty(len(channels)), np.empty(frame.outputs, np.int32)
-    for output in range(frame.outputs):
-        number[frame.inputs + output] = outputs[output] = output
-        thresholds[output] = genomes.thresholds[member, frame.inputs + output]
-    ends, values, used = np.empty((2, size), np.int32), np.empty((2, size)), frame.outputs
+    channels = np.full(shape.outputs + 2 * size, -1, np.int32)
+    thresholds, outputs = np.empty(len(channels)), np.empty(shape.outputs, np.int32)
+    for output in range(shape.outputs):
+        number[shape.inputs + output] = outputs[output] = output
+        thresholds[output] = genomes.thresholds[member, shape.inputs + output]
+    ends, values, used = np.empty((2, size), np.int32), np.empty((2, size)), shape.outputs
     for place in range(size):
         for end in range(2):
             neuron = synapses[place, end]
             if number[neuron] < 0:
                 number[neuron], thresholds[used] = used, genomes.thresholds[member, neuron]
-                channels[used] = neuron if neuron < frame.inputs else -1
+                channels[used] = neuron if neuron < shape.inputs else -1
                 used += 1
             ends[end, place] = number[neuron]
         values[0, place], values[1, place] = synapses[place, WEIGHT], synapses[place, DELAY]
@@ -44,14 +44,14 @@ def _in_use(frame: Frame, genomes: Genomes, member: int) -> tuple:
 
 @njit(cache=True, nogil=True)
 def _score_dead_synapses(
-    frame: Frame, genomes: Genomes, bounds: tuple, training: tuple, fault: tuple, scores: np.ndarray
+    shape: GenomeShape, genomes: Genomes, bounds: tuple, data: tuple, fault: tuple, scores: np.ndarray
 ) -> None:
     """Fill `scores[member, copy]`. Copy 0 is sound, and each other copy has a key for its dead synapses."""
-    masks, amounts, steps, y, credit = training
+    masks, amounts, steps, y, credit = data
     keys, rate, exact = fault
-    counts, effects = np.empty((len(y), frame.outputs), np.int32), np.empty(0, wiring.EFFECT)
+    counts, effects = np.empty((len(y), shape.outputs), np.int32), np.empty(0, wiring.EFFECT)
     for member in range(bounds[0], bounds[1]):
-        layout, values = _in_use(frame, genomes, member)
+        layout, values = _in_use(shape, genomes, member)
         alive, synapses = values[2], genomes.synapses[member]
         dead = np.zeros(len(alive), np.bool_)
         # A synapse is known by its ends, so kin lose the same synapses, and luck cancels when they are compared.
@@ -75,7 +75,7 @@ class Fitness:
     `a` is the mean `credit` of the samples, and the n `copies` are damaged by `aware`.
     """
 
-    frame: Frame
+    shape: GenomeShape
     inputs: Packed
     y: np.ndarray
     steps: int
@@ -108,21 +108,21 @@ class Fitness:
         fitness = scores[:, 0]
         if copies:
             fitness = self.omega * fitness + (1 - self.omega) * scores[:, 1:].mean(axis=1)
-        hidden = np.count_nonzero(genomes.thresholds[:, -self.frame.hidden :], axis=1)
+        hidden = np.count_nonzero(genomes.thresholds[:, -self.shape.hidden :], axis=1)
         return fitness - self.size_penalty * (hidden + genomes.sizes)
 
     def _compiled(self, genomes: Genomes, fault: tuple, scores: np.ndarray) -> None:
         # Between steps a charge is within ±TOP, and a step adds an input and each synapse at most once.
         lane = lane_type(max(TOP * (2 + int(genomes.sizes.max())), self.steps), whole=True)
-        training = (self.inputs.masks, self.inputs.amounts_as(lane), self.steps, self.y, self.credit)
+        data = (self.inputs.masks, self.inputs.amounts_as(lane), self.steps, self.y, self.credit)
         threads.spread(
-            lambda *bounds: _score_dead_synapses(self.frame, genomes, bounds, training, fault, scores),
+            lambda *bounds: _score_dead_synapses(self.shape, genomes, bounds, data, fault, scores),
             len(scores),
         )
 
     def _general(self, genomes: Genomes, aware: Aware, keys: np.ndarray, scores: np.ndarray) -> None:
         for member in range(len(scores)):
-            network = as_network(self.frame, genomes, member, self.steps)
+            network = as_network(self.shape, genomes, member, self.steps)
             damages = [Damage(), *aware.fault.from_keys(network.sites, aware.rate, keys)]
             chunks = network.evaluate(self.inputs, damages)
             scores[member] = [mean_credit(each, self.y, self.credit) for chunk in chunks for each in chunk.values]

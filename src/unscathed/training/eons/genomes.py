@@ -13,7 +13,7 @@ TOP = 127
 SOURCE, TARGET, WEIGHT, DELAY = range(4)
 
 
-class Frame(NamedTuple):
+class GenomeShape(NamedTuple):
     """What all genomes share. Neurons are numbered inputs first, then outputs, then room for hidden ones."""
 
     inputs: int
@@ -42,21 +42,21 @@ class Genomes(NamedTuple):
     floors: np.ndarray
 
 
-def blank(frame: Frame, networks: int) -> Genomes:
-    neurons = frame.inputs + frame.outputs + frame.hidden
-    shapes = ((networks, neurons), (networks, frame.synapses, 4), (networks,), (networks,))
-    return Genomes(*(np.zeros(shape, np.int32) for shape in shapes))
+def blank(shape: GenomeShape, networks: int) -> Genomes:
+    neurons = shape.inputs + shape.outputs + shape.hidden
+    shapes = ((networks, neurons), (networks, shape.synapses, 4), (networks,), (networks,))
+    return Genomes(*(np.zeros(each, np.int32) for each in shapes))
 
 
 @njit(cache=True, nogil=True)
-def count_hidden(frame: Frame, thresholds: np.ndarray) -> int:
+def count_hidden(shape: GenomeShape, thresholds: np.ndarray) -> int:
     count = 0
-    for neuron in range(frame.inputs + frame.outputs, len(thresholds)):
+    for neuron in range(shape.inputs + shape.outputs, len(thresholds)):
         count += thresholds[neuron] > 0
     return count
 
 
-def as_network(frame: Frame, genomes: Genomes, member: int, steps: int) -> EventNetwork:
+def as_network(shape: GenomeShape, genomes: Genomes, member: int, steps: int) -> EventNetwork:
     present = genomes.thresholds[member] > 0
     number = np.cumsum(present) - 1
     sources, targets, weights, delays = genomes.synapses[member, : genomes.sizes[member]].T
@@ -67,8 +67,8 @@ def as_network(frame: Frame, genomes: Genomes, member: int, steps: int) -> Event
         targets=number[targets],
         weights=weights,
         delays=delays,
-        inputs=np.arange(frame.inputs),
-        outputs=frame.inputs + np.arange(frame.outputs),
+        inputs=np.arange(shape.inputs),
+        outputs=shape.inputs + np.arange(shape.outputs),
         processor=Processor(min_potential=int(genomes.floors[member])),
         steps=steps,
     )

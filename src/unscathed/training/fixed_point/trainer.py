@@ -1,17 +1,20 @@
 """The `fixed-point` method."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from unscathed.engines.integer.validation import check_levels
-from unscathed.faults.storage import ENCODINGS
 from unscathed.models.encoders import Standardiser
 from unscathed.support import limits
-from unscathed.support.errors import InputError, check_choice, check_count, check_number
+from unscathed.support.devices import check_device
+from unscathed.support.errors import InputError
 from unscathed.training.fixed_point.recipe import Recipe
 from unscathed.training.fixed_point.stages import Stages
+from unscathed.training.settings import choice, count, number
 from unscathed.training.trainer import Learned, Trainer, TrainingSet
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class FixedPoint(Trainer):
     """A deep logistic network with few weight levels and narrow signals (Lee, Hwang and Sung, 2014).
 
@@ -51,72 +54,30 @@ class FixedPoint(Trainer):
 
     method = "fixed-point"
 
-    def __init__(
-        self,
-        *,
-        width: int | None = None,
-        depth: int | None = None,
-        levels: int = 3,
-        signal_bits: int = 3,
-        stage: str = "retrained",
-        unit_dropout: float = 0.0,
-        weight_dropout: float = 0.0,
-        pretraining_epochs: int | None = None,
-        pretraining_rate: float | None = None,
-        epochs: int | None = None,
-        retraining_epochs: int | None = None,
-        batch_size: int | None = None,
-        optimiser: str = "adam",
-        learning_rate: float | None = None,
-        encoding: str = "twos-complement",
-        precision: str = "auto",
-        aware: str | None = None,
-        device: str = "cpu",
-        random_state: Any = None,
-    ) -> None:
-        self.width = width
-        self.depth = depth
-        self.levels = levels
-        self.signal_bits = signal_bits
-        self.stage = stage
-        self.unit_dropout = unit_dropout
-        self.weight_dropout = weight_dropout
-        self.pretraining_epochs = pretraining_epochs
-        self.pretraining_rate = pretraining_rate
-        self.epochs = epochs
-        self.retraining_epochs = retraining_epochs
-        self.batch_size = batch_size
-        self.optimiser = optimiser
-        self.learning_rate = learning_rate
-        self.encoding = encoding
-        self.precision = precision
-        self.aware = aware
-        self.device = device
-        self.random_state = random_state
+    width: int | None = count(None, high=2**15)
+    depth: int | None = count(None, high=100)
+    levels: int = 3
+    signal_bits: int = count(3, high=8)
+    stage: str = choice("retrained", "float", "direct")
+    unit_dropout: float = number(0.0, high=0.95)
+    weight_dropout: float = number(0.0, high=0.95)
+    pretraining_epochs: int | None = count(None, 0, 10**6)
+    pretraining_rate: float | None = number(None, 1e-9, 100)
+    epochs: int | None = count(None, high=10**6)
+    retraining_epochs: int | None = count(None, high=10**6)
+    batch_size: int | None = count(None, high=10**6)
+    optimiser: str = choice("adam", "sgd")
+    learning_rate: float | None = number(None, 1e-9, 100)
+    encoding: str = choice("twos-complement", "sign-magnitude")
+    precision: str = choice("auto", "float32", "bfloat16")
+    aware: str | None = None
+    device: str = "cpu"
+    random_state: Any = None
 
     def check(self) -> None:
         super().check()
+        check_device(self.device)
         check_levels(self.levels)
-        check_count("signal_bits", self.signal_bits, 1, 8)
-        check_choice("stage", self.stage, ("float", "direct", "retrained"))
-        check_choice("optimiser", self.optimiser, ("adam", "sgd"))
-        check_choice("encoding", self.encoding, ENCODINGS)
-        check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
-        check_number("unit_dropout", self.unit_dropout, 0, 0.95)
-        check_number("weight_dropout", self.weight_dropout, 0, 0.95)
-        for name in ("learning_rate", "pretraining_rate"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), 1e-9, 100)
-        for name, low, high in (
-            ("width", 1, 2**15),
-            ("depth", 1, 100),
-            ("pretraining_epochs", 0, 10**6),
-            ("epochs", 1, 10**6),
-            ("retraining_epochs", 1, 10**6),
-            ("batch_size", 1, 10**6),
-        ):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), low, high)
         if self.aware is not None and self.stage == "direct":
             raise InputError('stage "direct" skips the retraining that meets the fault. Use "retrained" with aware.')
 
@@ -124,11 +85,11 @@ class FixedPoint(Trainer):
         recipe = Recipe.suiting(rows, self.get_params())
         return 3.0 * recipe.batch_size * recipe.width * (features + recipe.depth * recipe.width)
 
-    def learn(self, training: TrainingSet) -> Learned:
-        recipe = Recipe.suiting(len(training.y), self.get_params())
-        fan_ins = training.X.shape[1] + (recipe.depth - 1) * recipe.width + training.classes
+    def learn(self, data: TrainingSet) -> Learned:
+        recipe = Recipe.suiting(len(data.y), self.get_params())
+        fan_ins = data.X.shape[1] + (recipe.depth - 1) * recipe.width + data.classes
         limits.check_limit("the number of weights", fan_ins * recipe.width, limits.WEIGHTS)
-        stages = Stages(training, recipe, Standardiser.fit(training.X))
+        stages = Stages(data, recipe, Standardiser.fit(data.X))
         real = stages.fine_tuned(stages.pretrained(), final=self.stage == "float")
         if self.stage == "float":
             return Learned(stages.encoder, real)

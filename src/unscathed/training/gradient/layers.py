@@ -10,32 +10,42 @@ from unscathed.engines.tensors import under_edits
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sites import BIT_OPERATIONS, Group, Kind
 from unscathed.support import limits
-from unscathed.support.errors import InputError, check_count
+from unscathed.support.devices import check_device
+from unscathed.support.errors import check_count
 from unscathed.training.aware import Aware
 from unscathed.training.gradient.descent import DrawDamages
+from unscathed.training.trainer import Trainer
 
 Hidden = int | Sequence[int] | None
 # Under `aware`, each step runs this many damaged chips beside a sound one.
 DAMAGED_CHIPS = 3
 
 
-def hidden_widths(hidden: Hidden, classes: int) -> list[int]:
-    """The hidden layers. By default there is one, of the paper's 20 neurons for up to three classes."""
-    if hidden is None:
-        return [int(np.clip(6 * classes, 20, 256))]
-    widths: list[Any] = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
-    for width in widths:
-        check_count("hidden", width, 1, limits.NEURONS)
-    return widths
+class DenseTrainer(Trainer):
+    """A trainer of dense layers, whose setting `hidden` is the width of one hidden layer or a list of widths."""
 
+    hidden: Hidden
+    device: str
 
-def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{name} must be true or false, not {value!r}.")
+    def check(self) -> None:
+        super().check()
+        check_device(self.device)
+        for width in self._hidden(2):
+            check_count("hidden", width, 1, limits.NEURONS)
 
+    def _hidden(self, classes: int) -> list[Any]:
+        """By default there is one hidden layer, of the paper's 20 neurons for up to three classes."""
+        if self.hidden is None:
+            return [int(np.clip(6 * classes, 20, 256))]
+        return list(self.hidden) if isinstance(self.hidden, list | tuple) else [self.hidden]
 
-def check_layers(widths: Sequence[int]) -> None:
-    limits.check_limit("the number of weights", float(np.dot(widths[:-1], widths[1:])), limits.WEIGHTS)
+    def widths(self, inputs: int, classes: int, outputs: int) -> list[int]:
+        widths = [inputs, *self._hidden(classes), outputs]
+        limits.check_limit("the number of weights", float(np.dot(widths[:-1], widths[1:])), limits.WEIGHTS)
+        return widths
+
+    def step_work(self, rows: int, features: int) -> float:
+        return 128.0 * features * float(np.max(self.hidden or 100))
 
 
 def sound_and_damaged(aware: Aware | None) -> DrawDamages | None:

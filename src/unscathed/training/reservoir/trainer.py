@@ -1,5 +1,6 @@
 """A random recurrent network whose spike counts feed a linear classifier."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,9 @@ import numpy as np
 from unscathed.engines.event.network import EventNetwork
 from unscathed.models.encoders import SpikeEncoder
 from unscathed.support import limits
-from unscathed.support.errors import check_choice, check_count, check_number
 from unscathed.training.blur import blurred
 from unscathed.training.reservoir.readout import PENALTY, fit_readout
+from unscathed.training.settings import choice, count, number
 from unscathed.training.trainer import Learned, Trainer, TrainingSet
 
 _MOST_ROWS = 2**14
@@ -47,8 +48,8 @@ def random_reservoir(
         (middle, last, forward, (32, 65), 0.0),
     )
     parts = []
-    for tails, heads, count, magnitudes, inhibitory in layers:
-        sources, targets = _nearby_pairs(rng, len(tails), len(heads), count)
+    for tails, heads, pairs, magnitudes, inhibitory in layers:
+        sources, targets = _nearby_pairs(rng, len(tails), len(heads), pairs)
         signs = np.where(rng.random(len(sources)) < inhibitory, -1, 1)
         parts.append((tails[sources], heads[targets], signs * rng.integers(*magnitudes, len(sources))))
     sources, targets, weights = np.concatenate(parts, axis=1)
@@ -56,6 +57,7 @@ def random_reservoir(
     return EventNetwork(thresholds, np.zeros(neurons), sources, targets, weights, delays, first, last, steps=steps)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Reservoir(Trainer):
     """A random RISP-127 network, of which only the linear readout is trained.
 
@@ -76,68 +78,41 @@ class Reservoir(Trainer):
 
     method = "reservoir"
 
-    def __init__(
-        self,
-        *,
-        hidden: int = 100,
-        outputs: int = 20,
-        synapses: int = 500,
-        steps: int = 1000,
-        spikes: int = 10,
-        gap: int = 5,
-        ranges: int = 1,
-        complement: bool = False,
-        penalty: float = PENALTY,
-        aware: str | None = None,
-        omega: float = 0.8,
-        copies: int = 300,
-        random_state: Any = None,
-    ) -> None:
-        self.hidden = hidden
-        self.outputs = outputs
-        self.synapses = synapses
-        self.steps = steps
-        self.spikes = spikes
-        self.gap = gap
-        self.ranges = ranges
-        self.complement = complement
-        self.penalty = penalty
-        self.aware = aware
-        self.omega = omega
-        self.copies = copies
-        self.random_state = random_state
+    hidden: int = count(100, high=limits.NEURONS)
+    outputs: int = count(20, high=10_000)
+    synapses: int = count(500, 3, limits.SYNAPSES)
+    steps: int = count(1000, high=limits.STEPS)
+    spikes: int = count(10, high=255)
+    gap: int = count(5, high=1000)
+    ranges: int = count(1, high=64)
+    complement: bool = choice(False, True)
+    penalty: float = number(PENALTY, 1e-9, 1e9)
+    aware: str | None = None
+    omega: float = number(0.8)
+    copies: int = count(300, high=10_000)
+    random_state: Any = None
 
-    def check(self) -> None:
-        super().check()
-        check_choice("value of complement", self.complement, (True, False))
-        check_count("synapses", self.synapses, 3, limits.SYNAPSES)
-        most = {"hidden": limits.NEURONS, "outputs": 10_000, "steps": limits.STEPS, "copies": 10_000}
-        for name, high in (most | {"spikes": 255, "gap": 1000, "ranges": 64}).items():
-            check_count(name, getattr(self, name), 1, high)
-        check_number("penalty", self.penalty, 1e-9, 1e9)
-        check_number("omega", self.omega, 0, 1)
-
-    def learn(self, training: TrainingSet) -> Learned:
+    def learn(self, data: TrainingSet) -> Learned:
         encoder = SpikeEncoder.fit(
-            training.X, spikes=self.spikes, gap=self.gap, ranges=self.ranges, complement=self.complement
+            data.X, spikes=self.spikes, gap=self.gap, ranges=self.ranges, complement=self.complement
         )
         sizes = (encoder.width, self.hidden, self.outputs, self.synapses, self.steps)
-        network = random_reservoir(training.checkpointer.rng("wiring"), *map(int, sizes))
-        X, y = training.shuffled(_MOST_ROWS)
+        network = random_reservoir(data.checkpointer.rng("wiring"), *map(int, sizes))
+        X, y = data.shuffled(_MOST_ROWS)
         spikes = encoder(X)
-        if not training.aware:
+        if not data.aware:
             counts = network.respond(network.prepare(spikes))
-            return Learned(encoder, network, fit_readout(counts, y, training.classes, self.penalty))
+            return Learned(encoder, network, fit_readout(counts, y, data.classes, self.penalty))
 
-        rng, rows = training.checkpointer.rng("damage"), len(y)
+        rng, rows = data.checkpointer.rng("damage"), len(y)
         # Damage pulls the boundary right up to the sound rows. Blurring them keeps it off their like too.
         samples, labels = blurred(np.asarray(X, np.float64), y, max(rows, _BLURRED_ROWS), rng)
         each = min(rows, _MOST_DAMAGED_ROWS // self.copies)
         picks = np.arange(self.copies * each).reshape(self.copies, each) % rows
-        damages = training.aware.draw(network.sites, rng, self.copies)
+        damages = data.aware.draw(network.sites, rng, self.copies)
         runs = [(encoder(samples), None), *zip((spikes[pick] for pick in picks), damages, strict=True)]
         counts = np.concatenate([network.respond(network.prepare(given), damage) for given, damage in runs])
         shares = np.array([len(labels), picks.size])
         emphasis = np.repeat(rows * np.array([self.omega, 1 - self.omega]) / shares, shares)
         labels = np.concatenate([labels, y[picks.ravel()]])
-        return Learned(encoder, network, fit_readout(counts, labels, training.classes, self.penalty, emphasis))
+        return Learned(encoder, network, fit_readout(counts, labels, data.classes, self.penalty, emphasis))

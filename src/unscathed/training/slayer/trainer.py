@@ -1,5 +1,6 @@
 """SLAYER (Shrestha and Orchard, 2018): spike errors are sent back through layers and through time."""
 
+from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
@@ -8,13 +9,15 @@ import numpy as np
 from unscathed.engines.layered.slayer.network import SpikeResponse, Trains
 from unscathed.models.encoders import SpikeEncoder, Standardiser
 from unscathed.support import limits
-from unscathed.support.errors import check_choice, check_count, check_number
-from unscathed.training.gradient.layers import Hidden, check_flag, check_layers, hidden_widths
+from unscathed.support.errors import check_count, check_number
+from unscathed.training.gradient.layers import DenseTrainer, Hidden
+from unscathed.training.settings import choice, count, number
 from unscathed.training.slayer.descent import DescentSettings, fit_counts, initial_network
-from unscathed.training.trainer import Learned, Trainer, TrainingSet
+from unscathed.training.trainer import Learned, TrainingSet
 
 
-class Slayer(Trainer):
+@dataclass(kw_only=True, eq=False, repr=False)
+class Slayer(DenseTrainer):
     """A spiking network of spike-response neurons, with learned weights and axonal delays.
 
     Parameters
@@ -43,69 +46,34 @@ class Slayer(Trainer):
 
     method = "slayer"
 
-    def __init__(
-        self,
-        *,
-        hidden: Hidden = None,
-        spikes: int = 12,
-        gap: int = 1,
-        ranges: int = 1,
-        complement: bool = False,
-        span: str = "spread",
-        steps: int | None = None,
-        tau_response: float = 16.0,
-        tau_refractory: float = 1.0,
-        refractory: float = 1.0,
-        tau_rho: float = 1.0,
-        true_rate: float = 0.3,
-        false_rate: float = 0.05,
-        updates: int | None = None,
-        batch_size: int = 64,
-        learning_rate: float = 0.15,
-        delay_rate: float = 0.05,
-        device: str = "cpu",
-        aware: str | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.hidden = hidden
-        self.spikes = spikes
-        self.gap = gap
-        self.ranges = ranges
-        self.complement = complement
-        self.span = span
-        self.steps = steps
-        self.tau_response = tau_response
-        self.tau_refractory = tau_refractory
-        self.refractory = refractory
-        self.tau_rho = tau_rho
-        self.true_rate = true_rate
-        self.false_rate = false_rate
-        self.updates = updates
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.delay_rate = delay_rate
-        self.device = device
-        self.aware = aware
-        self.random_state = random_state
+    hidden: Hidden = None
+    spikes: int = count(12, high=255)
+    gap: int = 1
+    ranges: int = count(1, high=64)
+    complement: bool = choice(False, True)
+    span: str = choice("spread", "range")
+    steps: int | None = None
+    tau_response: float = 16.0
+    tau_refractory: float = 1.0
+    refractory: float = 1.0
+    tau_rho: float = 1.0
+    true_rate: float = 0.3
+    false_rate: float = number(0.05, high=0.99)
+    updates: int | None = count(None)
+    batch_size: int = count(64)
+    learning_rate: float = number(0.15, high=100)
+    delay_rate: float = number(0.05, high=100)
+    device: str = "cpu"
+    aware: str | None = None
+    random_state: Any = None
 
     def check(self) -> None:
         super().check()
-        hidden_widths(self.hidden, 2)
-        check_count("spikes", self.spikes, 1, 255)
         check_count("gap", self.gap, 1, limits.STEPS // self.spikes)
-        check_count("ranges", self.ranges, 1, 64)
-        check_flag("complement", self.complement)
-        check_choice("span", self.span, ("spread", "range"))
-        self._neuron()
         if self.steps is not None:
             check_count("steps", self.steps, (self.spikes - 1) * self.gap + 2, limits.STEPS)
-        check_number("false_rate", self.false_rate, 0, 0.99)
         check_number("true_rate", self.true_rate, self.false_rate + 0.01, 1)
-        if self.updates is not None:
-            check_count("updates", self.updates)
-        check_count("batch_size", self.batch_size)
-        check_number("learning_rate", self.learning_rate, 0, 100)
-        check_number("delay_rate", self.delay_rate, 0, 100)
+        self._neuron()
 
     def _neuron(self) -> SpikeResponse:
         return SpikeResponse(
@@ -125,16 +93,13 @@ class Slayer(Trainer):
         knots = np.linspace(low, high, self.ranges + 2, axis=1)
         return SpikeEncoder.from_ramps(knots[:, :-2], knots[:, 2:], self.complement, self.spikes, self.gap)
 
-    def learn(self, training: TrainingSet) -> Learned:
-        encoder = self._encoder(training.X)
-        widths = [encoder.width, *hidden_widths(self.hidden, training.classes), training.classes]
+    def learn(self, data: TrainingSet) -> Learned:
+        encoder = self._encoder(data.X)
+        widths = self.widths(encoder.width, data.classes, data.classes)
         steps = self.steps or self.spikes * self.gap + ceil(self.tau_response)
-        check_layers(widths)
         limits.check_limit("the widest layer × the steps", max(widths) * steps, limits.LAYER_WIDTH)
-        inputs = Trains(encoder(training.X), steps, self.device)
-        network = initial_network(widths, self._neuron(), inputs, training.checkpointer.rng("start"))
+        inputs = Trains(encoder(data.X), steps, self.device)
+        network = initial_network(widths, self._neuron(), inputs, data.checkpointer.rng("start"))
         targets = (self.true_rate, self.false_rate)
         settings = DescentSettings(self.updates, self.batch_size, self.learning_rate, self.delay_rate, targets)
-        return Learned(
-            encoder, fit_counts(network, inputs, training.y, settings, training.checkpointer, training.aware)
-        )
+        return Learned(encoder, fit_counts(network, inputs, data.y, settings, data.checkpointer, data.aware))

@@ -1,6 +1,7 @@
 """Whetstone (Severa et al., 2019): bounded ReLUs are sharpened into steps, one layer after another."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -15,18 +16,16 @@ from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Sites
 from unscathed.models.decoders import Votes
 from unscathed.models.encoders import Standardiser
-from unscathed.support.errors import check_count, check_number
 from unscathed.training.gradient.descent import Schedule, TrainableNetwork, descend, parameter, shuffled_batches
 from unscathed.training.gradient.layers import (
+    DenseTrainer,
     Hidden,
     as_array,
-    check_flag,
-    check_layers,
-    hidden_widths,
     sound_and_damaged,
     under_bounded,
 )
-from unscathed.training.trainer import Learned, Trainer, TrainingSet
+from unscathed.training.settings import choice, count, number
+from unscathed.training.trainer import Learned, TrainingSet
 from unscathed.training.whetstone.sharpening import Sharpening, sharpened
 
 # An epoch is a pass over the rows, within these numbers of batches: sharpening needs small steps, not many.
@@ -34,7 +33,8 @@ _BATCHES = (12, 400)
 _NORMALISING_ROWS = 16384
 
 
-class Whetstone(Trainer):
+@dataclass(kw_only=True, eq=False, repr=False)
+class Whetstone(DenseTrainer):
     """A dense network of binary neurons, in which each class has several outputs that vote.
 
     Parameters
@@ -57,50 +57,25 @@ class Whetstone(Trainer):
 
     method = "whetstone"
 
-    def __init__(
-        self,
-        *,
-        hidden: Hidden = None,
-        outputs_per_class: int = 10,
-        batch_norm: bool = False,
-        warm_up: int = 10,
-        batch_size: int = 128,
-        learning_rate: float = 0.01,
-        temperature: float = 6.0,
-        device: str = "cpu",
-        aware: str | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.hidden = hidden
-        self.outputs_per_class = outputs_per_class
-        self.batch_norm = batch_norm
-        self.warm_up = warm_up
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.temperature = temperature
-        self.device = device
-        self.aware = aware
-        self.random_state = random_state
+    hidden: Hidden = None
+    outputs_per_class: int = count(10, high=1000)
+    batch_norm: bool = choice(False, True)
+    warm_up: int = count(10)
+    batch_size: int = count(128, 2)
+    learning_rate: float = number(0.01)
+    temperature: float = number(6.0, 0.01, 1000)
+    device: str = "cpu"
+    aware: str | None = None
+    random_state: Any = None
 
-    def check(self) -> None:
-        super().check()
-        hidden_widths(self.hidden, 2)
-        check_count("outputs_per_class", self.outputs_per_class, 1, 1000)
-        check_flag("batch_norm", self.batch_norm)
-        check_count("warm_up", self.warm_up, 1)
-        check_count("batch_size", self.batch_size, 2)
-        check_number("learning_rate", self.learning_rate, 0, 1)
-        check_number("temperature", self.temperature, 0.01, 1000)
-
-    def learn(self, training: TrainingSet) -> Learned:
-        encoder, decoder = Standardiser.fit(training.X), Votes(self.outputs_per_class)
-        widths = [encoder.width, *hidden_widths(self.hidden, training.classes), decoder.outputs_for(training.classes)]
-        check_layers(widths)
-        length = int(np.clip(-(-len(training.y) // self.batch_size), *_BATCHES)) * (2 if training.aware else 1)
+    def learn(self, data: TrainingSet) -> Learned:
+        encoder, decoder = Standardiser.fit(data.X), Votes(self.outputs_per_class)
+        widths = self.widths(encoder.width, data.classes, decoder.outputs_for(data.classes))
+        length = int(np.clip(-(-len(data.y) // self.batch_size), *_BATCHES)) * (2 if data.aware else 1)
         sharpening = Sharpening(len(widths) - 1, self.warm_up, length)
-        layers = _Layers(self, widths, sharpening, encoder(training.X), training.y, training.checkpointer.rng("start"))
+        layers = _Layers(self, widths, sharpening, encoder(data.X), data.y, data.checkpointer.rng("start"))
         schedule = Schedule("training", sharpening.most_epochs * length, length, self.learning_rate, cosine=False)
-        descend(layers, schedule, training.checkpointer, sound_and_damaged(training.aware))
+        descend(layers, schedule, data.checkpointer, sound_and_damaged(data.aware))
         return Learned(encoder, layers.network(), decoder)
 
 
