@@ -17,7 +17,7 @@ VOTES = np.array([[0, 0, 2], [0, 0, 1], [3, 0, 1], [0, 1, 3], [5, 1, 1]])
 @pytest.mark.parametrize("spacing", [1, 3])
 def test_outputs_add_their_votes_and_twins_stand_in_for_each_other(spacing):
     ramps = SpikeEncoder.fit(X)
-    encoder, network, _ = build(ramps, VOTES, 3, spacing)
+    network, encoder, _ = build(ramps, VOTES, 3, spacing)
     counts, inputs = ramps(X).counts.astype(int), network.prepare(encoder(X))
     expected = np.column_stack([2 * counts[:, 0] + counts[:, 3], counts[:, 0] + counts[:, 5], 0 * y])
     np.testing.assert_array_equal(network.respond(inputs), expected)

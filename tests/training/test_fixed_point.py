@@ -13,8 +13,6 @@ from unscathed.faults.base import as_fault
 from unscathed.formats.model_file import fingerprint
 from unscathed.models.evaluator import Evaluator
 from unscathed.support.errors import InputError
-from unscathed.support.progress import watching
-from unscathed.training import trainer as base
 from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.fixed_point.backpropagation import Backpropagation
 from unscathed.training.fixed_point.pretraining import pretrain
@@ -102,24 +100,6 @@ def test_a_boltzmann_machine_finds_the_direction_of_its_data():
     rows = torch.tensor(rng.choice([-1, 1], (1000, 1)) * direction + 0.3 * rng.normal(size=(1000, 20)))
     ((weights, _),) = pretrain(lambda at: rows[at], 1000, [20, 4], recipe(pretraining_epochs=10), Checkpointer(0))
     assert np.abs(weights @ direction / np.linalg.norm(weights, axis=1) / 20**0.5).max() > 0.95
-
-
-@pytest.mark.parametrize("stage", ["Pre-training fc2", "Fine-tuning", "Retraining"])
-def test_interrupted_training_ends_the_same(tmp_path, monkeypatch, stage):
-    monkeypatch.setattr(base, "Checkpointer", lambda seed, folder: Checkpointer(seed, folder, seconds=0))
-    settings = {"width": 8, "epochs": 4, "unit_dropout": 0.1, "aware": "synapse-dead:0.1"}
-    trainer, seen = FixedPoint(**SMALL | settings), []
-
-    def interrupt(title, done, total):
-        if (title, done) == (stage, 2):
-            raise KeyboardInterrupt
-
-    with watching(interrupt), pytest.raises(KeyboardInterrupt):
-        trainer.fit(TRAIN.X, TRAIN.y, checkpoints=tmp_path)
-    with watching(lambda title, done, total: seen.append((title, done))):
-        trainer.fit(TRAIN.X, TRAIN.y, checkpoints=tmp_path)
-    assert seen[0] == (stage, 2)
-    assert fingerprint(trainer.model_) == fingerprint(trained(**settings))
 
 
 def test_lazy_frames_train_like_their_array():

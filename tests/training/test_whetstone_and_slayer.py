@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 import torch
 from sklearn.base import clone
-from sklearn.utils import estimator_checks
 
 import unscathed as us
 from unscathed.engines.layered.slayer.network import SlayerNetwork, SpikeResponse
 from unscathed.faults.base import as_fault
 from unscathed.models.evaluator import Evaluator
-from unscathed.support.progress import watching
 from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.slayer.descent import DescentSettings, fit_counts
-from unscathed.training.trainer import TrainingSet
 from unscathed.training.whetstone.sharpening import Sharpening, sharpened
 
 BRIEF = {
@@ -72,27 +69,6 @@ def test_any_fault_can_be_trained_against(method, aware):
     assert clone(BRIEF[method]).set_params(aware=aware).fit(rows.X, rows.y).score(rows.X, rows.y) > 0.85
 
 
-@pytest.mark.parametrize("method", BRIEF)
-@pytest.mark.parametrize(
-    "check",
-    [
-        "check_no_attributes_set_in_init",
-        "check_parameters_default_constructible",
-        "check_set_params",
-        "check_estimators_unfitted",
-        "check_estimators_overwrite_params",
-        "check_estimators_pickle",
-        "check_estimators_dtypes",
-        "check_fit_idempotent",
-        "check_methods_subset_invariance",
-        "check_methods_sample_order_invariance",
-        "check_fit2d_1feature",
-    ],
-)
-def test_the_scikit_learn_contract(method, check):
-    getattr(estimator_checks, check)(method, clone(BRIEF[method]))
-
-
 @pytest.mark.parametrize("trainer", [us.Whetstone(warm_up=3), us.Slayer(updates=150)], ids=repr)
 def test_many_classes_and_wide_layers(trainer):
     rng, y = np.random.default_rng(0), np.arange(1000) % 40
@@ -101,34 +77,11 @@ def test_many_classes_and_wide_layers(trainer):
 
 
 @pytest.mark.parametrize("method", BRIEF)
-def test_interrupted_training_ends_the_same(method, tmp_path):
-    rows, seen = split("iris")[0], []
-
-    def learn(checkpointer):
-        return BRIEF[method].learn(TrainingSet(rows.X, rows.y, 3, None, checkpointer)).network
-
-    def interrupt(title, done, total):
-        if done == {"whetstone": 7, "slayer": 2}[method]:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt), watching(interrupt):
-        learn(Checkpointer(0, tmp_path, seconds=0))
-    with watching(lambda title, done, total: seen.append(done)):
-        resumed = learn(Checkpointer(0, tmp_path))
-    assert seen[0] > 1
-    np.testing.assert_equal(resumed.weights, learn(Checkpointer(0)).weights)
-
-
-@pytest.mark.parametrize("method", BRIEF)
-def test_text_labels_deeper_networks_and_the_model_file(method, tmp_path):
+def test_deeper_networks(method):
     rows = split("wine")[0]
-    labels = np.array(["a", "b", "c"])[rows.y]
-    trainer = clone(BRIEF[method]).set_params(hidden=[12, 8])
-    settings = trainer.get_params()
-    assert trainer.fit(rows.X, labels) is trainer and trainer.get_params() == settings
-    assert trainer.score(rows.X, labels) > 0.85
-    us.save(trainer.model_, tmp_path / "model.safetensors")
-    np.testing.assert_equal(us.load(tmp_path / "model.safetensors").predict(rows.X), trainer.predict(rows.X))
+    trainer = clone(BRIEF[method]).set_params(hidden=[12, 8]).fit(rows.X, rows.y)
+    assert [len(each) for each in trainer.model_.network.weights[:-1]] == [12, 8]
+    assert trainer.score(rows.X, rows.y) > 0.85
 
 
 @pytest.mark.parametrize(

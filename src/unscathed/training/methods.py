@@ -11,7 +11,7 @@ import numpy as np
 from unscathed.data.dataset import Dataset, take
 from unscathed.data.seen.records import SeenRows
 from unscathed.models.model import Model, Origin
-from unscathed.support.errors import check_choice
+from unscathed.support.errors import InputError, check_choice
 
 if TYPE_CHECKING:
     from unscathed.training.trainer import Trainer
@@ -26,14 +26,32 @@ METHODS = {
 }
 
 
-def trainer_for(method: str, settings: Mapping[str, Any] | None = None, device: str = "cpu") -> "Trainer":
-    """A method's trainer with checked settings."""
-    check_choice("method", method, METHODS)
-    module, name = METHODS[method].split(":")
-    trainer = getattr(import_module(f"unscathed.training.{module}"), name)()
+def trainer_for(
+    method: "str | Trainer", settings: Mapping[str, Any] | None = None, device: str | None = None
+) -> "Trainer":
+    """A new trainer with checked settings: that of the method named, or a clone of the one given."""
+    # scikit-learn takes a second to import, and most commands train nothing.
+    from sklearn.base import clone
+
+    from unscathed.training.trainer import Trainer
+
+    if isinstance(method, Trainer):
+        trainer = clone(method)
+    elif isinstance(method, str):
+        check_choice("method", method, METHODS)
+        module, name = METHODS[method].split(":")
+        trainer = getattr(import_module(f"unscathed.training.{module}"), name)()
+    else:
+        raise InputError(f"a method is a name or an instance of us.Trainer, such as us.EONS(), not {method!r}.")
+    known, name = trainer.get_params(), getattr(trainer, "method", type(trainer).__name__)
     for setting in settings or {}:
-        check_choice(f"setting of {method}", setting, trainer.get_params())
-    if "device" in trainer.get_params():
+        if setting == "aware" and setting not in known:
+            raise InputError(
+                f'"{name}" cannot train against a fault, since it has no setting called aware. Leave "+aware" out, '
+                "or give it that setting and draw damages from data.aware in its learn."
+            )
+        check_choice(f"setting of {name}", setting, known)
+    if device and "device" in known:
         trainer.set_params(device=device)
     trainer.set_params(**(settings or {})).check()
     return trainer

@@ -1,6 +1,6 @@
 """What every trainer shares: scikit-learn's contract, and the way from raw rows to a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, prod
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -11,12 +11,12 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from unscathed.data.dataset import as_dataset
+from unscathed.data.dataset import as_dataset, take
 from unscathed.data.outliers import Limit, find_limits, held_within
 from unscathed.data.seen.records import SeenRows
 from unscathed.engines.network import Network
 from unscathed.models.decoders import Decoder, Votes
-from unscathed.models.encoders import Columns, Encoder
+from unscathed.models.encoders import Columns, Encoder, Standardiser
 from unscathed.models.model import Model, check_finite
 from unscathed.support import limits, threads
 from unscathed.support.errors import InputError, check_count, listing
@@ -29,7 +29,19 @@ from unscathed.training.settings import check_settings
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """What to learn: finite numeric rows `X` (an array, or lazy speech frames) and classes `y` from 0."""
+    """What a trainer learns from.
+
+    Attributes
+    ----------
+    X
+        Finite numbers of shape (samples, features): an array, or speech frames that are gathered when indexed.
+    y, classes
+        Each row's class, from 0, and the number of classes.
+    aware
+        The fault to train against, or None. `aware.draw(sites, rng)` draws damages.
+    checkpointer
+        `checkpointer.rng(name)` gives a random generator that follows from `random_state`.
+    """
 
     X: Any
     y: np.ndarray
@@ -44,26 +56,38 @@ class TrainingSet:
 
 
 class Learned(NamedTuple):
-    encoder: Encoder
+    """A trained network, with what turns rows into its inputs and its outputs into a score for each class.
+
+    Without an encoder, the network takes rows like those of `TrainingSet.X`.
+    """
+
     network: Network
+    encoder: Encoder | None = None
     decoder: Decoder = Votes()
 
 
 class Trainer(ClassifierMixin, BaseEstimator):
-    """A subclass stores its settings, `aware` and `random_state` among them, and defines `learn`.
+    """A training method, as a scikit-learn classifier. A subclass sets `method` and defines `learn`.
+
+    Its settings are the arguments of its constructor, which only stores them. Two are understood here if it has them:
+    `random_state` is the seed, and `aware` is a fault to train against, as "synapse-dead:0.3".
 
     Attributes
     ----------
+    method
+        The method's name in results.
     model_
         The trained model.
     """
 
     method: ClassVar[str]
-    aware: str | None
-    random_state: Any
+    aware: str | None = None
+    random_state: Any = None
 
     def check(self) -> None:
         """Refuse settings that cannot be trained with. Subclasses add their own."""
+        if not isinstance(getattr(self, "method", None), str):
+            raise InputError(f'{type(self).__name__} needs a name. Set one in the class, as method = "mine".')
         check_settings(self)
         if self.aware is not None:
             Aware.parse(self.aware)
@@ -74,8 +98,9 @@ class Trainer(ClassifierMixin, BaseEstimator):
         """About how many operations one gradient step takes, which decides whether threads can help."""
         return inf
 
-    def learn(self, data: TrainingSet) -> Learned:
-        raise NotImplementedError
+    def learn(self, data: TrainingSet) -> Learned | Network | Model:
+        """A network whose outputs score the classes. Of a model, such as `from_torch` gives, the parts are taken."""
+        raise InputError(f"{type(self).__name__} must define learn(data).")
 
     def fit(self, X: Any, y: Any, *, checkpoints: str | Path | None = None) -> Self:
         """Train on rows `X`, shape (samples, features), and labels `y`.
@@ -111,21 +136,55 @@ class Trainer(ClassifierMixin, BaseEstimator):
         checkpointer = Checkpointer(int(seed), folder)
         aware = None if self.aware is None else Aware.parse(self.aware)
         with threads.limited(None, self.step_work(*rows.shape)):
-            encoder, network, decoder = self.learn(TrainingSet(rows, codes, len(self.classes_), aware, checkpointer))
-        name = self.method + ("+aware" if aware else "")
-        self.model_ = Model(
-            network, name, tuple(self.classes_.tolist()), columns, encoder, decoder, seen=(seen,), limits=bounds
-        )
+            model = self._as_model(self.learn(TrainingSet(rows, codes, len(self.classes_), aware, checkpointer)))
+        if model.encoder is None and (bounds or len(data.X.shape) != 2):
+            # Only a model with an encoder flattens rows and limits wild values, as was done to the training rows.
+            model = replace(model, encoder=Standardiser(np.zeros(rows.shape[1]), np.ones(rows.shape[1])))
+        name, classes = self.method + ("+aware" if aware else ""), tuple(self.classes_.tolist())
+        model = replace(model, method=name, classes=classes, columns=columns, seen=(seen,), limits=bounds)
+        if model.network.output_width is None:
+            _check_outputs(model, take(data.X, np.arange(2)))
+        self.model_ = model
         return self
+
+    def _as_model(self, learned: Any) -> Model:
+        if isinstance(learned, Network):
+            learned = Learned(learned)
+        if not isinstance(learned, Learned | Model) or not isinstance(learned.network, Network):
+            raise InputError(
+                f"{type(self).__name__}.learn must return a us.Network, us.Learned(network, encoder, decoder) or "
+                f"us.from_torch(module), but its network is a {type(getattr(learned, 'network', learned)).__name__}."
+            )
+        if isinstance(learned, Learned):
+            return Model(learned.network, encoder=learned.encoder, decoder=learned.decoder)
+        if learned.columns or learned.limits or learned.classes not in (None, tuple(range(len(self.classes_)))):
+            raise InputError(
+                f"{type(self).__name__}.learn returned a model with classes or table columns of its own. "
+                "Its outputs must follow the class numbers in data.y, and its inputs be rows of data.X."
+            )
+        return learned
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self.model_.predict(X)
+        rows = as_dataset(X).X
+        # A model without an encoder or columns would pass rows of any width to its network.
+        if not self.model_.columns and (features := prod(rows.shape[1:])) != self.n_features_in_:
+            raise InputError(f"the model takes {self.n_features_in_} features, but the data has {features}.")
+        return self.model_.predict(rows)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+
+def _check_outputs(model: Model, rows: Any) -> None:
+    shape, classes = model.network.respond(model.prepare(rows)).shape, len(model.classes or ())
+    if shape != (len(rows), model.decoder.outputs_for(classes)) and (shape, classes) != ((len(rows), 1), 2):
+        raise InputError(
+            f"the trained network gives outputs of shape {shape} for {len(rows)} rows, which do not fit {classes} "
+            "classes. It needs a row a sample, and an output a class."
+        )
 
 
 def _limits(rows: np.ndarray, y: np.ndarray, columns: Columns | None) -> tuple[Limit, ...]:

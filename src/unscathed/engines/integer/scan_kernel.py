@@ -2,6 +2,7 @@
 
 A fault moves one neuron's accumulator, which matters only if the neuron changes level. So each level that
 a neuron can reach on a sample is followed through the network once, however many faults lead to it.
+Each kernel adds to `changed` and `gained`, which have shape (sites, variants).
 """
 
 from typing import NamedTuple

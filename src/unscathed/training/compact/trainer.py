@@ -66,7 +66,7 @@ def build(ramps: SpikeEncoder, votes: np.ndarray, classes: int, spacing: int = 1
         processor=_RISP,
         steps=ramps.spikes * gap + 2,
     )
-    return Learned(ramps.subset(np.array([ramp for ramp, _ in inputs]), gap), network)
+    return Learned(network, ramps.subset(np.array([ramp for ramp, _ in inputs]), gap))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -128,9 +128,10 @@ class Compact(Trainer):
             return build(ramps, votes, data.classes, spacing)
 
         def accuracy(learned: Learned) -> float:
-            network = learned.network
+            network, encoder, _ = learned
+            assert encoder
             damages = aware.draw_around(network.sites, data.checkpointer.rng("damage"), _COPIES)
-            chunks = network.evaluate(network.prepare(learned.encoder(samples)), [Damage(), *damages])
+            chunks = network.evaluate(network.prepare(encoder(samples)), [Damage(), *damages])
             return float(np.concatenate([chunk.values.argmax(axis=-1) == labels for chunk in chunks]).mean())
 
         if aware.synapse_death is not None:

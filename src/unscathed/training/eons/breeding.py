@@ -1,6 +1,7 @@
 """Selection, crossover, merging and the seven mutations.
 
 Every genome keeps at least one hidden neuron and one synapse, so that faults of either always fit it.
+Each function changes the row `child` of its genomes in place.
 """
 
 from typing import NamedTuple

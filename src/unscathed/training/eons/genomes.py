@@ -14,7 +14,10 @@ SOURCE, TARGET, WEIGHT, DELAY = range(4)
 
 
 class GenomeShape(NamedTuple):
-    """What all genomes share. Neurons are numbered inputs first, then outputs, then room for hidden ones."""
+    """The sizes that all genomes share. `hidden` and `synapses` are the most that there is room for.
+
+    Neurons are numbered inputs first, then outputs, then hidden ones.
+    """
 
     inputs: int
     outputs: int

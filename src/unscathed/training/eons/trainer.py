@@ -102,7 +102,7 @@ class EONS(Trainer):
         for generation, rng in rounds:
             evolution.advance(rng, damage=generation >= warm_up)
         best = evolution.best(data.checkpointer.rng("choice"))
-        return Learned(encoder, as_network(evolution.fitness.shape, evolution.genomes, best, int(self.steps)))
+        return Learned(as_network(evolution.fitness.shape, evolution.genomes, best, int(self.steps)), encoder)
 
     def start(self, data: TrainingSet, encoder: SpikeEncoder) -> "Evolution":
         """The first, random generation."""

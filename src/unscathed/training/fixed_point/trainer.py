@@ -92,6 +92,6 @@ class FixedPoint(Trainer):
         stages = Stages(data, recipe, Standardiser.fit(data.X))
         real = stages.fine_tuned(stages.pretrained(), final=self.stage == "float")
         if self.stage == "float":
-            return Learned(stages.encoder, real)
+            return Learned(real, stages.encoder)
         direct = stages.direct(real)
-        return Learned(stages.integer_encoder, direct if self.stage == "direct" else stages.retrained(real, direct))
+        return Learned(direct if self.stage == "direct" else stages.retrained(real, direct), stages.integer_encoder)

@@ -102,7 +102,7 @@ class Reservoir(Trainer):
         spikes = encoder(X)
         if not data.aware:
             counts = network.respond(network.prepare(spikes))
-            return Learned(encoder, network, fit_readout(counts, y, data.classes, self.penalty))
+            return Learned(network, encoder, fit_readout(counts, y, data.classes, self.penalty))
 
         rng, rows = data.checkpointer.rng("damage"), len(y)
         # Damage pulls the boundary right up to the sound rows. Blurring them keeps it off their like too.
@@ -115,4 +115,4 @@ class Reservoir(Trainer):
         shares = np.array([len(labels), picks.size])
         emphasis = np.repeat(rows * np.array([self.omega, 1 - self.omega]) / shares, shares)
         labels = np.concatenate([labels, y[picks.ravel()]])
-        return Learned(encoder, network, fit_readout(counts, labels, data.classes, self.penalty, emphasis))
+        return Learned(network, encoder, fit_readout(counts, labels, data.classes, self.penalty, emphasis))

@@ -102,4 +102,4 @@ class Slayer(DenseTrainer):
         network = initial_network(widths, self._neuron(), inputs, data.checkpointer.rng("start"))
         targets = (self.true_rate, self.false_rate)
         settings = DescentSettings(self.updates, self.batch_size, self.learning_rate, self.delay_rate, targets)
-        return Learned(encoder, fit_counts(network, inputs, data.y, settings, data.checkpointer, data.aware))
+        return Learned(fit_counts(network, inputs, data.y, settings, data.checkpointer, data.aware), encoder)

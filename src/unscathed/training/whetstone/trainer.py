@@ -76,7 +76,7 @@ class Whetstone(DenseTrainer):
         layers = _Layers(self, widths, sharpening, encoder(data.X), data.y, data.checkpointer.rng("start"))
         schedule = Schedule("training", sharpening.most_epochs * length, length, self.learning_rate, cosine=False)
         descend(layers, schedule, data.checkpointer, sound_and_damaged(data.aware))
-        return Learned(encoder, layers.network(), decoder)
+        return Learned(layers.network(), encoder, decoder)
 
 
 class _Layers(TrainableNetwork):
