@@ -206,6 +206,18 @@ def test_whole_number_signals_take_a_fractional_operand():
     assert halved.tolist() == [[4, 8]] and halved.dtype == np.uint8
 
 
+def test_a_group_that_an_own_network_forgets_to_damage_is_refused():
+    class Forgetful(Perceptron):
+        def forward(self, inputs, damage):
+            return np.tanh(inputs @ damage.values(self.first).T) @ self.second.values.T
+
+    model, data = example("own")
+    forgetful = us.Model(Forgetful(model.network.first.values, model.network.second.values))
+    for fault, group in [("synapse-dead", "second"), ("neuron-dead", "hidden")]:
+        with pytest.raises(us.InputError, match=f'never applies the damage to "{group}"'):
+            us.sweep(forgetful, data, fault=fault, rates=[0.5], trials=1)
+
+
 def test_mistakes_in_an_own_network_are_named():
     with pytest.raises(us.InputError, match="such as int8"):
         us.Group("w", "synapse", np.arange(3))

@@ -12,7 +12,6 @@ from tests.examples import ALL_KINDS, MAKERS, example
 from tests.outside import Inverted
 from unscathed.faults.base import CATALOGUE, as_fault, fitting
 from unscathed.faults.damage import Damage
-from unscathed.faults.sampling import as_indices
 from unscathed.faults.sites import Sites
 from unscathed.models.evaluator import Evaluator
 
@@ -150,7 +149,7 @@ def test_an_own_fault_is_swept_and_scanned(kind):
 
 def making(edit, kind="synapse", **settings):
     """A fault whose edit is `edit(group's name, positions hit, key)`."""
-    body = {"name": "made", "kind": kind, "edit": lambda self, g, i, rate, key: edit(g.name, as_indices(i), key)}
+    body = {"name": "made", "kind": kind, "edit": lambda self, g, i, rate, key: edit(g.name, i, key)}
     return type("Made", (us.Fault,), body)(**settings)
 
 

@@ -13,7 +13,7 @@ from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Float, Integer
 
 
-def strike(fault, values, storage, rate, kind="synapse"):
+def under(fault, values, storage, rate, kind="synapse"):
     group = Group("layer.weight", kind, values, storage)
     (damage,) = as_fault(fault).draw(Sites([group]), rate, np.random.default_rng(0))
     return damaged(group, damage.edits).reshape(values.shape), damage, count_altered(group, damage.edits)
@@ -21,7 +21,7 @@ def strike(fault, values, storage, rate, kind="synapse"):
 
 def test_a_random_weight_takes_each_other_level_equally_often():
     before = np.tile(np.array([-1, 0, 1], np.int8), 4000)
-    after, damage, altered = strike("weight-random", before, Integer(-1, 1), 1.0)
+    after, damage, altered = under("weight-random", before, Integer(-1, 1), 1.0)
     assert altered == damage.faulted == len(before)
     for level in (-1, 0, 1):
         values, counts = np.unique(after[before == level], return_counts=True)
@@ -30,24 +30,24 @@ def test_a_random_weight_takes_each_other_level_equally_often():
 
 
 def test_a_random_float_is_uniform_over_its_groups_range():
-    after, _, _ = strike("weight-random", np.linspace(-1, 3, 5000), Float("float64"), 1.0)
+    after, _, _ = under("weight-random", np.linspace(-1, 3, 5000), Float("float64"), 1.0)
     assert stats.kstest(after, stats.uniform(-1, 4).cdf).pvalue > 1e-3
 
 
 def test_noise_is_gaussian_in_units_of_the_largest_magnitude():
     before = np.linspace(-4, 2, 20_000)
-    after, _, _ = strike("weight-noise", before, Float("float64"), 0.1)
+    after, _, _ = under("weight-noise", before, Float("float64"), 0.1)
     assert stats.kstest(after - before, stats.norm(0, 0.4).cdf).pvalue > 1e-3
 
 
 def test_a_dead_zero_is_faulted_but_not_altered():
-    _, damage, altered = strike("synapse-dead", np.array([0, 1, 0, -1], np.int8), Integer(-1, 1), 1.0)
+    _, damage, altered = under("synapse-dead", np.array([0, 1, 0, -1], np.int8), Integer(-1, 1), 1.0)
     assert (damage.sites, damage.faulted, altered) == (4, 4, 2)
 
 
 @pytest.mark.parametrize(("at", "expected"), [("low", {-3}), ("high", {5}), ("either", {-3, 5}), (2, {2})])
 def test_stuck_weights(at, expected):
-    after, _, _ = strike(f"weight-stuck,at={at}", np.tile(np.arange(-3, 6, dtype=np.int8), 9), Integer(-7, 7), 1.0)
+    after, _, _ = under(f"weight-stuck,at={at}", np.tile(np.arange(-3, 6, dtype=np.int8), 9), Integer(-7, 7), 1.0)
     assert set(after) == expected
 
 
@@ -68,32 +68,32 @@ def test_stuck_weights(at, expected):
 )
 def test_bits_are_those_of_the_storage_format(fault, storage, before, after):
     values = np.array([before], np.int8 if isinstance(storage, Integer) else np.float32)
-    assert strike(fault, values, storage, 1.0)[0][0] == after
+    assert under(fault, values, storage, 1.0)[0][0] == after
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.3])
 def test_k_flips_change_k_bits(rate):
     before = np.random.default_rng(1).normal(size=500).astype(np.float32)
-    after, damage, altered = strike("bit-flip,count=exact", before, Float(), rate)
+    after, damage, altered = under("bit-flip,count=exact", before, Float(), rate)
     words = (struct.unpack("500I", each.tobytes()) for each in (before, after))
     flipped = sum(bin(a ^ b).count("1") for a, b in zip(*words, strict=True))
     assert flipped == damage.faulted == altered == 16_000 * rate
 
 
 def test_equal_weights_stick_at_the_storable_ends():
-    assert set(strike("weight-stuck", np.full(50, 7, np.int8), Integer(-7, 7), 1.0)[0]) == {-7, 7}
+    assert set(under("weight-stuck", np.full(50, 7, np.int8), Integer(-7, 7), 1.0)[0]) == {-7, 7}
 
 
 def test_a_delay_moves_one_step_and_stays_legal():
     before = np.tile([1.0, 2.0, 3.0], 100)
-    after, _, _ = strike("delay-shift", before, Integer(1, 3), 1.0, "delay")
+    after, _, _ = under("delay-shift", before, Integer(1, 3), 1.0, "delay")
     assert set(np.abs(after - before)) == {1}
     assert set(after[before == 2]) == {1, 3} and set(after[before != 2]) == {2}
 
 
 @pytest.mark.parametrize(("fault", "along"), [("row-dead", 0), ("column-dead", 1)])
 def test_a_dead_line_is_one_tile_long(fault, along):
-    after, damage, _ = strike(f"{fault},tile=4", np.ones((8, 12), np.float32), Float(), 0.5)
+    after, damage, _ = under(f"{fault},tile=4", np.ones((8, 12), np.float32), Float(), 0.5)
     lines = np.moveaxis(after, along, -1).reshape(-1, 4)
     assert set(lines.sum(axis=1)) == {0, 4}
     assert (damage.sites, damage.faulted) == (24, 12) and after.sum() == 48

@@ -214,10 +214,10 @@ def test_faults_hold_within_their_window_whatever_the_blocks(load, monkeypatch, 
     monkeypatch.setattr("unscathed.engines.layered.nir.network._SIGNAL", 1)
     inputs = network.prepare(x)
     (damage,) = as_fault(f"{fault},window=5:9").draw(network.sites_on(inputs), 0.6, np.random.default_rng(0))
-    clean, hurt = network.run(x), network.run(x, damage=damage)
-    differs = (hurt.voltages["li"] != clean.voltages["li"]).any(axis=(0, 2))
+    clean, damaged = network.run(x), network.run(x, damage=damage)
+    differs = (damaged.voltages["li"] != clean.voltages["li"]).any(axis=(0, 2))
     assert not differs[:5].any() and differs[5:].any()
-    np.testing.assert_allclose(network.respond(inputs, damage), hurt.outputs, rtol=1e-5, atol=1e-4)
+    np.testing.assert_allclose(network.respond(inputs, damage), damaged.outputs, rtol=1e-5, atol=1e-4)
     np.testing.assert_allclose(network.respond(inputs), clean.outputs, rtol=1e-5, atol=1e-4)
 
 

@@ -80,7 +80,7 @@ def test_a_newer_model_file_is_refused(tmp_path):
 
 
 @given(st.sampled_from(SAVED), st.floats(0, 0.999), st.integers(1, 255), st.booleans())
-def test_a_damaged_model_file_is_refused_or_unharmed(tmp_path_factory, kind, place, flip, cut):
+def test_a_damaged_model_file_is_refused_or_unchanged(tmp_path_factory, kind, place, flip, cut):
     content = bytearray((SAMPLES / f"{kind}.safetensors").read_bytes())
     at = int(place * len(content))
     content[at] ^= flip

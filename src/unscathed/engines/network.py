@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, wraps
 from typing import Any, ClassVar, NamedTuple
 
@@ -111,7 +112,16 @@ class Network(ABC):
         """The outputs under each damage, in order, in chunks of bounded size."""
         sites = self.sites_on(inputs)
         for damage in damages:
-            yield Outputs(np.asarray(self.forward(inputs, damage))[None], np.array([damage.altered(sites)]))
+            watched = replace(damage)
+            watched.asked = set()
+            outputs = np.asarray(self.forward(inputs, watched))
+            # A network that asks for no group at all reads the edits its own way.
+            if watched.asked and (missed := [name for name in damage.by_group() if name not in watched.asked]):
+                raise InputError(
+                    f'{type(self).__name__}.forward never applies the damage to "{missed[0]}", so faults there would '
+                    "seem to do nothing. In every call, pass each group to damage.values or damage.outputs."
+                )
+            yield Outputs(outputs[None], np.array([damage.altered(sites)]))
 
     def respond(self, inputs: Any, damage: Damage | None = None) -> np.ndarray:
         """`forward`, undamaged by default."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from unscathed.faults.damage import Damage
 from unscathed.faults.edit import KEYED_OPERATIONS, Edit
-from unscathed.faults.sampling import count_of, part_of, sample, subkey
+from unscathed.faults.sampling import as_indices, count_of, part_of, sample, subkey
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.support.errors import InputError, check_choice, check_count, check_number, listing
 from unscathed.support.options import parse_settings
@@ -55,6 +55,8 @@ class Fault:
     def __init_subclass__(cls) -> None:
         check_choice("kind of site", cls.kind, Kind)
         cls.kind, cls.removes = Kind(cls.kind), vars(cls).get("removes")
+        if "kind" in vars(cls) and cls.kind is not Kind.SYNAPSE and cls.needs == Fault.needs:
+            cls.needs = f'sites of the kind "{cls.kind}"'
         if isinstance(name := vars(cls).get("name"), str):
             cls._check_is_free(name)
             CATALOGUE[name] = cls
@@ -67,7 +69,10 @@ class Fault:
         self._steps()
 
     def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
-        """What happens to the sites that were hit. `index` holds flat positions, or is a mask."""
+        """What happens to the sites that were hit. `index` holds their flat positions, ascending.
+
+        Whatever is random must follow from `key`. A built-in fault may get a mask as its `index`, which is quicker.
+        """
         raise NotImplementedError
 
     def edits(self, group: Group, index: np.ndarray, rate: float, key: int) -> list[Edit]:
@@ -169,7 +174,7 @@ class Fault:
                 index = part_of(hit, bounds[place], bounds[place + 1])
                 if hits := count_of(index):
                     own_key = int(subkey(key, -2 - place))
-                    made = self.edits(group, index, rate, own_key)
+                    made = self.edits(group, index if built_in else as_indices(index), rate, own_key)
                     edits += _within(window, made if built_in else self._checked(made, group, own_key))
                     faulted += hits
             damages.append(Damage(tuple(edits), bounds[-1], faulted))
@@ -208,7 +213,7 @@ class Fault:
             raise InputError(f'{own} inherits the name "{name}" from another fault. Give it a name of its own.')
 
     def _checked(self, edits: Sequence[Any], group: Group, key: int = 0) -> list[Edit]:
-        """Copies of a user's edits of a group, if they are sound. One without a key gets `key`."""
+        """Copies of a user's edits of a group, if they pass every check. One without a key gets `key`."""
         for edit in edits:
             try:
                 if not isinstance(edit, Edit):

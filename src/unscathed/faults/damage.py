@@ -1,7 +1,7 @@
 """Damage as plain data."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +22,8 @@ class Damage:
     edits: tuple[Edit, ...] = ()
     sites: int = 0
     faulted: int = 0
+    # Where it is a set, this collects the groups that a network asks for through `values` and `outputs`.
+    asked: set[str] | None = field(default=None, init=False, repr=False)
 
     def __add__(self, other: "Damage") -> "Damage":
         return Damage(self.edits + other.edits, self.sites + other.sites, self.faulted + other.faulted)
@@ -37,7 +39,7 @@ class Damage:
         """A copy of a group's values as this chip stores them, at `step` in a network that has time steps."""
         if group.kind.is_signal:
             raise InputError(f'the neurons of "{group.name}" store nothing. Pass what they compute to damage.outputs.')
-        edits = [edit for edit in self.by_group().get(group.name, ()) if edit.holds_at(step)]
+        edits = [edit for edit in self._edits_of(group) if edit.holds_at(step)]
         return damaged(group, edits).reshape(group.shape)
 
     def outputs(self, group: Group, signals: Any, step: int = 0) -> Any:
@@ -53,13 +55,18 @@ class Damage:
                 f'the outputs of "{group.name}" must have shape {("samples", *group.shape)}, not '
                 f"{tuple(signals.shape)}. A network with time steps passes one step at a time."
             )
-        if not (edits := self.by_group().get(group.name)):
+        if not (edits := self._edits_of(group)):
             return signals
         # Whole numbers would cut an operand such as 0.5 short.
         flat = damage_outputs(signals.reshape(len(signals), -1) * 1.0, group, edits, step=step).reshape(signals.shape)
         if not isinstance(group.storage, Integer):
             return flat
         return flat.astype(signals.dtype) if isinstance(flat, np.ndarray) else flat.to(signals.dtype)
+
+    def _edits_of(self, group: Group) -> list[Edit]:
+        if self.asked is not None:
+            self.asked.add(group.name)
+        return sorted((edit for edit in self.edits if edit.group == group.name), key=_removes)
 
     def altered(self, sites: Sites) -> int:
         """How many of the sites it changes. A neuron that is hit always counts."""
