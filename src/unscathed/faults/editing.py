@@ -162,12 +162,16 @@ def damaged(group: Group, edits: Sequence[Edit]) -> np.ndarray:
 
 def damaged_words(group: Group, edits: Sequence[Edit]) -> np.ndarray:
     """`damaged`, as the stored bits. Values alone would lose some, such as the sign of a sign-magnitude zero."""
-    values, words = group.flat.copy(), group.storage.encode(group.flat)
-    for edit in edits:
+    first = next((place for place, edit in enumerate(edits) if edit.operation in BIT_OPERATIONS), len(edits))
+    words = group.storage.encode(damaged(group, edits[:first]))
+    for edit in edits[first:]:
         index = as_indices(edit.index)
-        apply_edit(values, edit, group)
-        on_bits = edit.operation in BIT_OPERATIONS
-        words[index] = edited_words(words[index], edit) if on_bits else group.storage.encode(values[index])
+        if edit.operation in BIT_OPERATIONS:
+            words[index] = edited_words(words[index], edit)
+        else:
+            with np.errstate(invalid="ignore"):
+                apply_edit(values := group.storage.decode(words).astype(group.flat.dtype), edit, group)
+            words[index] = group.storage.encode(values[index])
     return words
 
 

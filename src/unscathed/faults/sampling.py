@@ -145,8 +145,9 @@ def _independent(key: np.uint64, size: int, rate: float) -> np.ndarray:
 
 
 @njit(cache=True, nogil=True)
-def _exactly(key: np.uint64, size: int, wanted: int) -> np.ndarray:
-    """Exactly `wanted` sites, ascending: draw a few too many, then thin them."""
+def _exactly(key: np.uint64, size: int, rate: float, count: int) -> np.ndarray:
+    """`count` sites or, if that is 0, an exact share of them, ascending: draw a few too many, then thin them."""
+    wanted = count if count else exact_count(key, size, rate)
     found, attempt = np.empty(0, np.int64), 0
     while len(found) < wanted:
         attempt += 1
@@ -168,9 +169,7 @@ def sample(key: np.uint64, size: int, rate: float, exact: bool, count: int | Non
     if rate == 0:
         return np.empty(0, np.int64)
     if rate < _DENSE_RATE and size > _ALWAYS_DENSE:
-        if exact:
-            return _exactly(key, size, count or exact_count(key, size, rate))
-        return _independent(key, size, rate)
+        return _exactly(key, size, rate, count or 0) if exact else _independent(key, size, rate)
     mask = np.empty(size, np.bool_)
     if count:
         _toggle(mask, key, fill_mask(mask, key, rate, False), count)

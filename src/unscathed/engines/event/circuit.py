@@ -10,8 +10,12 @@ from unscathed.engines.event.graph import EventGraph
 from unscathed.engines.event.inputs import Packed
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import apply_edit, count_altered
-from unscathed.faults.signals import edited_outputs
+from unscathed.faults.signals import FORCING, edited_outputs, forced_outputs
 from unscathed.faults.sites import Group, Kind
+
+# The effect that forces an output of 0, and of 1.
+_FORCES = np.array([wiring.SILENT, wiring.SATURATED])
+_NO_SAMPLES = np.empty(0, np.int64)
 
 
 class DamagedCircuits(NamedTuple):
@@ -107,21 +111,21 @@ def _set_effects(effects: np.ndarray, members: np.ndarray, edits: Sequence[Edit]
     losses: dict[int, np.ndarray] = {}
     for edit in edits:
         neurons = members[edit.index]
-        effects["first_sample"][neurons] = edit.first_sample
+        if edit.first_sample:
+            effects["first_sample"][neurons] = edit.first_sample
         if edit.operation == "drop":
             odds = losses.setdefault(edit.key, np.zeros(len(effects)))
             odds[neurons], effects["drop_key"][neurons] = np.maximum(odds[neurons], edit.operand), edit.key
             continue
         if edit.operation == "random":
             effects["force"][neurons], effects["force_key"][neurons] = wiring.RANDOM, edit.key
+        elif edit.operation in FORCING:
+            effects["force"][neurons] = _FORCES.take(forced_outputs(edit, group, _NO_SAMPLES)[0] > 0)
         else:
             # What the edit makes of no spike, and of a spike. It either leaves both alone, or makes them the same.
-            made = np.zeros((2, len(neurons)))
-            made[1] = 1
-            made[:] = edited_outputs(made, edit, group, np.arange(2))
-            forced = made[0] == made[1]
-            neurons = neurons[forced]
-            effects["force"][neurons] = np.where(made[0, forced], wiring.SATURATED, wiring.SILENT)
+            without, with_one = edited_outputs(np.indices((2, len(neurons)), float)[0], edit, group, _NO_SAMPLES) > 0
+            neurons = neurons[without == with_one]
+            effects["force"][neurons] = _FORCES.take(without[without == with_one])
         for odds in losses.values():
             odds[neurons] = 0
     for odds in losses.values():
