@@ -238,7 +238,7 @@ def test_neurons_end_at_functional_activations():
     np.testing.assert_allclose(found, plain_outputs(module, X), atol=1e-5)
 
 
-def test_a_shared_activation_is_struck_for_one_layer_only():
+def test_a_shared_activation_is_hit_for_one_layer_only():
     module, X = specimen("convolutional")
     network, inputs = ready(module, X)
     sites = network.sites_on(inputs)

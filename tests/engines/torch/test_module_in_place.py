@@ -63,7 +63,7 @@ def dead(evaluator, name):
     return group, [Edit(name, np.arange(group.size), "remove")], evaluator.scorer
 
 
-def bench_of(model, X):
+def evaluator_of(model, X):
     return Evaluator(model, Dataset(X.numpy(), np.arange(len(X)) % 3))
 
 
@@ -88,7 +88,7 @@ def test_a_scan_follows_a_weight_that_is_read_twice(read, kept):
     model = us.from_torch(module, storage="int8" if kept == "as int8" else None)
     if kept == "as new values":
         model = replace(model, network=model.network.with_values({"a.weight": module.a.weight.detach().numpy()}))
-    evaluator, expected = bench_of(model, X), dead_by_hand(module, X, "a.weight")
+    evaluator, expected = evaluator_of(model, X), dead_by_hand(module, X, "a.weight")
     assert model.network.scan(evaluator.inputs, *dead(evaluator, "a.weight")).changed[:, 0].tolist() == expected
     assert any(expected)
 
@@ -96,7 +96,7 @@ def test_a_scan_follows_a_weight_that_is_read_twice(read, kept):
 def test_a_basic_block_keeps_the_scans_shortcut():
     torch.manual_seed(0)
     module, images = nn.Sequential(BasicBlock(), nn.Flatten(), nn.Linear(12, 3)), 3 * torch.randn(30, 2, 4, 4)
-    evaluator = bench_of(us.from_torch(module), images)
+    evaluator = evaluator_of(us.from_torch(module), images)
     runner = evaluator.model.network.runner(evaluator.inputs)
     for name in ("0.conv1.weight", "0.conv2.weight", "0.downsample.0.weight", "0.bn2.weight"):
         with runner.lent():

@@ -84,7 +84,7 @@ class ModuleNetwork(TorchNetwork):
     def _survey(self, *, thorough: bool) -> _FoundWeights:
         """The weights and their sites, found again if the user has changed the module since.
 
-        A `thorough` look reads every stored number. A quick one misses edits through `.data` or NumPy.
+        A `thorough` check reads every stored number. A quick one misses edits through `.data` or NumPy.
         """
         with lock_of(self.module):
             known: _FoundWeights | None = vars(self).get("_surveyed")
@@ -100,7 +100,7 @@ class ModuleNetwork(TorchNetwork):
 
     @property
     def _current(self) -> _FoundWeights:
-        """For what is read in every trial: the look is quick during a run, which lasts as long as its inputs."""
+        """For what is read in every trial. The check is the quick one for as long as prepared inputs are in use."""
         return self._survey(thorough=not vars(self)["_runs"])
 
     def _find_weights(self) -> dict[str, WeightHandle]:

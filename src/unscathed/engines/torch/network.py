@@ -24,20 +24,20 @@ from unscathed.support.errors import InputError
 
 
 @dataclass(eq=False)
-class _Shared:
+class _WorkingModules:
     """What each network keeps for all batches of the same data. Another process starts without it."""
 
     modules: WeakKeyDictionary[Network, WorkingModule] = field(default_factory=WeakKeyDictionary)
 
     def __reduce__(self) -> tuple:
-        return _Shared, ()
+        return _WorkingModules, ()
 
 
 class TensorBatch:
     """A batch of samples as tensors, with what each network keeps from running on it."""
 
-    def __init__(self, samples: Samples, shared: _Shared | None = None) -> None:
-        self.samples, self.shared = samples, shared or _Shared()
+    def __init__(self, samples: Samples, shared: _WorkingModules | None = None) -> None:
+        self.samples, self.shared = samples, shared or _WorkingModules()
         self.runners: WeakKeyDictionary[Network, Runner] = WeakKeyDictionary()
 
     def __len__(self) -> int:

@@ -88,7 +88,7 @@ class _OutputPath:
 
 
 class _PathFinder(CallListener):
-    """Follows each output of each of the `layers`."""
+    """Follows each output of each of the `layers` from call to call, up to its activation."""
 
     def __init__(self, layers: set[nn.Module]) -> None:
         super().__init__()

@@ -40,7 +40,7 @@ class ChannelPath:
 
 
 class TracedGraph:
-    """Use `graph_of`. It serves all batches with samples of one shape. Every method needs the module to be lent."""
+    """A module's calls on samples of one shape. `graph_of` makes one, and every method needs the module lent."""
 
     def __init__(self, runner: Runner) -> None:
         self.handles, self.calling = runner.handles, runner.calling
@@ -208,9 +208,9 @@ class TracedGraph:
 
     def chains(self) -> Iterator[Chain]:
         for node in self.layers:
-            channel_path = self.channel_path(node)
-            if channel_path.reader is not None:
-                nodes, reader = [node, *channel_path.nodes], self.modules[channel_path.reader]
+            path = self.channel_path(node)
+            if path.reader is not None:
+                nodes, reader = [node, *path.nodes], self.modules[path.reader]
                 owners = list(map(self.modules.get, nodes))
                 rows = [name for name, handle in self.handles.items() if handle.owner in owners]
                 columns = [name for name, handle in self.handles.items() if handle.homes[0][:2] == (reader, "weight")]

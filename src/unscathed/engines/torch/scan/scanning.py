@@ -115,6 +115,8 @@ def _sources(layer: Any, inputs: torch.Tensor, places: np.ndarray, image: torch.
 
 
 class _PartialRuns:
+    """Runs the part of the graph that each fault changes, and adds what that does to the `effects`."""
+
     def __init__(self, runner: Runner, graph: TracedGraph, scorer: Scorer, effects: Effects) -> None:
         self.graph, self.scorer, self.effects = graph, scorer, effects
         self.runner = runner
@@ -131,7 +133,7 @@ class _PartialRuns:
 
     def by_unit(self, start: fx.Node, units: np.ndarray, outputs_of: UnitOutputs) -> None:
         """`units` holds the neuron or channel of `start` that each fault changes."""
-        channel_path = self.graph.channel_path(start)
+        path = self.graph.channel_path(start)
         order = np.flatnonzero(units >= 0)
         runs = np.split(order, np.flatnonzero(np.diff(units[order])) + 1) if len(order) else []
         for block in blocks(self.runner, self.graph, self.scorer.owner is not None):
@@ -140,9 +142,9 @@ class _PartialRuns:
                 for faults in (run[at : at + size] for at in range(0, len(run), size)):
                     unit = int(units[faults[0]])
                     damaged = self.graph.clipped(start, outputs_of(block, unit, faults)).flatten(0, 1)[:, None]
-                    for node in channel_path.nodes:
+                    for node in path.nodes:
                         damaged = self._through(node, unit, damaged)
-                    self._spread(block, [start, *channel_path.nodes][-1], channel_path.reader, unit, damaged, faults)
+                    self._spread(block, [start, *path.nodes][-1], path.reader, unit, damaged, faults)
 
     def _through(self, node: fx.Node, unit: int, damaged: torch.Tensor) -> torch.Tensor:
         """One neuron or channel through a call that keeps them apart."""

@@ -20,7 +20,7 @@ _KEPT = 2**27
 
 
 class UndamagedBlock:
-    """The undamaged run on some samples. Margins count only where the class is `by_highest` output."""
+    """The undamaged run on some `rows`. Margins are used only `by_highest`: where the answer is the highest output."""
 
     def __init__(self, graph: TracedGraph, samples: Samples, rows: np.ndarray, by_highest: bool) -> None:
         self.graph, self.rows = graph, rows

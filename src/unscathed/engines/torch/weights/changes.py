@@ -1,4 +1,4 @@
-"""Telling whether the user has changed a module: two records that differ if they have."""
+"""Telling whether the user has changed a module: a quick and a thorough record of its state."""
 
 import zlib
 

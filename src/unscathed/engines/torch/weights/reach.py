@@ -67,7 +67,7 @@ def check_reach(runner: Runner) -> None:
     sources = [_UnreachedTensor(name, users_own.get(name or "", tensor)) for name, tensor in _with_names(tensors, lent)]
     sources += _in_torchscript(runner.module)
     _refuse_references(handles, sources)
-    # The watch is blind within compiled code, so what it finds unused is put to the test.
+    # DataFlow cannot see into compiled code, so a weight that seems unused is spoiled, to see if the outputs change.
     for name in (name for name in handles if name not in reached):
         if (copy := _copy_among(sources, handles[name])) and has_no_effect([name]):
             raise _copy_error(name, copy)
