@@ -15,6 +15,10 @@ from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
 
 
+class MissingAbilityError(InputError, NotImplementedError):
+    """A network was asked for something optional that it does not define."""
+
+
 class Outputs(NamedTuple):
     """Raw `values[damage, sample, output]`, and how many sites each damage `altered`."""
 
@@ -174,8 +178,11 @@ class Network(ABC):
         return one_by_one(lambda damages: self.evaluate(inputs, damages), variants, scorer)
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "Network":
-        """This network with other stored values in the groups named. `repair` needs it."""
-        raise NotImplementedError
+        """This network with other stored values in the groups named. `protect` and `repair` need it."""
+        raise MissingAbilityError(
+            f"this needs a network whose stored values can be replaced. Give {type(self).__name__} a method "
+            "with_values(values), which returns a copy that holds them."
+        )
 
     def value_ranges(self) -> dict[str, tuple[float, float]]:
         """For retraining without gradients: the groups that a search may change, each with its lowest and highest.
