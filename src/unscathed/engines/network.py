@@ -114,8 +114,9 @@ class Network(ABC):
 
     def evaluate(self, inputs: Any, damages: Sequence[Damage]) -> Iterator[Outputs]:
         """The outputs under each damage, in order, in chunks of bounded size."""
-        sites = self.sites_on(inputs)
         for damage in damages:
+            # Finding the neurons can take a run of its own, which damage to known sites does without.
+            sites = self.sites if all(edit.group in self.sites for edit in damage.edits) else self.sites_on(inputs)
             watched = replace(damage)
             watched.asked = set()
             outputs = np.asarray(self.forward(inputs, watched))

@@ -1,6 +1,7 @@
 """Faults of whole synapses."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -129,6 +130,8 @@ class _LineDead(Fault):
 
     needs = "a matrix of synapses"
     scanned_as = "synapse-dead"
+    # Which of `Group.ends` a line runs along: 0 for the targets, 1 for the sources.
+    runs_along: ClassVar[int]
     tile: int = 128
 
     def __post_init__(self) -> None:
@@ -138,13 +141,11 @@ class _LineDead(Fault):
     def fits(self, group: Group) -> bool:
         return super().fits(group) and (group.grid is not None or group.values.ndim > 1)
 
-    def along_and_across(self, targets: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        raise NotImplementedError
-
     def _lines(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
         """Each synapse's line, and whether each line holds a weight other than 0."""
         if (self.name, self.tile) not in group.memo:
-            along, across = self.along_and_across(*group.ends())
+            ends = group.ends()
+            along, across = ends[self.runs_along], ends[1 - self.runs_along]
             line = np.unique(across * (along.max() + 1) + along // self.tile, return_inverse=True)[1]
             group.memo[self.name, self.tile] = line.astype(np.int32), np.bincount(line, group.flat != 0) > 0
         return group.memo[self.name, self.tile]
@@ -168,9 +169,7 @@ class RowDead(_LineDead):
 
     name = "row-dead"
     removes = "lines"
-
-    def along_and_across(self, targets: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return targets, sources
+    runs_along = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +178,4 @@ class ColumnDead(_LineDead):
 
     name = "column-dead"
     removes = "lines"
-
-    def along_and_across(self, targets: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return sources, targets
+    runs_along = 1

@@ -13,6 +13,7 @@ from unscathed.engines.layered.nir.network import NirNetwork
 from unscathed.engines.layered.nir.nodes import ARRAYS, OPTIONS, NirNode, NirRules
 from unscathed.engines.layered.nir.sites import arrays_of
 from unscathed.engines.layered.nir.wiring import MOST_NODES, Edge
+from unscathed.formats.model_file import KEY
 from unscathed.formats.nir_export import as_nir
 from unscathed.formats.records import VERSION, check_version, from_fields, surroundings
 from unscathed.models.model import Model
@@ -21,7 +22,6 @@ from unscathed.support.errors import InputError, check_choice
 from unscathed.support.identity import digest
 from unscathed.support.progress import log
 
-KEY = "unscathed"
 FRAMEWORKS = {
     "snntorch": NirRules(1e-4),
     # Norse 1.1 writes τ·dt in place of τ, so its default dt of 1e-3 takes a step of dt².

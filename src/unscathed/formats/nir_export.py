@@ -86,7 +86,7 @@ class _Events:
         processor, count = network.processor, len(network.thresholds)
         self.weights = np.asarray(processor.delivered(network.weights), np.float64)
         self.levels = processor.firing_levels(network.thresholds)
-        self.leaky = {"none": False, "all": True}.get(processor.leak_mode, network.leaky) | np.zeros(count, bool)
+        self.leaky = processor.leaks(network.leaky)
         self.charge = float(processor.input_rules.amounts(np.ones(1))[0])
         self.steps = network.steps and network.steps + processor.run_time_inclusive
         if not processor.discrete or np.any(self.weights % 1) or self.charge % 1:

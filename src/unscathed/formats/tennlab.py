@@ -127,10 +127,7 @@ def to_tennlab(model: Model) -> dict[str, Any]:
         )
     processor, storage = network.processor, network.processor.weight_storage
     kind, leak = _INTEGER if processor.discrete else _FLOAT, processor.leak_mode == "configurable"
-    if isinstance(storage, Integer):
-        weight = _property("Weight", _INTEGER, 0, storage.low, storage.high)
-    else:
-        weight = _property("Weight", _FLOAT, 0, processor.min_weight, processor.max_weight)
+    weight = _property("Weight", _INTEGER if isinstance(storage, Integer) else _FLOAT, 0, *processor.weight_range)
     ids = np.arange(len(network.thresholds)) if network.ids is None else network.ids
     values = np.column_stack([network.thresholds, network.leaky][: 1 + leak]).tolist()
     names = network.names or [""] * len(ids)

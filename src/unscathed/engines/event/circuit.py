@@ -45,9 +45,7 @@ class Circuit:
         self.network, processor = network, network.processor
         # Longest delay first: the order in which RISP adds simultaneous events, which floats can tell.
         self._order = order = np.argsort(-network.delays, kind="stable")
-        leaky = network.leaky.copy()
-        if processor.leak_mode != "configurable":
-            leaky[:] = processor.leak_mode == "all"
+        leaky = processor.leaks(network.leaky)
         channels = np.full(len(leaky), -1, np.int32)
         channels[network.inputs] = np.arange(len(network.inputs))
         ends = (network.sources[order], network.targets[order])

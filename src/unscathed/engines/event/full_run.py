@@ -67,7 +67,7 @@ def run_in_full(
     plans = [circuit.wire(chip, longest, lane) for chip in chips]
     now = EventState(
         np.zeros((blocks, neurons * LANES), lane),
-        np.zeros((blocks, wiring.ring_words(plans[0][0])), np.uint64),
+        np.zeros((blocks, 2 * int(plans[0][0][wiring.RING])), np.uint64),
         0,
     )
     if isinstance(state, EventState):

@@ -111,6 +111,10 @@ class Processor:
         low, high = float(self.min_threshold), float(self.max_threshold)
         return (ceil(low), floor(high)) if self.discrete else (low, high)
 
+    def leaks(self, asked: np.ndarray) -> np.ndarray:
+        """Whether each neuron leaks. What a network asks for counts only where the leak is configurable."""
+        return np.where(self.leak_mode == "configurable", asked, self.leak_mode == "all")
+
     def delivered(self, stored: np.ndarray) -> np.ndarray:
         """The weights that stored values stand for. An index past the table reads its last entry."""
         return _look_up(self.weights, stored) if self.weights else stored

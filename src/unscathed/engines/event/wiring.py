@@ -112,7 +112,3 @@ def wire(layout: tuple, values: tuple, effects: np.ndarray, whole: int, like: np
             numbers[1 + cells + place[cell]] = weights[synapse]
             place[cell] += 1
     return table, numbers
-
-
-def ring_words(table: np.ndarray) -> int:
-    return 2 * int(table[RING])

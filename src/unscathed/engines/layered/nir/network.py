@@ -23,7 +23,7 @@ from unscathed.engines.layered.nir.sites import (
 )
 from unscathed.engines.layered.nir.steps import Memory, NodeStep, Signal, StepBuilder, dense
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
-from unscathed.engines.network import Network, Outputs, Size
+from unscathed.engines.network import Network, Size
 from unscathed.faults.damage import Damage, Edit, spans
 from unscathed.faults.editing import damaged
 from unscathed.faults.signals import damage_outputs
@@ -189,22 +189,21 @@ class NirNetwork(Network):
         further.is_first = False
         return further
 
-    def evaluate(self, inputs: Sequences, damages: Sequence[Damage]) -> Iterator[Outputs]:
-        for damage in damages:
-            stretches, outputs = self._stretches(inputs, damage), []
-            watched = not damage.edits and self.rules.framework != OURS
-            spiking = [node.name for node in self.nodes if node.spiking]
-            silent = watched and bool(spiking)
-            for rows in self._blocks(inputs):
-                total = _NOTHING
-                for state in self._advance(inputs, rows, stretches):
-                    total = self._read(total, state)
-                    silent = silent and not any(dense(state.signals[name]).any() for name in spiking)
-                outputs.append(total.cpu().numpy())
-            values = np.concatenate(outputs)
-            if watched and self._timed and inputs.active:
-                self._check_alive(values, silent, inputs.is_first)
-            yield Outputs(values[None], np.array([damage.altered(self.sites)]))
+    def forward(self, inputs: Sequences, damage: Damage) -> np.ndarray:
+        stretches, outputs = self._stretches(inputs, damage), []
+        watched = not damage.edits and self.rules.framework != OURS
+        spiking = [node.name for node in self.nodes if node.spiking]
+        silent = watched and bool(spiking)
+        for rows in self._blocks(inputs):
+            total = _NOTHING
+            for state in self._advance(inputs, rows, stretches):
+                total = self._read(total, state)
+                silent = silent and not any(dense(state.signals[name]).any() for name in spiking)
+            outputs.append(total.cpu().numpy())
+        values = np.concatenate(outputs)
+        if watched and self._timed and inputs.active:
+            self._check_alive(values, silent, inputs.is_first)
+        return values
 
     def run(self, spikes: Any, *, damage: Damage | None = None, state: NirState | None = None) -> NirRun:
         """Run all samples together, and record every neuron.
