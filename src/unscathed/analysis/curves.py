@@ -1,9 +1,10 @@
-"""What a trial table says: accuracy against rate, areas, yield and differences.
+"""What a trial table says: the score against the rate, areas, yield and differences.
 
-With several networks on a curve, the network is the unit and intervals are Student's. With one, the
-trial is the unit and intervals are Gaffke's. Both are conditional on the test rows.
+With several networks on a curve, the network is the unit and intervals are Student's. With one, the trial is the
+unit, and intervals are Gaffke's if the score has bounds. All are conditional on the test rows.
 """
 
+from unscathed.models.tasks.scale import Scale
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from unscathed.analysis.intervals import Estimate, bounded_interval, share_inter
 
 CURVE = ["data", "method", "fault", "only"]
 NETWORK = ["split", "network"]
+SHARE = Scale()
 
 
 def curves(trials: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
@@ -22,36 +24,43 @@ def curves(trials: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]
         yield dict(zip(CURVE, key, strict=True)), rows
 
 
-def by_unit(rows: pd.DataFrame) -> pd.DataFrame:
-    """One curve's scores with a column a rate, and a row a network or, for one network, a trial.
+def axis_of(table: pd.DataFrame) -> str:
+    """What was swept: the "rate" of faults, or their "count"."""
+    return "count" if "count" in table else "rate"
+
+
+def by_unit(rows: pd.DataFrame, axis: str = "rate") -> pd.DataFrame:
+    """One curve's scores with a column a rate or count, and a row a network or, for one network, a trial.
 
     NaN stands for a trial that was not run. One that scored NaN is −inf here, so that no mean passes it over.
     """
     rows = rows.assign(score=rows["score"].fillna(-np.inf))
-    table = rows.groupby([*NETWORK, "rate"])["score"].mean().unstack("rate")
-    return table if len(table) > 1 else rows.pivot(index="trial", columns="rate", values="score")
+    table = rows.groupby([*NETWORK, axis])["score"].mean().unstack(axis)
+    return table if len(table) > 1 else rows.pivot(index="trial", columns=axis, values="score")
 
 
-def _weighted(table: pd.DataFrame, weights: pd.Series, lowest: float = 0.0) -> Estimate:
-    """The mean of a weighted sum of scores at several rates. Scores are expected from `lowest` to 1."""
-    scores = table[weights.index].dropna()
-    if scores.empty or not np.isfinite(scores.to_numpy()).all():
-        return Estimate(np.nan)
-    values = scores.to_numpy() @ weights.to_numpy()
-    if scores.min().min() < lowest or scores.max().max() > 1:
-        return t_interval(values)
-    if table.index.name != "trial":
-        return t_interval(values, lowest, 1)
+def _weighted(table: pd.DataFrame, weights: pd.Series, scale: Scale) -> Estimate:
+    """The mean of a weighted sum of scores at several rates."""
+    scores = table[weights.index].dropna().to_numpy()
+    with np.errstate(invalid="ignore", over="ignore"):
+        values = scores @ weights.to_numpy()
+        if not len(values) or not np.isfinite(mean := values.mean()):
+            # Only a score with a direction has a worst value to stand for a trial that gave no number.
+            return Estimate(*[mean] * 3) if len(values) and scale.greater_is_better is not None else Estimate(np.nan)
+        if scores.min() < scale.low or scores.max() > scale.high:
+            return t_interval(values)
+        if table.index.name != "trial" or np.isinf(scale.high - scale.low):
+            return t_interval(values, scale.low, scale.high)
     # The undamaged score is known exactly, so only the rest of the weight is uncertain.
-    certain = weights.get(0.0, 0.0)
-    known = certain * scores[0.0].iloc[0] if certain else 0.0
+    certain = weights.get(0, 0.0)
+    known = certain * scores[0, 0] if certain else 0.0
     if certain == 1:
         return Estimate(known, known, known)
-    return bounded_interval(values, known + (1 - certain) * lowest, known + 1 - certain)
+    return bounded_interval(values, known + (1 - certain) * scale.low, known + (1 - certain) * scale.high)
 
 
-def at_rate(table: pd.DataFrame, rate: float, lowest: float = 0.0) -> Estimate:
-    return _weighted(table, pd.Series({rate: 1.0}), lowest)
+def at_rate(table: pd.DataFrame, rate: float, scale: Scale = SHARE) -> Estimate:
+    return _weighted(table, pd.Series({rate: 1.0}), scale)
 
 
 def area_weights(rates: pd.Index, upto: float) -> pd.Series | None:
@@ -64,10 +73,10 @@ def area_weights(rates: pd.Index, upto: float) -> pd.Series | None:
     return weights if weights.index.isin(rates).all() else None
 
 
-def area(table: pd.DataFrame, upto: float, lowest: float = 0.0) -> Estimate:
+def area(table: pd.DataFrame, upto: float, scale: Scale = SHARE) -> Estimate:
     """Schuman's g: the mean score over rates from 0 to `upto`, by the trapezoid rule on steps of 0.1."""
     weights = area_weights(table.columns, upto)
-    return Estimate(np.nan) if weights is None else _weighted(table, weights, lowest)
+    return Estimate(np.nan) if weights is None else _weighted(table, weights, scale)
 
 
 def network_areas(trials: pd.DataFrame, upto: float) -> pd.Series:
@@ -79,43 +88,55 @@ def network_areas(trials: pd.DataFrame, upto: float) -> pd.Series:
     return means[weights.index] @ weights
 
 
-def summary(trials: pd.DataFrame) -> pd.DataFrame:
-    """A row for each curve and rate: the mean score and its interval, and the shares of predictions spoiled."""
+def _points(rows: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+    """One curve's trials by rate, each time with the rate and any count."""
+    for rate, at in rows.groupby("rate"):
+        yield {name: at[name].iloc[0] for name in ("count",) if name in at} | {"rate": rate}, at
+
+
+def summary(trials: pd.DataFrame, scale: Scale = SHARE) -> pd.DataFrame:
+    """A row for each curve and rate: the mean score, and the share of changed answers, each with its interval."""
     found = []
     for key, rows in curves(trials):
-        table = by_unit(rows)
-        for rate, at in rows.groupby("rate"):
-            mean, samples = at_rate(table, rate), at["samples"].sum()
+        scores, shares = by_unit(rows), by_unit(rows.assign(score=rows["changed"] / rows["samples"]))
+        for point, at in _points(rows):
+            mean, changed = at_rate(scores, point["rate"], scale), at_rate(shares, point["rate"])
             found.append(
                 {
                     **key,
-                    "rate": rate,
+                    **point,
                     "networks": len(at[NETWORK].drop_duplicates()),
                     "trials": len(at),
-                    "accuracy": float(mean),
+                    scale.column: float(mean),
                     "low": mean.low,
                     "high": mean.high,
-                    "changed": at["changed"].sum() / samples,
-                    "nonfinite": at["nonfinite"].sum() / samples,
+                    "changed": float(changed),
+                    "nonfinite": at["nonfinite"].sum() / at["samples"].sum(),
+                    "changed_low": changed.low,
+                    "changed_high": changed.high,
+                    "score": float(mean),
                 }
             )
     return pd.DataFrame(found)
 
 
-def chip_yield(trials: pd.DataFrame, target: float | pd.Series) -> pd.DataFrame:
-    """For each curve and rate, the share of trials that score at least `target` (one number, or one a trial)."""
+def chip_yield(trials: pd.DataFrame, target: float | pd.Series, sign: int = 1) -> pd.DataFrame:
+    """For each curve and rate, the share of trials that are at least as good as `target` (one number, or one a trial).
+
+    `sign` is −1 where a lower score is better.
+    """
     found = []
-    for key, rows in curves(trials.assign(score=(trials["score"] >= target - 1e-12).astype(float))):
+    for key, rows in curves(trials.assign(score=(sign * (trials["score"] - target) >= -1e-12).astype(float))):
         table = by_unit(rows)
-        for rate in table:
-            good = table[rate].dropna()
+        for point, _ in _points(rows):
+            good = table[rate := point["rate"]].dropna()
             share = share_interval(int(good.sum()), len(good)) if table.index.name == "trial" else at_rate(table, rate)
-            found.append({**key, "rate": rate, "yield": float(share), "low": share.low, "high": share.high})
+            found.append({**key, **point, "yield": float(share), "low": share.low, "high": share.high})
     return pd.DataFrame(found)
 
 
 def differences(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
     """`by_unit` of the second curve's scores less the first's, over the trials that both have."""
-    keys = [*NETWORK, "rate", "trial"]
+    keys = [*NETWORK, axis_of(first), "trial"]
     both = first[[*keys, "score"]].merge(second[[*keys, "score"]], on=keys)
-    return by_unit(both.assign(score=both["score_y"] - both["score_x"]))
+    return by_unit(both.assign(score=both["score_y"] - both["score_x"]), axis_of(first))

@@ -1,5 +1,6 @@
 """How many trials or faults a wanted precision takes."""
 
+from unscathed.support.errors import InputError
 from math import ceil
 
 import numpy as np
@@ -15,13 +16,15 @@ def faults_for_margin(population: int, margin: float) -> int:
     return min(population, ceil(population / (1 + margin**2 * (population - 1) / (_Z**2 * 0.25))))
 
 
-def trials_for_precision(pilot: np.ndarray, precision: float) -> int:
-    """Trials after which a bounded interval should reach no further than `precision` from the mean.
+def trials_for_precision(pilot: np.ndarray, precision: float, low: float = 0.0, high: float = 1.0) -> int:
+    """Trials after which the interval of a score from `low` to `high` should be within `precision` of the mean.
 
     The pilot's trials must not be counted among them: then the interval is valid whatever the pilot showed.
     """
+    if not np.isfinite(pilot).all():
+        raise InputError("some trials score infinity or NaN, so no number of them gives a precision. Give trials.")
     # The pilot's deviation is itself uncertain, so it is taken a fifth larger.
     spread = _Z * 1.2 * pilot.std()
-    unseen = -np.log(TAIL) * max(pilot.mean(), 1 - pilot.mean(), 0.5)
+    unseen = -np.log(TAIL) * max(pilot.mean() - low, high - pilot.mean()) if np.isfinite(high - low) else 0.0
     # Solves spread / √n + unseen / n = precision.
-    return int(np.ceil(((spread + np.sqrt(spread**2 + 4 * precision * unseen)) / (2 * precision)) ** 2))
+    return max(2, int(np.ceil(((spread + np.sqrt(spread**2 + 4 * precision * unseen)) / (2 * precision)) ** 2)))

@@ -1,5 +1,6 @@
-"""The tolerated rate: where a curve's mean score first falls by a given drop."""
+"""The tolerated rate: where a curve's mean score has first got worse by a given drop."""
 
+from unscathed.models.tasks.scale import Scale
 from typing import Self
 
 import numpy as np
@@ -8,7 +9,6 @@ import pandas as pd
 from unscathed.analysis.curves import NETWORK, at_rate, by_unit
 from unscathed.analysis.intervals import Estimate, t_interval
 
-DROP = 0.05
 # The fall is located once the two swept rates around it are within this ratio.
 _LOCATED = 1.25
 _LOWEST_RATE = 1e-12
@@ -53,19 +53,24 @@ class ToleratedRate(Estimate):
         return f"> {before:.3g}" if before > 0 else "–"
 
 
-def tolerated_rate(table: pd.DataFrame, drop: float, *, pooled: bool = False) -> ToleratedRate:
+def tolerated_rate(table: pd.DataFrame, scale: Scale, *, pooled: bool = False) -> ToleratedRate:
     """From scores as `by_unit` gives them, which include those of rate 0.
 
     With `pooled`, the rates were chosen by `next_rates`, and lie so close that their means are smoothed first.
     """
+    if scale.sign("the tolerated rate") < 0:
+        table, scale = -table, scale.negated()
+    drop = scale.drop
     means = _pooled(table.mean(), drop) if pooled else table.mean()
-    floor = means.iloc[0] - drop + 1e-12
+    if not np.isfinite(means.iloc[0]):
+        return ToleratedRate(np.nan)
+    floor = _floor(means, drop)
     before, after = _bracket(means > floor)
     if table.index.name == "trial":
-        scores = [at_rate(table, rate) for rate in table]
+        scores = [at_rate(table, rate, scale) for rate in table]
     else:
         # Each network is held against its own undamaged score, so their unlike starts do not widen the interval.
-        falls = table.sub(table[0.0], axis=0) + means.iloc[0]
+        falls = table.sub(table[0], axis=0) + means.iloc[0]
         scores = [t_interval(falls[rate].dropna().to_numpy()) for rate in table]
     low = _bracket(pd.Series([score.low > floor for score in scores], means.index))[0]
     high = _bracket(pd.Series([not score.high <= floor for score in scores], means.index))[1]
@@ -75,10 +80,13 @@ def tolerated_rate(table: pd.DataFrame, drop: float, *, pooled: bool = False) ->
     return ToleratedRate(rate, min(low, before), max(high, after), (before, after))
 
 
-def next_rates(trials: pd.DataFrame, drop: float) -> list[float]:
+def next_rates(trials: pd.DataFrame, scale: Scale) -> list[float]:
     """The rates to add to one curve's trials in search of its tolerated rate; none once that is located."""
-    means = _pooled(by_unit(trials).mean(), drop)
-    before, after = _bracket(means > means.iloc[0] - drop + 1e-12)
+    if scale.greater_is_better is None:
+        return []
+    drop = scale.drop
+    means = _pooled(scale.sign("the tolerated rate") * by_unit(trials).mean(), drop)
+    before, after = _bracket(means > _floor(means, drop))
     if before == 1 or after <= _LOWEST_RATE or not np.isfinite(means.iloc[0]):
         return []
     if np.isinf(after):
@@ -98,6 +106,11 @@ def next_rates(trials: pd.DataFrame, drop: float) -> list[float]:
         added.append(float(f"{np.sqrt(rates[widest] * rates[widest + 1]):.3g}"))
         rates.insert(widest + 1, added[-1])
     return added
+
+
+def _floor(means: pd.Series, drop: float) -> float:
+    """The score that counts as a fall. The margin makes one of exactly `drop` count, however it was rounded."""
+    return means.iloc[0] - drop + 1e-12 * min(1.0, 20 * drop or 1.0)
 
 
 def _pooled(means: pd.Series, drop: float) -> pd.Series:

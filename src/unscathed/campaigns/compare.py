@@ -1,5 +1,8 @@
 """Train several networks with each method, and sweep them all."""
 
+from functools import cached_property
+from itertools import product
+from unscathed.campaigns.runner import Campaign, run_campaign
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,21 +17,11 @@ import pandas as pd
 from unscathed.campaigns import plan
 from unscathed.campaigns.executors.execution import Execution, Executor
 from unscathed.campaigns.identity import trial_that_differs
-from unscathed.campaigns.results import Results, finish, table_logs
+from unscathed.campaigns.results import Results
 from unscathed.campaigns.store import written
 from unscathed.campaigns.store.folder import claimed, new_run, other_work
 from unscathed.campaigns.store.tables import TableLog, one_line
-from unscathed.campaigns.trials import (
-    InjectionPlan,
-    Subject,
-    TrialChunk,
-    append_trials,
-    finished,
-    network_row,
-    patterns,
-    piece_size,
-    trial_work,
-)
+from unscathed.campaigns.trials import InjectionPlan, Subject
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.data.labels import never_seen
 from unscathed.faults.base import FaultLike
@@ -47,23 +40,42 @@ from unscathed.training.methods import METHODS, train, trainer_for
 
 DEFAULT_METHODS = ("eons", "eons+aware", "reservoir", "whetstone", "slayer")
 _AWARE_BIT_RATE = 0.01
-_PIECES_A_TASK = 20
+_NOT_SETTINGS = ("random_state", "device")
+# A method's name, or a trainer.
+Method = Any
 
 
-@dataclass(frozen=True)
-class Contest:
-    """Every network to train: `entries` gives each label its method and settings."""
+@dataclass(kw_only=True)
+class Comparison(Campaign):
+    """Networks to train and sweep. `entries` gives each label its method and settings."""
 
     data: dict[str, Dataset]
-    entries: dict[str, tuple[str, dict[str, Any]]]
-    injection: InjectionPlan
+    entries: dict[str, tuple[Method, dict[str, Any]]]
     splits: tuple[int, ...] = (0,)
-    device: str = "cpu"
-    out: Path | None = None
-    _evaluators: dict[Subject, Evaluator] = field(default_factory=dict)
+
+    @cached_property
+    def methods(self) -> dict[str, dict[str, Any]]:
+        """Each label's settings in full."""
+        trainers = {label: trainer_for(*entry) for label, entry in self.entries.items()}
+        return {
+            label: {"method": each.method, **{k: v for k, v in each.get_params().items() if k not in _NOT_SETTINGS}}
+            for label, each in trainers.items()
+        }
+
+    def subjects(self, networks: int, execution: Execution) -> dict[Subject, str]:
+        crossed = product(*map(enumerate, (range(networks), self.data, self.splits, self.entries)))
+        owned = (zip(*each, strict=True) for each in crossed)
+        return {
+            Subject(data, split, label, network): digest(self.data[data].fingerprint, self.methods[label])
+            for places, (network, data, split, label) in owned
+            if execution.owns(sum(places))
+        }
+
+    def rows(self, subject: Subject) -> Dataset:
+        data = self.data[subject.data]
+        return data.take(data.split(subject.split)[1])
 
     def stored(self, subject: Subject) -> Model | None:
-        """The network's model, if the folder holds it as it was saved."""
         name = _model_file(subject)
         return load(self.out / name) if self.out and written.is_ours(self.out, name) else None
 
@@ -71,17 +83,16 @@ class Contest:
         # A cluster's worker can keep checkpoints only where it sees the result folder.
         return self.out / "checkpoints" / _file_name(subject) if self.out and self.out.is_dir() else None
 
-    def evaluator(self, subject: Subject, model: Model) -> Evaluator:
-        """The last one is kept, since a large network's tasks come in a row."""
-        if (evaluator := self._evaluators.get(subject)) is None:
-            data = self.data[subject.data]
-            evaluator = Evaluator(model, data.take(data.split(subject.split)[1]), device=self.device)
-            self._evaluators.clear()
-            self._evaluators[subject] = evaluator
-        return evaluator
+    def train(self, subject: Subject) -> Model:
+        trainer = trainer_for(*self.entries[subject.method], self.device)
+        # The label is left out, so that a method and its +aware twin start alike.
+        trainer.random_state = int(stream(self.injection.seed, "train", subject.split, subject.network).integers(2**31))
+        return train(trainer, self.data[subject.data], subject.split, self.checkpoints(subject))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_benches": {}}
+    def keep(self, subject: Subject, model: Model) -> None:
+        if self.out and (checkpoints := self.checkpoints(subject)):
+            written.write(self.out, _model_file(subject), to_bytes(model))
+            files.remove(checkpoint_files(checkpoints), within=self.out)
 
 
 def _file_name(subject: Subject) -> str:
@@ -96,7 +107,7 @@ def compare(
     X: Any,
     y: Any = None,
     *,
-    methods: Sequence[str] = DEFAULT_METHODS,
+    methods: Sequence[Method] = DEFAULT_METHODS,
     networks: int = 5,
     settings: Mapping[str, Any] | None = None,
     aware_rate: float | None = None,
@@ -117,7 +128,7 @@ def compare(
     Parameters
     ----------
     methods
-        Names of methods. One with "+aware" is trained against `fault` at `aware_rate`, which is 0.3 by
+        Names of methods, or trainers. A name with "+aware" is trained against `fault` at `aware_rate`, which is 0.3 by
         default and 0.01 for bit faults.
     settings
         For the trainers: "eons.generations" is for one method, "steps" for all that have it.
@@ -126,7 +137,7 @@ def compare(
     """
     injection = InjectionPlan.of(fault, rates, seed, only)
     if aware_rate is None:
-        aware_rate = _AWARE_BIT_RATE if any(isinstance(p, BitFault) for p in injection.fault.parts) else DEFAULT_RATE
+        aware_rate = _AWARE_BIT_RATE if injection.fault.hits_bits else DEFAULT_RATE
     check_number("the rate to train against", aware_rate, 0, 1)
     given = as_dataset(X, y)
     if len(data := given.labelled()) < len(given):
@@ -135,180 +146,70 @@ def compare(
     entries = _entries(
         [methods] if isinstance(methods, str) else methods, settings or {}, f"{injection.fault}:{aware_rate:g}"
     )
-    contest = Contest(
-        {one_line(data.name): data}, entries, injection, splits, device, Path(out).resolve() if out else None
-    )
-    return hold(contest, networks, trials, Execution(jobs, device, scheduler, shard))
+    comparison = Comparison(
+        injection=injection, out=Path(out).resolve() if out else None, device=device,
+        data={one_line(data.name): data}, entries=entries, splits=splits,
+    )  # fmt: skip
+    return run_comparison(comparison, networks, trials, Execution(jobs, device, scheduler, shard))
 
 
-def _entries(labels: Sequence[str], settings: Mapping[str, Any], aware: str) -> dict[str, tuple[str, dict[str, Any]]]:
-    entries = {}
+def _entries(methods: Sequence[Method], settings: Mapping[str, Any], aware: str) -> dict[str, tuple[Method, dict]]:
+    entries: dict[str, tuple[Method, dict]] = {}
     known: set[str] = set()
-    for label in labels:
-        check_choice("method", label, [*METHODS, *(f"{method}+aware" for method in METHODS)])
-        method = label.removesuffix("+aware")
-        names = sorted(set(trainer_for(method).get_params()) - {"random_state", "aware", "device"})
-        keys = {prefix + name: name for prefix in ("", f"{method}.", f"{label}.") for name in names}
+    for method in methods:
+        hardened = isinstance(method, str) and method.endswith("+aware")
+        if isinstance(method, str):
+            check_choice("method", method, [*METHODS, *(f"{name}+aware" for name in METHODS)])
+            method = method.removesuffix("+aware")
+        trainer = trainer_for(method)
+        label = trainer.method + ("+aware" if hardened or getattr(trainer, "aware", None) else "")
+        if label in entries and entries[label][0] != method:
+            raise InputError(f'two trainers are called "{label}". Give each a `method` of its own.')
+        names = sorted(set(trainer.get_params()) - {"aware", *_NOT_SETTINGS})
+        keys = {prefix + name: name for prefix in ("", f"{trainer.method}.", f"{label}.") for name in names}
         chosen = {name: settings[key] for key, name in keys.items() if key in settings}
-        entries[label] = method, chosen | ({"aware": aware} if label != method else {})
+        entries[label] = method, chosen | ({"aware": aware} if hardened else {})
         known |= keys.keys()
     for key in settings:
         check_choice("setting", key, sorted(known))
     return entries
 
 
-def hold(contest: Contest, networks: int, trials: int, execution: Execution, command: str = "compare") -> Results:
-    """Train and sweep whatever of a contest its folder lacks."""
+def run_comparison(
+    comparison: Comparison, networks: int, trials: int, execution: Execution, command: str = "compare"
+) -> Results:
+    """Train and sweep whatever of a comparison its folder lacks."""
     check_count("networks", networks, 1, limits.TRIALS)
-    if not contest.entries or not contest.splits:
+    data, splits = comparison.data, comparison.splits
+    if not comparison.entries or not splits:
         raise InputError("name at least one method and one split seed.")
-    injection = contest.injection
-    injection.check_trials(trials, networks * len(contest.splits) * len(contest.entries) * len(contest.data))
-    methods = {}
-    for label, (method, given) in contest.entries.items():
-        chosen = trainer_for(method, given).get_params()
-        methods[label] = {
-            "method": method,
-            **{k: v for k, v in chosen.items() if k not in ("random_state", "device")},
-        }
-    test_rows = {name: len(data.split(split)[1]) for name, data in contest.data.items() for split in contest.splits}
+    comparison.injection.check_trials(trials, networks * len(splits) * len(comparison.entries) * len(data))
     settings = {
         "command": command,
-        "data": {name: data.fingerprint for name, data in contest.data.items()},
-        "methods": methods,
-        "splits": contest.splits,
-        **injection.settings,
+        "data": {name: each.fingerprint for name, each in data.items()},
+        "methods": comparison.methods,
+        "splits": splits,
+        **comparison.injection.settings,
         "shard": execution.share,
     }
-    rows = ", ".join(f"{count:,} test rows of {name}" for name, count in test_rows.items())
+    rows = ", ".join(f"{len(each.split(splits[0])[1]):,} test rows of {name}" for name, each in data.items())
     shapes = {
-        name: {"features": prod(data.X.shape[1:]), "classes": len(set(data.y)), "rows": len(data)}
-        for name, data in contest.data.items()
+        name: {"features": prod(each.X.shape[1:]), "classes": len(set(each.y)), "rows": len(each)}
+        for name, each in data.items()
     }
-    warnings = list(_classes_never_seen(contest))
+    warnings = list(_classes_never_seen(comparison))
     for warning in warnings:
         log.warning(warning)
-    notes = {"rows": rows, "shapes": shapes, "threads": 1, "device": contest.device, "warnings": warnings}
-
-    with claimed(contest.out, new_run(settings, notes)) as run:
-        trial_table, network_table = table_logs(contest.out, run)
-        _check_stored(contest, trial_table.table())
-        plan.ask_for(
-            run, contest.out, trial_table.table(), locate=injection.default_rates, trials=trials, networks=networks
-        )
-        subjects = [
-            Subject(data, split, label, network)
-            for network in range(run["notes"]["networks"])
-            for data, split, label, places in _crossed(contest)
-            if execution.owns(network + sum(places))
-        ]
-        marks = {s: digest(settings["data"][s.data], methods[s.method]) for s in subjects}
-        with execution.executor(contest, "processes") as executor:
-            complete = partial(_complete, contest, marks, {}, test_rows, run, trial_table, network_table, executor)
-            if injection.default_rates and execution.share[1] == 1:
-                plan.locate_tolerated_rates(run, contest.out, complete)
-            else:
-                complete()
-        for folder in filter(None, map(contest.checkpoints, subjects)):
-            files.remove(checkpoint_files(folder), within=folder.parents[1])
-        return finish(trial_table, network_table, run)
+    notes = {"rows": rows, "shapes": shapes, "threads": 1, "device": comparison.device, "warnings": warnings}
+    return run_campaign(comparison, new_run(settings, notes), execution, trials=trials, networks=networks)
 
 
-def _complete(
-    contest: Contest,
-    marks: dict[Subject, str],
-    models: dict[Subject, Model],
-    test_rows: dict[str, int],
-    run: dict[str, Any],
-    trial_table: TableLog,
-    network_table: TableLog,
-    executor: Executor,
-) -> pd.DataFrame:
-    """Run the planned trials that are missing, and return all trials.
-
-    `marks` gives each network the fingerprint that its tasks are named by. `models` keeps those trained or loaded.
-    """
-    trials, done = run["notes"]["trials"], finished(trial_table.table())
-    recorded = set(network_table.table()[list(Subject._fields)].itertuples(index=False, name=None))
-
-    def pieces(subject: Subject, size: int) -> list[TrialChunk]:
-        added = plan.added_rates(run, subject)
-        return [piece for _, piece in contest.injection.pieces(subject, trials, size, done, added)]
-
-    open_ = [subject for subject in marks if subject not in recorded or pieces(subject, trials)]
-    models |= _train_all(contest, [s for s in open_ if s not in models], recorded, network_table, executor)
-    tasks = []
-    for subject in open_:
-        mine = pieces(subject, piece_size(trial_work(models[subject].network, test_rows[subject.data])))
-        for start in range(0, len(mine), _PIECES_A_TASK):
-            tasks.append((subject, models[subject], mine[start : start + _PIECES_A_TASK], marks[subject]))
-    append_trials(trial_table, executor.map(_sweep, tasks), sum(piece.new for task in tasks for piece in task[2]))
-    return trial_table.table()
-
-
-def _classes_never_seen(contest: Contest) -> Iterator[str]:
+def _classes_never_seen(comparison: Comparison) -> Iterator[str]:
     """A sentence for each split whose test rows have a class that its training rows lack."""
-    for name, data in contest.data.items():
-        for split in contest.splits:
+    for name, data in comparison.data.items():
+        for split in comparison.splits:
             training, test = (data.y[rows] for rows in data.split(split))
             for words in never_seen(test, ~pd.Index(test).isin(np.unique(training))):
                 yield f"In split {split} of {name}, {words}"
 
 
-def _check_stored(contest: Contest, trials: pd.DataFrame) -> None:
-    """Refuse a folder whose trials come out otherwise now. One network shows that, since all meet the same fault."""
-    for row in trials[list(Subject._fields)].head(1).itertuples(index=False):
-        subject = Subject(row.data, int(row.split), row.method, int(row.network))
-        with threads.limited(1):
-            model = _train(contest, (subject, contest.stored(subject)))[1]
-            evaluator = contest.evaluator(subject, model)
-            size = piece_size(trial_work(model.network, len(evaluator)))
-            if words := trial_that_differs(evaluator, contest.injection, subject, trials, size):
-                raise other_work(contest.out, words)
-
-
-def _crossed(contest: Contest) -> Iterator[tuple[str, int, str, tuple[int, int, int]]]:
-    for first, data in enumerate(contest.data):
-        for second, split in enumerate(contest.splits):
-            for third, label in enumerate(contest.entries):
-                yield data, split, label, (first, second, third)
-
-
-def _train_all(
-    contest: Contest, subjects: list[Subject], recorded: set[tuple], table: TableLog, executor: Executor
-) -> dict[Subject, Model]:
-    models = {subject: model for subject in subjects if (model := contest.stored(subject))}
-    tasks = [(s, models.get(s)) for s in subjects if s not in models or s not in recorded]
-    advance("Training", 0, len(tasks))
-    for number, (subject, model, row) in enumerate(executor.map(_train, tasks), 1):
-        if subject not in models and contest.out:
-            written.write(contest.out, _model_file(subject), to_bytes(model))
-        if subject not in recorded:
-            table.append(row)
-        models[subject] = model
-        advance("Training", number, len(tasks))
-    return models
-
-
-def _train(contest: Contest, task: tuple[Subject, Model | None]) -> tuple[Subject, Model, str]:
-    subject, model = task
-    injection, seconds = contest.injection, float("nan")
-    try:
-        if model is None:
-            trainer = trainer_for(*contest.entries[subject.method], contest.device)
-            # The label is left out, so that a method and its +aware twin start alike.
-            trainer.random_state = int(stream(injection.seed, "train", subject.split, subject.network).integers(2**31))
-            began = time.perf_counter()
-            model = train(trainer, contest.data[subject.data], subject.split, contest.checkpoints(subject))
-            seconds = time.perf_counter() - began
-        evaluator = contest.evaluator(subject, model)
-        injection.fault.groups(evaluator.sites(injection.fault, patterns(injection.selections[0])))
-    except InputError as error:
-        raise InputError(f"{subject.method} on {subject.data}: {error}") from error
-    return subject, model, network_row(evaluator, subject, seconds)
-
-
-def _sweep(contest: Contest, task: tuple[Subject, Model, list[TrialChunk], str]) -> str:
-    subject, model, pieces, mark = task
-    evaluator = contest.evaluator(subject, model)
-    return "".join(contest.injection.run(evaluator, subject, piece, mark) for piece in pieces)

@@ -1,5 +1,7 @@
 """Telling work by what it computes. Settings can agree while a module, a measure or a fault's code has changed."""
 
+from unscathed.support.errors import InputError, listing
+from unscathed.support.identity import digest
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,9 +38,27 @@ def sketch(evaluator: Evaluator, damage: Damage) -> Sketch:
 
 
 def sweep_sketch(evaluator: Evaluator, injection: InjectionPlan, subject: Subject) -> Sketch:
-    """`sketch`, with the first trial at the highest rate as its damage."""
-    sites = evaluator.sites(injection.fault, patterns(injection.selections[0]))
-    return sketch(evaluator, injection.fault.from_keys(sites, injection.rates[-1], np.zeros(1, np.uint64))[0])
+    """`sketch`, with the first trial at the highest level as its damage."""
+    chunk = TrialChunk(injection.selections[0], injection.levels[-1], 0, 1)
+    return sketch(evaluator, injection.damages(evaluator, subject, chunk)[0])
+
+
+def task_record(*evaluators: Evaluator) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a run's settings and its notes say of the task. Accuracy needs no setting."""
+    task, scale = evaluators[0].task, evaluators[0].scale
+    if len(names := {each.scale.name for each in evaluators}) > 1:
+        raise InputError(f"models can be swept together only on one score, and these have {listing(sorted(names))}.")
+    function = getattr(task, "function", None)
+    settings: dict[str, Any] = {"measure": function and getattr(function, "__name__", type(function).__name__)}
+    if scale.column != "accuracy":
+        directions = {True: ", greater is better", False: ", lower is better", None: ""}
+        settings["task"] = scale.name + directions[scale.greater_is_better]
+    notes: dict[str, Any] = {"score": scale.note}
+    if code := getattr(function, "__code__", None):
+        # Every lambda has the same name, and `paired` must tell them apart.
+        constants = [each for each in code.co_consts if np.isscalar(each)]
+        notes["measure's code"] = digest(code.co_code.hex(), code.co_names, constants)
+    return settings, notes
 
 
 def _numbers(values: Any) -> list[float]:
@@ -71,21 +91,18 @@ def trial_that_differs(
     """Run about `count` of a network's stored `trials` again. Returns words for the first that comes out otherwise."""
     mine = trials[(trials[list(Subject._fields)] == list(subject)).all(axis=1)]
     places = np.linspace(0, len(mine) - 1, min(len(mine), max(count, _FEWEST_TRIALS))).astype(np.int64)
-    slack = len(evaluator) // _ROWS_A_FLIP
-    for row in mine.iloc[places].itertuples():
-        (damage,) = injection.damages(evaluator, subject, TrialChunk(row.only, row.rate, row.trial, row.trial + 1))
-        again = evaluator.score([damage])
-        same = (row.samples, row.sites, row.faulted, row.altered) == (
-            len(evaluator),
-            damage.sites,
-            damage.faulted,
-            again.altered[0],
-        )
-        same &= max(abs(row.correct - again.total[0]), abs(row.changed - again.changed[0])) <= slack
-        if not (same and np.isclose(row.score, again.score[0], _ROUNDING, slack / len(evaluator), equal_nan=True)):
+    rows, slack = mine.iloc[places].to_dict("records"), len(evaluator) // _ROWS_A_FLIP
+    chunks = (TrialChunk(row["only"], row[injection.axis], row["trial"], row["trial"] + 1) for row in rows)
+    damages = [injection.damages(evaluator, subject, chunk)[0] for chunk in chunks]
+    # The drop is 5% of the score's range, so this is what a few flipped rows may cost.
+    room = 20 * evaluator.scale.drop * max(slack / len(evaluator), 1e-6)
+    for row, damage, altered, _, changed, _, score in zip(rows, damages, *evaluator.score(damages), strict=True):
+        counts = [len(evaluator), damage.sites, damage.faulted, altered]
+        same = counts == [row[name] for name in ("samples", "sites", "faulted", "altered")]
+        if not (same and abs(row["changed"] - changed) <= slack and np.isclose(row["score"], score, _ROUNDING, room, True)):
             return (
-                f'trial {row.trial} of "{subject.method}" at rate {row.rate:g} (it scored {row.score:.4g} on '
-                f"{row.samples:,} rows with {row.changed:,} answers changed, and now {again.score[0]:.4g} on "
-                f"{len(evaluator):,} with {again.changed[0]:,})"
+                f'trial {row["trial"]} of "{subject.method}" at {injection.axis} {row[injection.axis]:g} (it scored '
+                f"{row['score']:.4g} on {row['samples']:,} rows with {row['changed']:,} answers changed, and now "
+                f"{score:.4g} on {len(evaluator):,} with {changed:,})"
             )
     return None

@@ -1,5 +1,6 @@
 """The trials that a sweep or a comparison is to run, as its run.json records them."""
 
+from unscathed.models.tasks.scale import Scale
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from unscathed.analysis import curves
-from unscathed.analysis.tolerance import DROP, next_rates
+from unscathed.analysis.tolerance import next_rates
 from unscathed.campaigns.store.folder import write_run
 from unscathed.campaigns.trials import Subject
 
@@ -21,10 +22,15 @@ def added_rates(run: dict[str, Any], subject: Subject) -> list[tuple[str, float]
     return [(only, rate) for data, method, only, rate in added if (data, method) == (subject.data, subject.method)]
 
 
+def levels(run: dict[str, Any]) -> list[float]:
+    """The rates or the counts that the run's settings name."""
+    return run["settings"].get("counts") or run["settings"]["rates"]
+
+
 def planned_trials(run: dict[str, Any]) -> int:
     """How many trials the whole campaign has, over all its shards."""
     settings, notes = run["settings"], run["notes"]
-    points = len(settings["data"]) * len(settings["methods"]) * len(settings["only"]) * len(settings["rates"])
+    points = len(settings["data"]) * len(settings["methods"]) * len(settings["only"]) * len(levels(run))
     networks = len(settings.get("splits", [0])) * notes.get("networks", 1)
     return (points + len(notes.get(ADDED, ()))) * networks * notes.get("trials", 0)
 
@@ -45,21 +51,12 @@ def ask_for(run: dict[str, Any], out: Path | None, done: pd.DataFrame, *, locate
         write_run(out, run)
 
 
-def rates_to_add(trials: pd.DataFrame) -> list[list[Any]]:
+def rates_to_add(run: dict[str, Any], trials: pd.DataFrame) -> list[list[Any]]:
     """For each curve whose tolerated rate is not located yet, the next rates to sweep, as the note lists them."""
     return [
         [key["data"], key["method"], key["only"], rate]
         for key, rows in curves.curves(trials)
-        for rate in next_rates(rows, DROP)
+        for rate in next_rates(rows, Scale.of_run(run))
     ]
 
 
-def locate_tolerated_rates(run: dict[str, Any], out: Path | None, complete: Callable[[], pd.DataFrame]) -> None:
-    """Add rates to each curve, round after round, until its tolerated rate is located.
-
-    `complete` runs the trials that are planned and missing, and returns all trials.
-    """
-    while rates := rates_to_add(complete()):
-        run["notes"][ADDED] += rates
-        if out:
-            write_run(out, run)

@@ -1,5 +1,9 @@
 """The damage of any past trial."""
 
+import numpy as np
+from unscathed.data.sources import as_source
+from unscathed.models.tasks.classification import Classification
+from unscathed.models.tasks.task import Task
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +19,13 @@ from unscathed.models.tasks.choice import as_task
 from unscathed.support.errors import InputError, check_choice
 
 
+class _Unscored(Task):
+    """Stands in for any task but accuracy, since a trial's damage does not depend on its score."""
+
+    def sample_scores(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.zeros(len(outputs))
+
+
 def replay(results: Results, task: str, model: Model | Mapping[str, Model], X: Any, y: Any = None) -> Damage:
     """Draw again the damage of the trial whose `task` is given, for the model and data that it was run on.
 
@@ -24,17 +35,17 @@ def replay(results: Results, task: str, model: Model | Mapping[str, Model], X: A
     if found.empty:
         raise InputError(f'no trial has the task "{task}". Take one from the first column of trials.csv.')
     row, settings = found.iloc[0], results.run["settings"]
-    measure = (lambda outputs, labels: 0.0) if settings.get("measure") else None
+    scoring = _Unscored() if settings.get("measure") or settings.get("task") else Classification()
     models = (
         {one_line(name): each for name, each in model.items()} if isinstance(model, Mapping) else {row["method"]: model}
     )
     check_choice("model", row["method"], models)
-    rows = rows_to_score(models.values(), as_dataset(X, y), classes=not measure)
-    evaluator = Evaluator(models[row["method"]], rows.data, task=as_task(rows.data, None, measure))
-    injection = InjectionPlan.of(row["fault"], None, settings["seed"], None)
+    rows = rows_to_score(models.values(), as_source(X, y), classes=scoring.has_labels)
+    evaluator = Evaluator(models[row["method"]], rows.data, task=scoring)
+    injection = InjectionPlan.of(row["fault"], None, settings["seed"], None, settings.get("counts"))
     subject = Subject(row["data"], int(row["split"]), row["method"], int(row["network"]))
-    piece = TrialChunk(row["only"], float(row["rate"]), int(row["trial"]), int(row["trial"]) + 1)
-    (damage,) = injection.damages(evaluator, subject, piece)
+    chunk = TrialChunk(row["only"], row[injection.axis], row["trial"], row["trial"] + 1)
+    (damage,) = injection.damages(evaluator, subject, chunk)
     again = (damage.sites, damage.faulted, len(evaluator), int(evaluator.score([damage]).altered[0]))
     if again != tuple(row[["sites", "faulted", "samples", "altered"]]):
         raise InputError("that trial was run on another model or other data. Give it all the models that were swept.")

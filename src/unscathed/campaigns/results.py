@@ -1,5 +1,7 @@
 """The results of a sweep or a comparison."""
 
+from dataclasses import replace
+from unscathed.models.tasks.scale import Scale
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +12,7 @@ import pandas as pd
 
 from unscathed.analysis import curves
 from unscathed.analysis.intervals import Estimate
-from unscathed.analysis.tolerance import DROP, ToleratedRate, tolerated_rate
+from unscathed.analysis.tolerance import ToleratedRate, tolerated_rate
 from unscathed.campaigns import plan
 from unscathed.campaigns.store import tables, written
 from unscathed.campaigns.store.folder import unfinished
@@ -23,7 +25,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 AREA_RATE = 0.3
-TOLERATED = ["tolerated_rate", "tolerated_low", "tolerated_high", "bracket_low", "bracket_high"]
+# The columns of `table` that follow the tolerated rate or count itself.
+TOLERATED = ["tolerated_low", "tolerated_high", "bracket_low", "bracket_high"]
 _SUBJECT = list(Subject._fields)
 
 
@@ -44,6 +47,16 @@ class Results:
     run: dict[str, Any]
 
     @cached_property
+    def scale(self) -> Scale:
+        """What the score is: its `name`, whether `greater_is_better`, and the `drop` that marks the tolerated rate."""
+        return Scale.of_run(self.run)
+
+    @property
+    def axis(self) -> str:
+        """What was swept: the "rate" of faults, or their "count"."""
+        return curves.axis_of(self.trials)
+
+    @cached_property
     def missing(self) -> int:
         """How many of the campaign's trials these results lack. It is 0 once the campaign is finished."""
         return plan.missing_trials(self.run, self.trials)
@@ -54,7 +67,7 @@ class Results:
         notes, found = self.run["notes"], []
         if self.missing:
             found.append(unfinished(self.run, self.missing, plan.planned_trials(self.run), "trials"))
-        elif plan.ADDED in notes and plan.rates_to_add(self.trials):
+        elif plan.ADDED in notes and plan.rates_to_add(self.run, self.trials):
             found.append(
                 "The tolerated rate is not located yet. To add the rates that do so, run the command again without "
                 "--shard. Shards must first be merged into a folder for it, with report --out."
@@ -67,31 +80,34 @@ class Results:
         if self.trials.empty or self.trials["only"].nunique() > 1:
             return self._networks
         areas = self.network_areas().set_index(_SUBJECT)["area"].rename("g_0.3")
-        return self._networks.drop(columns="g_0.3").join(areas, on=_SUBJECT)[list(tables.NETWORKS)]
+        return self._networks.drop(columns="g_0.3").join(areas, on=_SUBJECT)[list(self._networks)]
 
     @cached_property
     def summary(self) -> pd.DataFrame:
         """A row for each method, fault and rate, as summary.csv."""
-        return curves.summary(self.trials)
+        return curves.summary(self.trials, self.scale)
 
     @cached_property
     def _clean(self) -> pd.Series:
         """The undamaged score of each trial's network."""
-        return self.trials[_SUBJECT].join(self._networks.set_index(_SUBJECT)["accuracy"], on=_SUBJECT)["accuracy"]
+        clean = self._networks.set_index(_SUBJECT)[self.scale.column].rename("clean")
+        return self.trials[_SUBJECT].join(clean, on=_SUBJECT)["clean"]
 
     @cached_property
     def from_zero(self) -> pd.DataFrame:
         """The trials, with those of rate 0 where it was not swept: they all score as the undamaged network."""
-        needed = self.trials[[*curves.CURVE, *curves.NETWORK, "rate", "trial", "score"]]
-        if 0 in self.run["settings"]["rates"] and not self.missing:
+        axes = list(dict.fromkeys([self.axis, "rate"]))
+        needed = self.trials[[*curves.CURVE, *curves.NETWORK, *axes, "trial", "score"]]
+        if 0 in plan.levels(self.run) and not self.missing:
             return needed
-        zero = needed.assign(rate=0.0, score=self._clean).drop_duplicates([*curves.CURVE, *curves.NETWORK, "trial"])
+        zero = needed.assign(**{axis: 0 * needed[axis] for axis in axes}, score=self._clean)
+        zero = zero.drop_duplicates([*curves.CURVE, *curves.NETWORK, "trial"])
         return pd.concat([zero, needed[needed["rate"] > 0]], ignore_index=True)
 
     @cached_property
     def _area_rates(self) -> pd.Index:
         """The swept rates that an area may rest on."""
-        rates = pd.Index([0.0, *self.run["settings"]["rates"]])
+        rates = pd.Index([0.0, *self.run["settings"].get("rates", ())])
         # Such a fault has done its harm far below 0.1, and a straight line from 0 to there would hide that.
         too_coarse = has_log_rates(self.run["settings"]["fault"]) and np.any((rates > 0) & (rates < 0.1))
         return rates[:1] if too_coarse else rates
@@ -121,7 +137,7 @@ class Results:
         return found[0][1]
 
     def area(self, rate: float = AREA_RATE, *, method: str | None = None) -> Estimate:
-        """g: the mean accuracy over rates from 0 to `rate`, as a float with `.low` and `.high`.
+        """g: the mean score over rates from 0 to `rate`, as a float with `.low` and `.high`.
 
         It is Equation 1 of Schuman et al., so it needs every step of 0.1 up to `rate` among the rates swept.
         """
@@ -131,54 +147,79 @@ class Results:
                 f"the rates swept do not support g_{rate:g}. It needs every step of 0.1 up to a multiple of 0.1, and "
                 "says nothing of a bit fault swept below 0.1. Sweep those rates, or use tolerated_rate()."
             )
-        return curves.area(curves.by_unit(self.curve(method)), rate)
+        return curves.area(curves.by_unit(self.curve(method)), rate, self.scale)
 
-    def tolerated_rate(self, drop: float = DROP, *, method: str | None = None) -> ToleratedRate:
-        """Where mean accuracy first falls `drop` (0.05 is five points) below the undamaged; inf for nowhere.
+    def tolerated_rate(
+        self, drop: float | None = None, *, method: str | None = None, greater_is_better: bool | None = None
+    ) -> ToleratedRate:
+        """Where the mean score is first worse than the undamaged one by `drop`; inf for nowhere.
 
         The float has the two swept rates around that in `.bracket`, and a 95% interval in `.low` and `.high`.
         Unless it is `.located`, with a bracket within 25%, its value is the lower end of the bracket.
+
+        Parameters
+        ----------
+        drop
+            In the score's own units, and by default the task's: 0.05, or five points, for accuracy.
+        greater_is_better
+            The direction of a bare `measure` function, which has none of its own.
         """
-        check_number("drop", drop, 0, 1)
-        return self._tolerated(curves.by_unit(self.curve(method)), drop)
+        return self._tolerated(self.curve(method), "rate", self._directed(greater_is_better, drop))
 
-    def _tolerated(self, scores: pd.DataFrame, drop: float) -> ToleratedRate:
-        return tolerated_rate(scores, drop, pooled=plan.ADDED in self.run["notes"])
+    def tolerated_count(
+        self, drop: float | None = None, *, method: str | None = None, greater_is_better: bool | None = None
+    ) -> ToleratedRate:
+        """`tolerated_rate` as a number of faults, for a sweep of `counts`."""
+        if self.axis != "count":
+            raise InputError("these results are of rates. Sweep with counts=, or use tolerated_rate().")
+        return self._tolerated(self.curve(method), "count", self._directed(greater_is_better, drop))
 
-    def chip_yield(self, target: float | None = None) -> pd.DataFrame:
-        """By rate, the share of chips at or above a `target` accuracy; by default within five points of undamaged.
+    def _directed(self, greater_is_better: bool | None, drop: float | None = None) -> Scale:
+        scale = self.scale if drop is None else replace(self.scale, drop=drop)
+        check_number("drop", scale.drop, 0, 1 if scale.is_share else np.inf)
+        if None not in (greater_is_better, scale.greater_is_better) and greater_is_better != scale.greater_is_better:
+            raise InputError(f'"{scale.name}" has the other direction. Leave greater_is_better out.')
+        return scale if greater_is_better is None else replace(scale, greater_is_better=greater_is_better)
+
+    def _tolerated(self, rows: pd.DataFrame, axis: str, scale: Scale) -> ToleratedRate:
+        # A trial that gave no number is the worst, in whichever direction that lies.
+        worst = -np.inf * scale.sign(f"the tolerated {axis}")
+        scores = curves.by_unit(rows.assign(score=rows["score"].fillna(worst)), axis)
+        return tolerated_rate(scores, scale, pooled=plan.ADDED in self.run["notes"])
+
+    def chip_yield(self, target: float | None = None, *, greater_is_better: bool | None = None) -> pd.DataFrame:
+        """By rate, the share of chips that score as well as `target`; by default within the task's drop of undamaged.
 
         Real chips' sites fail independently, so sweep with `count=binomial` for it.
         """
-        return curves.chip_yield(self.trials, self._clean - DROP if target is None else target)
+        sign = self._directed(greater_is_better).sign("the yield")
+        return curves.chip_yield(self.trials, self._clean - sign * self.scale.drop if target is None else target, sign)
 
     def network_areas(self, rate: float = AREA_RATE) -> pd.DataFrame:
         """Each network's g, in the column "area". It is NaN where the rates swept do not support it."""
         return curves.network_areas(self.from_zero, self._supported(rate)).rename("area").reset_index()
 
     def table(self, rate: float | None = None) -> pd.DataFrame:
-        """The answer, a row a curve: clean accuracy, g with its interval, tolerated rate, and mean costs.
+        """The answer, a row a curve: the undamaged score, g with its interval, tolerated rate, and mean costs.
 
         The tolerated rate's interval is `tolerated_low` to `tolerated_high`, and the two swept rates around it are
         `bracket_low` and `bracket_high`.
         """
-        found = []
+        found, scale, upto = [], self.scale, self.area_rate if rate is None else self._supported(rate)
         for key, rows in curves.curves(self.from_zero):
-            scores = curves.by_unit(rows)
-            area = curves.area(scores, self.area_rate if rate is None else self._supported(rate))
+            area = curves.area(curves.by_unit(rows), upto, scale)
             mine = self._networks[(self._networks["data"] == key["data"]) & (self._networks["method"] == key["method"])]
-            costs = mine[
-                ["accuracy", "neurons", "synapses", "input_neurons", "input_spikes", "bits", "baseline"]
-            ].mean()
-            answer = {"area": float(area), "low": area.low, "high": area.high}
-            tolerated = self._tolerated(scores, DROP)
-            answer |= zip(TOLERATED, (float(tolerated), tolerated.low, tolerated.high, *tolerated.bracket), strict=True)
-            found.append({**key, "networks": len(mine), "accuracy": costs["accuracy"], **answer, **costs})
+            costs = mine[["neurons", "synapses", "input_neurons", "input_spikes", "bits", "baseline"]].mean()
+            clean, directed = mine[scale.column].mean(skipna=False), scale.greater_is_better is not None
+            limit = self._tolerated(rows, self.axis, scale) if directed else ToleratedRate(np.nan)
+            answer = {"area": float(area), "low": area.low, "high": area.high, f"tolerated_{self.axis}": float(limit)}
+            answer |= zip(TOLERATED, (limit.low, limit.high, *limit.bracket), strict=True)
+            found.append({**key, "networks": len(mine), scale.column: clean, **answer, **costs, "score": clean})
         return pd.DataFrame(found)
 
     def paired(self, first: str, second: str) -> pd.DataFrame:
         """By rate, how much higher method `second` scores than `first`, trial by trial."""
-        return _paired(self.curve(first), self.curve(second))
+        return _paired(self.curve(first), self.curve(second), self.scale)
 
     def where(self, **wanted: Any) -> "Results":
         """The part with these values of `data`, `method` or `only`. A list stands for any of its values."""
@@ -196,7 +237,7 @@ class Results:
         """The resilience curves with their intervals, as a matplotlib figure."""
         from unscathed.analysis.figures.curves import resilience
 
-        return resilience(self.summary, self._networks["baseline"].mean())
+        return resilience(self.summary, self._networks["baseline"].mean(), self.scale)
 
     def write_tables(self, folder: Path) -> None:
         files.write_if_changed(folder / "networks.csv", tables.to_csv(self.networks))
@@ -208,13 +249,13 @@ class Results:
         )
 
 
-def _paired(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
+def _paired(first: pd.DataFrame, second: pd.DataFrame, scale: Scale) -> pd.DataFrame:
     gaps = curves.differences(first, second)
     if gaps.empty:
         raise InputError("these sweeps have no trial in common. Sweep the models together, as {name: model}.")
-    found = {rate: curves.at_rate(gaps, rate, lowest=-1) for rate in gaps}
+    found = {rate: curves.at_rate(gaps, rate, scale.of_differences()) for rate in gaps}
     rows = [(rate, float(gap), gap.low, gap.high) for rate, gap in found.items()]
-    return pd.DataFrame(rows, columns=["rate", "difference", "low", "high"])
+    return pd.DataFrame(rows, columns=[curves.axis_of(first), "difference", "low", "high"])
 
 
 def paired(first: Results, second: Results) -> pd.DataFrame:
@@ -226,12 +267,14 @@ def paired(first: Results, second: Results) -> pd.DataFrame:
     for name, (one, two) in (("fault", map(_fault, (first, second))), ("measure", map(_measure, (first, second)))):
         if one != two:
             raise InputError(f'only sweeps of one {name} can be paired, and these are of "{one}" and "{two}".')
+    if first.axis != second.axis:
+        raise InputError("a sweep of rates cannot be paired with one of counts.")
     if not _same_rows(first, second):
         raise InputError(
             "only sweeps of the same rows can be paired, and these scored other rows. "
             "Sweep the models together, as {name: model} or with --against."
         )
-    return _paired(first.curve(), second.curve())
+    return _paired(first.curve(), second.curve(), first.scale)
 
 
 def _fault(results: Results) -> str:
@@ -241,7 +284,7 @@ def _fault(results: Results) -> str:
 
 def _measure(results: Results) -> str:
     name, code = results.run["settings"].get("measure"), results.run["notes"].get("measure's code")
-    return f"{name} {code}" if code else name or "accuracy"
+    return f"{name} {code}" if code else name or results.scale.name
 
 
 def _same_rows(first: Results, second: Results) -> bool:
@@ -259,14 +302,6 @@ def _same_rows(first: Results, second: Results) -> bool:
     return one == two
 
 
-def finish(trials: tables.TableLog, networks: tables.TableLog, run: dict[str, Any]) -> Results:
-    """Put a campaign's tables in order and, if they are in a folder, summarise them there."""
-    results = Results(trials.sorted(), networks.sorted(), run)
-    if trials.path:
-        results.write_tables(trials.path.parent)
-    return results
-
-
 def listed(run: dict[str, Any]) -> dict[str, Any]:
     """The order in which a run names its data, methods and selections."""
     settings = run["settings"]
@@ -274,6 +309,3 @@ def listed(run: dict[str, Any]) -> dict[str, Any]:
     return {column: [tables.one_line(name) for name in each] for column, each in names.items()}
 
 
-def table_logs(out: str | Path | None, run: dict[str, Any]) -> tuple[tables.TableLog, tables.TableLog]:
-    trials, networks = (Path(out, name) if out else None for name in ("trials.csv", "networks.csv"))
-    return tables.TableLog(trials, tables.TRIALS, listed(run)), tables.TableLog(networks, tables.NETWORKS, listed(run))

@@ -1,13 +1,14 @@
-"""The trials of one network: which there are, and running a piece of them."""
+"""The trials of one network: which there are, and running a chunk of them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from unscathed.campaigns.store.tables import NETWORKS, TableLog, line
+from unscathed.analysis.curves import axis_of
+from unscathed.campaigns.store.tables import line
 from unscathed.engines.network import Network
 from unscathed.faults.base import Fault, FaultLike, as_fault
 from unscathed.faults.damage import Damage
@@ -15,11 +16,12 @@ from unscathed.models.evaluator import Evaluator
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_count, check_number
 from unscathed.support.identity import digest, stream
-from unscathed.support.progress import advance
 
 SEPARATOR = " | "
-_WORK_A_PIECE = 1e10
-_LARGEST_PIECE = 250
+_WORK_A_CHUNK = 1e10
+_LARGEST_CHUNK = 250
+# A stream is read once for a chunk, so its chunks have up to so many trials, while their damages stay this small.
+_TRIALS_A_PASS, _SITES_A_PASS = 25, 2**27
 
 
 class Subject(NamedTuple):
@@ -32,10 +34,13 @@ class Subject(NamedTuple):
 
 
 class TrialChunk(NamedTuple):
-    """Trials `start` to `stop` at one rate. Those in `done` are drawn and run with the rest, but not reported."""
+    """Trials `start` to `stop` at one `level`, which is a rate or a count.
+
+    Those in `done` are drawn and run with the rest, but not reported.
+    """
 
     only: str
-    rate: float
+    level: float
     start: int
     stop: int
     done: tuple[int, ...] = ()
@@ -43,6 +48,10 @@ class TrialChunk(NamedTuple):
     @property
     def new(self) -> int:
         return self.stop - self.start - len(self.done)
+
+
+# The ascending numbers of the trials that each network has at each selection and level.
+Done = dict[tuple, np.ndarray]
 
 
 def selection(only: str | Sequence[str] | None) -> str:
@@ -56,131 +65,125 @@ def patterns(only: str) -> list[str]:
 
 @dataclass(frozen=True)
 class InjectionPlan:
-    """What each network is put through. With `default_rates`, more rates may be added to locate the tolerated one."""
+    """What each network is put through.
+
+    Attributes
+    ----------
+    levels, axis
+        The values swept, and whether each is a "rate" of faults or their "count".
+    default_rates
+        Whether the user left the rates open, so that more may be added to locate the tolerated one.
+    """
 
     fault: Fault
-    rates: tuple[float, ...]
+    levels: tuple[float, ...]
     seed: int
     selections: tuple[str, ...] = ("",)
     default_rates: bool = False
+    axis: str = "rate"
 
     @classmethod
     def of(
-        cls, fault: FaultLike, rates: Sequence[float] | None, seed: int, only: str | Sequence[str] | None
+        cls,
+        fault: FaultLike,
+        rates: Sequence[float] | None,
+        seed: int,
+        only: str | Sequence[str] | None,
+        counts: Sequence[int] | None = None,
     ) -> "InjectionPlan":
         fault = as_fault(fault)
-        given = min(part.default_rates for part in fault.parts) if rates is None else np.ravel(rates).tolist()
-        for rate in given:
-            check_number("a rate", rate, 0, 1)
-        if not given:
-            raise InputError("give at least one rate.")
         check_count("seed", seed, 0)
-        # Rounding makes 0.1 + 0.2 the same rate, with the same damages, as 0.3.
-        digits = 6 if rates is not None and np.ravel(rates).dtype == np.float32 else 12
-        return cls(
-            fault,
-            tuple(sorted({float(f"{rate + 0.0:.{digits}g}") for rate in given})),
-            int(seed),
-            (selection(only),),
-            rates is None,
-        )
+        if rates is not None and counts is not None:
+            raise InputError("give rates or counts, not both.")
+        axis, given = ("rate", rates) if counts is None else ("count", counts)
+        values = np.ravel(min(part.default_rates for part in fault.parts) if given is None else given)
+        if not len(values):
+            raise InputError(f"give at least one {axis}.")
+        levels = values.tolist()
+        for level in levels:
+            check_number(f"a {axis}", level, 0, 1 if counts is None else float("inf"), whole=counts is not None)
+        if counts is None:
+            # Rounding makes 0.1 + 0.2 the same rate, with the same damages, as 0.3.
+            levels = [float(f"{rate + 0.0:.{6 if values.dtype == np.float32 else 12}g}") for rate in levels]
+        return cls(fault, tuple(sorted(set(levels))), int(seed), (selection(only),), given is None, axis)
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"fault": str(self.fault), "rates": self.rates, "only": self.selections, "seed": self.seed}
+        return {"fault": str(self.fault), f"{self.axis}s": self.levels, "only": self.selections, "seed": self.seed}
 
     def check_trials(self, trials: int, networks: int) -> None:
         check_count("trials", trials)
-        total = trials * networks * len(self.rates) * len(self.selections)
+        total = trials * networks * len(self.levels) * len(self.selections)
         limits.check_limit("the number of trials in all", total, limits.TRIALS)
 
-    def damages(
-        self, evaluator: Evaluator, subject: Subject, piece: TrialChunk, purpose: str = "trial"
-    ) -> list[Damage]:
+    def damages(self, evaluator: Evaluator, subject: Subject, chunk: TrialChunk, purpose: str = "trial") -> list[Damage]:
         """The stream leaves out every name, so models of one shape meet the same damages and can be paired."""
-        rng = stream(self.seed, purpose, subject.split, subject.network, str(self.fault), piece.rate)
-        rng.bit_generator.advance(piece.start)  # type: ignore[attr-defined]
-        return self.fault.draw(
-            evaluator.sites(self.fault, patterns(piece.only)), piece.rate, rng, piece.stop - piece.start
-        )
+        draw: Any = self.fault.draw if self.axis == "rate" else self.fault.draw_exactly
+        level = float(chunk.level) if self.axis == "rate" else int(chunk.level)
+        rng = stream(self.seed, purpose, subject.split, subject.network, str(self.fault), level)
+        rng.bit_generator.advance(int(chunk.start))  # type: ignore[attr-defined]
+        return draw(evaluator.sites(self.fault, patterns(chunk.only)), level, rng, int(chunk.stop - chunk.start))
 
-    def pieces(
-        self, subject: Subject, trials: int, size: int, done: "Done", added: Sequence[tuple[str, float]] = ()
+    def chunks(
+        self, subject: Subject, trials: int, size: int, done: Done, added: Sequence[tuple[str, float]] = ()
     ) -> Iterator[tuple[int, TrialChunk]]:
-        """The pieces that are not finished, each with a number that spreads them evenly over shards.
+        """The chunks that are not finished, each with a number that spreads them evenly over shards.
 
         Those at the `added` selections and rates all have the number 0.
         """
-        points = [(only, rate) for only in self.selections for rate in self.rates]
-        for place, (only, rate) in enumerate([*points, *added]):
-            have = done.get((*subject, only, rate), np.empty(0, np.int64))
+        points = [(only, level) for only in self.selections for level in self.levels]
+        for place, (only, level) in enumerate([*points, *added]):
+            have = done.get((*subject, only, level), np.empty(0, np.int64))
             for start in range(0, trials, size):
                 stop = min(trials, start + size)
                 found = have[have.searchsorted(start) : have.searchsorted(stop)]
                 if len(found) < stop - start:
-                    yield (
-                        (place + start // size) * (place < len(points)),
-                        TrialChunk(only, rate, start, stop, tuple(found.tolist())),
-                    )
+                    number = (place + start // size) * (place < len(points))
+                    yield number, TrialChunk(only, level, start, stop, tuple(found.tolist()))
 
-    def run(self, evaluator: Evaluator, subject: Subject, piece: TrialChunk, fingerprint: str) -> str:
-        """A piece's rows of trials.csv."""
-        damages = self.damages(evaluator, subject, piece)
-        point = (*subject, str(self.fault), piece.only, piece.rate)
-        task, shared, samples, done = (
-            digest(fingerprint, self.seed, point),
-            line(point),
-            len(evaluator),
-            set(piece.done),
-        )
-        columns = zip(
-            range(piece.start, piece.stop), damages, *(c.tolist() for c in evaluator.score(damages)), strict=True
-        )
+    def run(self, evaluator: Evaluator, subject: Subject, chunk: TrialChunk, fingerprint: str) -> str:
+        """A chunk's rows of trials.csv."""
+        damages, done = self.damages(evaluator, subject, chunk), set(chunk.done)
+        point = (*subject, str(self.fault), chunk.only, chunk.level)
+        shared = line(point if self.axis == "rate" else (*point, damages[0].faulted / damages[0].sites))
+        task, scores, samples = digest(fingerprint, self.seed, point), evaluator.score(damages), len(evaluator)
+        counted = evaluator.scale.column == "accuracy"
+        columns = zip(range(chunk.start, chunk.stop), damages, *(column.tolist() for column in scores), strict=True)
         return "".join(
-            f"t{task}-{n},{shared},{n},{d.sites},{d.faulted},{altered},{samples},{correct},{changed},{nonfinite},{score!r}\n"
-            for n, d, altered, correct, changed, nonfinite, score in columns
+            f"t{task}-{n},{shared},{n},{d.sites},{d.faulted},{altered},{samples},"
+            f"{f'{total},' if counted else ''}{changed},{nonfinite},{score!r}\n"
+            for n, d, altered, total, changed, nonfinite, score in columns
             if n not in done
         )
 
 
-Done = dict[tuple, np.ndarray]
-
-
 def finished(trials: pd.DataFrame) -> Done:
-    """The ascending numbers of the trials that each network has at each selection and rate."""
     if trials.empty:
         return {}
     numbers = trials["trial"].to_numpy()
-    groups = trials.groupby([*Subject._fields, "only", "rate"], observed=True).indices
+    groups = trials.groupby([*Subject._fields, "only", axis_of(trials)], observed=True).indices
     return {key: np.unique(numbers[rows]) for key, rows in groups.items()}
-
-
-def append_trials(table: TableLog, pieces: Iterable[str], total: int) -> None:
-    """Add the rows of each piece as it finishes, and show how many of the `total` trials are done."""
-    count = 0
-    for rows in pieces:
-        table.append(rows)
-        advance("Trials", count := count + rows.count("\n"), total)
 
 
 def trial_work(network: Network, samples: int) -> float:
     """Drawing and applying a damage counts for about as much as a thousand samples' use of each synapse."""
-    return network.work * samples + 1000.0 * sum(group.size for group in network.sites.synapses())
+    return network.work * samples + 1000.0 * _synapses(network)
 
 
-def piece_size(work: float) -> int:
+def chunk_size(network: Network, samples: int, streams: bool = False) -> int:
     """Trials that take about a tenth of a second. It follows from the network alone, so reruns cut alike."""
-    return int(np.clip(_WORK_A_PIECE // max(work, 1.0), 1, _LARGEST_PIECE))
+    fewest = np.clip(_SITES_A_PASS // (_synapses(network) + 1), 1, _TRIALS_A_PASS) if streams else 1
+    return int(np.clip(_WORK_A_CHUNK // max(trial_work(network, samples), 1.0), fewest, _LARGEST_CHUNK))
 
 
-def network_row(evaluator: Evaluator, subject: Subject, seconds: float = np.nan) -> str:
-    """A network's row of networks.csv."""
+def _synapses(network: Network) -> int:
+    return sum(group.size for group in network.sites.synapses())
+
+
+def network_row(evaluator: Evaluator, subject: Subject, seconds: float) -> dict[str, Any]:
+    """What networks.csv says of a network."""
     model = evaluator.model
     biases = ["the biases"] if any(group.role == "bias" for group in model.network.sites) else []
-    facts: dict[str, Any] = {
-        "accuracy": evaluator.clean_score,
-        "seconds": round(seconds, 3),
-        "baseline": evaluator.task.baseline,
-    }
-    facts |= {**subject._asdict(), **evaluator.costs(), "off_chip": "; ".join(model.off_chip + biases)}
-    return line(facts.get(name) for name in NETWORKS) + "\n"
+    facts = {evaluator.scale.column: evaluator.clean_score, "baseline": evaluator.task.baseline}
+    off_chip = "; ".join(model.off_chip + biases)
+    return {**subject._asdict(), **facts, **evaluator.costs(), "seconds": round(seconds, 3), "off_chip": off_chip}

@@ -1,5 +1,9 @@
 """A model and its data, prepared once and scored under many damages."""
 
+from itertools import repeat
+from unscathed.data.source import Batch
+from unscathed.models.scored_batch import ScoredBatch
+from unscathed.models.tasks.scale import Scale
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +15,7 @@ from unscathed.engines.single_faults import Scorer
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
-from unscathed.models.batches import PreparedBatches, ScoredBatch, merged_sites
+from unscathed.models.batches import PreparedBatches
 from unscathed.models.model import Model
 from unscathed.models.tasks.choice import as_task
 from unscathed.models.tasks.task import Task, any_in_row
@@ -42,37 +46,49 @@ class Evaluator:
     ----------
     data
         The samples that the task can score.
-    task
-        The task, fitted to this model.
+    task, scale
+        The task, fitted to this model, and what its score is like.
     weight
         The number of answers over all samples.
     undamaged
         The scores of the undamaged model, with one entry.
     """
 
-    def __init__(self, model: Model, data: Source, *, task: Task | None = None, device: str = "cpu") -> None:
-        task = task or as_task(data)
-        self.model, self.data = model, task.usable(model, data)
-        self._prepared = PreparedBatches(model, self.data, device)
-        self.task = task.fitted(model, self._prepared)
+    def __init__(
+        self,
+        model: Model,
+        data: Source,
+        *,
+        task: Task | None = None,
+        device: str = "cpu",
+        reference: "Evaluator | None" = None,
+    ) -> None:
+        self._asked = task = task or as_task(data)
+        self.model, self.data, self.device, self._reference = model, task.usable(model, data), device, reference
+        self._prepared = PreparedBatches(model.network, model.encode, self.data, device)
+        reads_alike = reference and reference.model.decoder is model.decoder
+        self.task: Task = reference.task if reference and reads_alike else task.fitted(model, _Undamaged(self._prepared))
         self._scored: list[ScoredBatch] | None = None
         if not self.data.streams:
             self._scored = list(self.batches())
-        self.weight, self._output_bytes, self._total = 0, 0, 0
-        nonfinite = 0
-        for batch in self.batches():
-            self.weight += self.task.sample_weights(batch.targets).sum()
-            self._total += batch.clean_scores.sum()
-            self._output_bytes += batch.output_bytes
-            nonfinite += batch.nonfinite
+        sums = [
+            (self.task.sample_weights(batch.targets).sum(), batch.clean_scores.sum(), batch.output_bytes, batch.nonfinite)
+            for batch in self.batches()
+        ]
+        self.weight, total, self._output_bytes, nonfinite = map(sum, zip(*sums, strict=True))
         if not self.weight > 0:
             raise InputError(f"{data.name} has nothing to score.")
         if self.task.needs_all_outputs:
             limits.check_limit("the size of the outputs that a measure needs at once", self._output_bytes, 2**32)
             score = self._of_all_outputs([batch.clean for batch in self.batches()])
         else:
-            score = self.overall(np.array([self._total]))[0]
-        self.undamaged = Scores(*(np.array([each]) for each in (0, self._total, 0, nonfinite, score)))
+            score = self.overall(np.array([total]))[0]
+        self.undamaged = Scores(*(np.array([each]) for each in (0, total, 0, nonfinite, score)))
+        self.scale: Scale = reference.scale if reference else Scale.of(self.task, score)
+
+    def with_model(self, model: Model) -> "Evaluator":
+        """For a changed copy of the model. Without targets, it is held against this model's undamaged outputs."""
+        return Evaluator(model, self.data, task=self._asked, device=self.device, reference=self)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -81,7 +97,8 @@ class Evaluator:
         """Each prepared batch. Those of a stream are read and prepared anew."""
         if self._scored is not None:
             return iter(self._scored)
-        return (ScoredBatch(each, self.task) for each in self._prepared.prepared())
+        references = self._reference.batches() if self._reference else repeat(None)
+        return (ScoredBatch(each, self.model, self.task, known) for each, known in zip(self._prepared, references, strict=False))
 
     @property
     def inputs(self) -> Any:
@@ -102,22 +119,11 @@ class Evaluator:
     def clean_score(self) -> float:
         return float(self.undamaged.score[0])
 
-    @cached_property
-    def _all_sites(self) -> tuple[Sites, list[str]]:
-        return merged_sites(self.model.network.sites_on(each.inputs) for each in self._prepared.prepared())
-
     def logical_sites(self, fault: Fault | None = None) -> Sites:
         """The network's sites. Faults of weights alone spare a module the run that finds its neurons."""
         known = self.model.network.sites
-        if fault and all(p.kind == "synapse" and not p.window and p.eligible(known) for p in fault.parts):
-            return known
-        sites, unsteady = self._all_sites
-        if fault and unsteady:
-            raise InputError(
-                f'the neurons of "{unsteady[0]}" differ in number from batch to batch, so a fault cannot name one. '
-                "Pad all batches to one length."
-            )
-        return sites
+        stored = fault and all(part.kind.is_weight and not part.window and part.eligible(known) for part in fault.parts)
+        return known if stored else self._prepared.sites
 
     def sites(self, fault: Fault | None = None, only: str | Sequence[str] | None = None) -> Sites:
         """The physical sites that `only` selects."""
@@ -130,7 +136,7 @@ class Evaluator:
     def merit(self, damages: Sequence[Damage]) -> np.ndarray:
         """For a search: greater for a better score and, among equal scores, for safer answers."""
         scores, safety = self._score(damages, with_safety=True)
-        return self.task.sign("a search") * scores.score + safety / (len(self) + 1) / self.weight
+        return self.scale.sign("a search") * scores.score + safety / (len(self) + 1) / self.weight
 
     def overall(self, totals: np.ndarray) -> np.ndarray:
         """The task's score for each of these sums of the samples' scores."""
@@ -156,7 +162,7 @@ class Evaluator:
         gathered: list[list[np.ndarray]] = [[] for _ in damages] if self.task.needs_all_outputs else []
         for batch in self.batches():
             stop = 0
-            for chunk in self.model.network.evaluate(batch.inputs, self.for_batch(damages, batch)):
+            for chunk in self.model.network.evaluate(batch.inputs, self.met_by(damages, batch)):
                 at, outputs = slice(stop, stop := stop + len(chunk.values)), chunk.values
                 flat, rows = outputs.reshape(-1, *outputs.shape[2:]), batch.rows(len(outputs))
                 per_sample: list[Any] = [*batch.compare(flat, rows)]
@@ -171,18 +177,13 @@ class Evaluator:
         score = np.array(list(map(self._of_all_outputs, gathered))) if gathered else self.overall(total)
         return Scores(altered, total, changed, nonfinite, score), safety
 
-    def for_batch(self, damages: list[Damage], batch: ScoredBatch) -> list[Damage]:
+    def met_by(self, damages: list[Damage], batch: ScoredBatch) -> list[Damage]:
         """Logical damages as one batch of the data meets them."""
-        if batch.stop - batch.start == len(self):
-            return damages
-        known = self.model.network.sites
-        stored = all(edit.group in known and not known[edit.group].kind.is_signal for d in damages for edit in d.edits)
-        return damages if stored else [damage.for_batch(batch.start, self._all_sites[0]) for damage in damages]
+        return self._prepared.met_by(damages, batch.start, batch.stop)
 
     @cached_property
     def _all_targets(self) -> np.ndarray:
-        parts = [batch.clean if batch.given_targets is None else batch.given_targets for batch in self.batches()]
-        return _joined(parts)
+        return _joined([batch.given_targets for batch in self.batches()])
 
     def _of_all_outputs(self, parts: list[np.ndarray]) -> float:
         score = self.task.of_all_outputs(_joined(parts), self._all_targets)
@@ -201,6 +202,16 @@ class Evaluator:
         network = self.model.network
         spikes = network.input_spikes(self.inputs)
         return {**network.size(self.inputs)._asdict(), "input_spikes": spikes, "bits": self.model.bits}
+
+
+class _Undamaged:
+    """Each batch with its undamaged outputs, as often as a task goes through them."""
+
+    def __init__(self, prepared: PreparedBatches) -> None:
+        self._prepared = prepared
+
+    def __iter__(self) -> Iterator[tuple[Batch, np.ndarray]]:
+        return ((each.batch, each.undamaged()) for each in self._prepared)
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -1,5 +1,7 @@
 """A model: raw rows in, labels out."""
 
+from unscathed.data.sources import as_source
+from unscathed.models.batches import PreparedBatches
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -103,16 +105,43 @@ class Model:
         """The redundant storage that `protect` has chosen, if any."""
         return self.hardware if isinstance(self.hardware, Protection) else None
 
+    def outputs(self, X: Any, *, damage: Damage | None = None, device: str = "cpu") -> Any:
+        """The network's raw outputs, shape (samples, ...), on a chip with `damage` if given.
+
+        `X` is any data that a sweep takes. Where its batches give outputs of unlike length, the result is a list
+        with an array for each sample.
+        """
+        batches, damages = PreparedBatches(self.network, self.encode, as_source(X), device), [Damage()]
+        if damage is not None:
+            own = [Damage(tuple(e for e in damage.edits if e.group not in self._spare_groups))]
+            damage.check(self.physical(batches.sites_for(own)))
+            damages = [self.logical(damage)]
+        parts = [each.outputs(*batches.met_by(damages, each.batch.start, each.batch.stop)) for each in batches]
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate(parts) if len({p.shape[1:] for p in parts}) == 1 else [row for p in parts for row in p]
+
+    @cached_property
+    def _spare_groups(self) -> set[str]:
+        return {group.name for group in self.physical(self.network.sites) if group.name not in self.network.sites}
+
     def predict(self, X: Any, *, damage: Damage | None = None, device: str = "cpu") -> np.ndarray:
         """The label of each row of `X`, on a chip with `damage` if given.
 
         A row whose output is NaN or infinite gets None.
         """
-        inputs = self.prepare(X, device)
-        if damage is not None:
-            damage.check(self.physical(self.network.sites_on(inputs)))
-            damage = self.logical(damage)
-        codes = self.decode(self.network.respond(inputs, damage))
+        outputs = self.outputs(X, damage=damage, device=device)
+        shape = np.shape(outputs[0])
+        if len(shape) == 1 and (shape[0] > 1 or isinstance(self.decoder, Readout)):
+            codes = self.decode(outputs)
+        elif shape == (1,) and len(self.classes or ()) == 2:
+            sound = outputs if damage is None else self.outputs(X, device=device)
+            codes = yes_or_no(outputs[:, 0], threshold_for(np.nanmin(sound), np.nanmax(sound), len(sound)))
+        else:
+            raise InputError(
+                f"a sample's outputs have shape {shape}, so they give no single label. model.outputs(X) gives them "
+                "as they are. If one output decides between two classes, name both in classes=."
+            )
         labels = np.array(self.labels)[codes] if self.classes is not None else codes
         if np.any(codes == NO_ANSWER):
             labels = labels.astype(object)
@@ -121,6 +150,8 @@ class Model:
 
     def encode(self, X: Any) -> Any:
         """Raw rows as the network's inputs."""
+        if isinstance(X, tuple | dict) and not (self.encoder or self.columns):
+            return X
         rows = self.numbers(X)
         if self.encoder is None:
             return rows

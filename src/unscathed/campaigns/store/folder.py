@@ -23,7 +23,7 @@ from unscathed.support.overwriting import check_forced, check_replaceable
 VERSION = 1
 _SECONDS_OF_NO_LOSS = 30
 # Files that a campaign reads back and changes in place. The others are derived, and `written` lists them.
-_LEDGERS = ("trials.csv", "networks.csv")
+_LOGS = ("trials.csv", "networks.csv")
 _SCAN_FILES = ("scan.npz", "critical.csv", "worst_case.csv")
 SHARD_NOTES = ("missing shards", "shards")
 _FOLDERS = ("models", "figures", "checkpoints")
@@ -109,7 +109,7 @@ def claimed(out: str | Path | None, run: dict[str, Any]) -> Iterator[dict[str, A
         yield run
         return
     folder, began = Path(out), time.monotonic()
-    names = ("summary.csv", *(_SCAN_FILES if run["settings"]["command"] == "scan" else _LEDGERS))
+    names = ("summary.csv", *(_SCAN_FILES if run["settings"]["command"] == "scan" else _LOGS))
     with locked(folder):
         if fresh := not holds_a_run(folder):
             _begin(folder, run, names)
@@ -120,7 +120,7 @@ def claimed(out: str | Path | None, run: dict[str, Any]) -> Iterator[dict[str, A
             run = {**run, **old, "notes": run["notes"] | old["notes"]}
             # Whoever claims a folder does what it lacks, or says anew which shards are missing.
             run["notes"] = {name: note for name, note in run["notes"].items() if name not in SHARD_NOTES}
-            written.check(folder, *(name for name in names if name not in _LEDGERS))
+            written.check(folder, *(name for name in names if name not in _LOGS))
             places = (folder, *(folder / name for name in _FOLDERS))
             files.remove((scrap for place in places for scrap in files.scraps(place)), within=folder)
         try:
@@ -129,7 +129,7 @@ def claimed(out: str | Path | None, run: dict[str, Any]) -> Iterator[dict[str, A
             # Settings that fail at once must not keep the corrected ones out. Longer work is never thrown away.
             if fresh and time.monotonic() - began < _SECONDS_OF_NO_LOSS:
                 written.remove_all(folder)
-                table_logs = (folder / name for name in names if name in _LEDGERS)
+                table_logs = (folder / name for name in names if name in _LOGS)
                 files.remove([*table_logs, *scan_parts.saved_in(folder), folder / "run.json"], within=folder)
             raise
 

@@ -1,5 +1,6 @@
 """The CSV files of a result folder."""
 
+from unscathed.models.tasks.scale import Scale
 import codecs
 import csv
 import io
@@ -13,31 +14,33 @@ import pandas as pd
 from unscathed.support import files
 from unscathed.support.errors import InputError, reading
 
-_COUNTS = ["trial", "sites", "faulted", "altered", "samples", "correct", "changed", "nonfinite"]
 _WHO = {"data": "category", "split": "int64", "method": "category", "network": "int64"}
-TRIALS = {
-    "task": "str",
-    **_WHO,
-    "fault": "category",
-    "only": "category",
-    "rate": "float64",
-    **dict.fromkeys(_COUNTS, "int64"),
-    "score": "float64",
-}
-NETWORKS = {
-    **_WHO,
-    "neurons": "int64",
-    "synapses": "int64",
-    "accuracy": "float64",
-    "g_0.3": "float64",
-    "seconds": "float64",
-    "input_neurons": "int64",
-    "input_spikes": "float64",
-    "bits": "int64",
-    "baseline": "float64",
-    "off_chip": "str",
-}
 _SORTED_BY = ("data", "method", "only", "split", "network", "rate", "trial")
+
+
+def trial_columns(run: dict[str, Any]) -> dict[str, str]:
+    """The columns of a run's trials.csv, with their types. Only a classifier's has "correct"."""
+    correct = ["correct"] if Scale.of_run(run).column == "accuracy" else []
+    counts = ["trial", "sites", "faulted", "altered", "samples", *correct, "changed", "nonfinite"]
+    point = {"fault": "category", "only": "category", **({"count": "int64"} if "counts" in run["settings"] else {})}
+    return {"task": "str", **_WHO, **point, "rate": "float64", **dict.fromkeys(counts, "int64"), "score": "float64"}
+
+
+def network_columns(run: dict[str, Any]) -> dict[str, str]:
+    """The columns of a run's networks.csv, with their types."""
+    return {
+        **_WHO,
+        "neurons": "int64",
+        "synapses": "int64",
+        Scale.of_run(run).column: "float64",
+        "g_0.3": "float64",
+        "seconds": "float64",
+        "input_neurons": "int64",
+        "input_spikes": "float64",
+        "bits": "int64",
+        "baseline": "float64",
+        "off_chip": "str",
+    }
 
 
 def one_line(name: object) -> str:
@@ -102,7 +105,7 @@ def _check_names(table: pd.DataFrame, listed: dict[str, Sequence[str]], source: 
 
 
 def read(content: bytes, columns: dict[str, str], listed: dict[str, Sequence[str]], source: object) -> pd.DataFrame:
-    """The trials or the networks in a ledger's content, which may be cut short anywhere."""
+    """The trials or the networks in a table's content, which may be cut short anywhere."""
     table = parse(whole_lines(content) or ",".join(columns).encode(), columns, source)
     _check_names(table, listed, source)
     return _distinct(table, source)

@@ -59,9 +59,10 @@ class Classification(Task):
     baseline: float = field(default=nan, repr=False)
 
     def usable(self, model: Model, data: Source) -> Source:
+        data = super().usable(model, data)
         if not self.has_labels or data.y is None or data.y.ndim != 1:
             return data
-        rows = np.flatnonzero(has_label(data.y) & ~model.is_unscored(data.y))
+        rows = np.flatnonzero(has_label(data.y))
         if not len(rows):
             raise InputError(f"no row of {data.name} has a label.")
         return data if len(rows) == len(data) else data.take(rows)

@@ -58,10 +58,6 @@ class Measure(Task):
         # A bare function stands in for accuracy, in the same tables.
         return self.greater_is_better is None
 
-    def usable(self, model: Model, data: Source) -> Source:
-        unscored = model.is_unscored(data.y) if data.y is not None and data.y.ndim == 1 else np.zeros(1, np.bool_)
-        return data.take(np.flatnonzero(~unscored)) if unscored.any() else data
-
     def fitted(self, model: Model, undamaged: Undamaged) -> Task:
         return replace(self, task=self.task.fitted(model, undamaged) if self.task else _likeliest(model, undamaged))
 

@@ -54,7 +54,8 @@ class Task(ABC):
 
     def usable(self, model: Model, data: Source) -> Source:
         """The samples of `data` that can be scored."""
-        return data
+        unscored = model.is_unscored(data.y) if model.fold and data.y is not None and data.y.ndim == 1 else None
+        return data if unscored is None or not unscored.any() else data.take(np.flatnonzero(~unscored))
 
     def fitted(self, model: Model, undamaged: Undamaged) -> "Task":
         """This task for one model and its data. It is the place to refuse outputs or targets that do not fit."""
@@ -115,19 +116,6 @@ class Task(ABC):
     def worst(self) -> float:
         """What a trial that scores NaN counts as. Without a direction it stays NaN, and so does any mean of it."""
         return nan if self.greater_is_better is None else self.bounds[not self.greater_is_better]
-
-    def sign(self, purpose: str) -> int:
-        """1 where greater is better and otherwise −1, for a `purpose` that cannot do without."""
-        return sign_of(self.greater_is_better, purpose)
-
-
-def sign_of(greater_is_better: bool | None, purpose: str) -> int:
-    if greater_is_better is None:
-        raise InputError(
-            f"{purpose} must know whether a greater score is better. "
-            "Pass measure=us.Measure(function, greater_is_better=...), or set that in your task."
-        )
-    return 1 if greater_is_better else -1
 
 
 def any_in_row(flags: np.ndarray) -> np.ndarray:

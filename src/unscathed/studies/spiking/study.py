@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from unscathed.campaigns.compare import Contest, hold
+from unscathed.campaigns.compare import Comparison, run_comparison
 from unscathed.campaigns.executors.execution import Execution
 from unscathed.campaigns.store.folder import page_is_current
 from unscathed.campaigns.trials import InjectionPlan
@@ -52,7 +52,7 @@ class SpikingStudy(BaseModel):
 
 def run(study: SpikingStudy, out: Path, execution: Execution) -> Path:
     injection = InjectionPlan.of(study.fault, study.rates, study.seed, None)
-    if 0.1 not in injection.rates:
+    if 0.1 not in injection.levels:
         raise InputError("the study ranks networks by their area g, which needs the rate 0.1. Add 0.1, 0.2 and 0.3.")
     data: dict[str, Dataset] = {}
     for source in study.data:
@@ -60,6 +60,9 @@ def run(study: SpikingStudy, out: Path, execution: Execution) -> Path:
         log.info(rows.describe())
         if data.setdefault(rows.name, rows) is not rows:
             raise InputError(f'two data sets of the study are called "{rows.name}". Rename one.')
-    contest = Contest(data, study.entries(), injection, (study.split_seed,), execution.device, out.resolve())
-    results = hold(contest, study.networks, study.trials, execution, spiking_report.COMMAND)
+    comparison = Comparison(
+        injection=injection, out=out.resolve(), device=execution.device,
+        data=data, entries=study.entries(), splits=(study.split_seed,),
+    )  # fmt: skip
+    results = run_comparison(comparison, study.networks, study.trials, execution, spiking_report.COMMAND)
     return out / "report.html" if page_is_current(out) else spiking_report.write(results, out)
