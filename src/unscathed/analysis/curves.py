@@ -63,6 +63,11 @@ def at_rate(table: pd.DataFrame, rate: float, scale: Scale = SHARE) -> Estimate:
     return _weighted(table, pd.Series({rate: 1.0}), scale)
 
 
+def mean_interval(scores: np.ndarray, scale: Scale) -> Estimate:
+    """The mean of some trials' scores."""
+    return at_rate(pd.DataFrame({1.0: scores}).rename_axis("trial"), 1.0, scale)
+
+
 def area_weights(rates: pd.Index, upto: float) -> pd.Series | None:
     """Equation 1 of Schuman et al. as a weight for each of 0, 0.1, ..., `upto`; None unless all are among `rates`."""
     steps = np.round(10 * upto)

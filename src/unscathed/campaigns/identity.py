@@ -94,8 +94,7 @@ def trial_that_differs(
     rows, slack = mine.iloc[places].to_dict("records"), len(evaluator) // _ROWS_A_FLIP
     chunks = (TrialChunk(row["only"], row[injection.axis], row["trial"], row["trial"] + 1) for row in rows)
     damages = [injection.damages(evaluator, subject, chunk)[0] for chunk in chunks]
-    # The drop is 5% of the score's range, so this is what a few flipped rows may cost.
-    room = 20 * evaluator.scale.drop * max(slack / len(evaluator), 1e-6)
+    room = evaluator.scale.range * max(slack / len(evaluator), 1e-6)
     for row, damage, altered, _, changed, _, score in zip(rows, damages, *evaluator.score(damages), strict=True):
         counts = [len(evaluator), damage.sites, damage.faulted, altered]
         same = counts == [row[name] for name in ("samples", "sites", "faulted", "altered")]

@@ -1,5 +1,8 @@
 """Which rows a model may be scored on, and which may steer choices."""
 
+from unscathed.data.source import Source
+from unscathed.data.seen.records import Recognised
+from unscathed.data.seen.summaries import WIDTH, summaries
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,7 +30,7 @@ class ScoredRows:
         How many rows that a model has learned from were left out, and how many are scored for want of others.
     """
 
-    data: Dataset
+    data: Source
     words: str
     left_out: int = 0
     learned: int = 0
@@ -52,7 +55,7 @@ class ScoredRows:
         return self
 
 
-def rows_to_score(models: Iterable[Model], data: Dataset, *, classes: bool = True) -> ScoredRows:
+def rows_to_score(models: Iterable[Model], data: Source, *, classes: bool = True) -> ScoredRows:
     """The rows that none of the models has learned from or, where there is none, all rows.
 
     With `classes`, the labels are checked as classes, and rows without one are left out.
@@ -78,7 +81,7 @@ def rows_to_score(models: Iterable[Model], data: Dataset, *, classes: bool = Tru
             "Give it rows that it has not seen."
         )
     scored = data if len(rows) == len(data) else data.take(rows)
-    for model in filter(lambda model: classes and model.classes and data.y.ndim == 1, models):
+    for model in filter(lambda model: classes and model.classes and _has_labels(data), models):
         warnings += never_seen(scored.y, _unknown(model, scored.y))
     which = "rows" if learned else "held-out rows"
     words = f"the {len(rows):,} {which} of {len(usable):,}" if len(rows) < len(usable) else f"all {len(rows):,} rows"
@@ -86,12 +89,12 @@ def rows_to_score(models: Iterable[Model], data: Dataset, *, classes: bool = Tru
     return ScoredRows(scored, words, len(usable) - len(rows), int(learned), tuple(dict.fromkeys(warnings)))
 
 
-def rows_to_choose_on(model: Model, data: Dataset, split_seed: int) -> tuple[Model, Dataset, ScoredRows]:
+def rows_to_choose_on(model: Model, data: Source, split_seed: int, *, classes: bool = True) -> tuple[Model, Source, ScoredRows]:
     """The model, which from now on remembers the rows that steer a choice; those rows; and the rows to score.
 
     Data that is mostly the model's training rows is parted into those and the rest. Other data is split first.
     """
-    usable, unseen = _usable([model], data, True), _unseen(model, data, [], True)
+    usable, unseen = _usable([model], data, classes), _unseen(model, data, [], classes)
     held_out = unseen[np.isin(unseen, usable)]
     if _own_held_out(model, data) is None and not 0 < len(held_out) <= len(usable) / 2:
         test = data.split(split_seed)[1]
@@ -101,38 +104,48 @@ def rows_to_choose_on(model: Model, data: Dataset, split_seed: int) -> tuple[Mod
         raise InputError(f"{data.name} has too few rows with a label to choose on some and score the others.")
     if model.origin is None and len(held_out):
         origin = Origin(data.name, data.fingerprint, held_out, split_seed, data.target, data.header)
-        model = replace(model, origin=origin, fold=data.fold or model.fold)
+        model = replace(model, origin=origin, fold=dict(data.fold) or model.fold)
     if len(new := np.intersect1d(training, unseen)):
-        record = SeenRows.of(model.numbers(take(data.X, new)), data.y[new])
-        model = replace(model, seen=(*model.seen, holding_out(record, model, data, held_out)))
-    scored = rows_to_score([model], data)
+        rows = model.numbers(data.X) if isinstance(data, Dataset) and not data.streams else summaries(data)
+        labels = _labels(data.y, len(data))
+        record = SeenRows.of(rows[new], labels[new])
+        record = record.holding_out(rows[held_out], labels[held_out], data.fingerprint) if len(held_out) else record
+        model = replace(model, seen=(*model.seen, record))
+    scored = rows_to_score([model], data, classes=classes)
     log.info(f"Choosing on {len(training):,} rows, and scoring on {scored.words}.")
     return model, data.take(training), scored
 
 
-def at_most(data: Dataset, rows: int) -> Dataset:
+def at_most(data: Source, rows: int) -> Source:
     """Evenly spaced rows, where there are more than `rows`."""
     return data if len(data) <= rows else data.take(np.linspace(0, len(data) - 1, rows).astype(np.int64))
 
 
-def _usable(models: list[Model], data: Dataset, classes: bool) -> np.ndarray:
+def _has_labels(data: Source) -> bool:
+    return data.y is not None and data.y.ndim == 1
+
+
+def _labels(targets: np.ndarray | None, count: int) -> np.ndarray:
+    """The labels that a record of rows keeps: none, unless each row has a single one."""
+    return targets if targets is not None and targets.ndim == 1 else np.empty((count, 0))
+
+
+def _usable(models: list[Model], data: Source, classes: bool) -> np.ndarray:
     """The numbers of the rows that have a label. Labels that a model might misread are refused."""
     for model in models:
         if not isinstance(model, Model):
             raise InputError(
                 f"this needs a model, not a {type(model).__name__}. Pass a trainer's model_, or from_torch(module)."
             )
-    if data.y is None:
-        raise InputError("scoring needs labels. Pass y, or a DataLoader of (inputs, labels) batches.")
-    if not classes or data.y.ndim > 1:
+    if not classes or not _has_labels(data):
         return np.arange(len(data))
     rows = np.flatnonzero(has_label(data.y))
     if not len(rows):
         raise InputError(f"no row of {data.name} has a label.")
     for model in models:
-        # Rows that do not fit the model at all are the likelier mistake, so they are named first.
-        model.encode(take(data.X, slice(1)))
         if model.classes:
+            # Rows that do not fit the model at all are the likelier mistake, so they are named first.
+            model.encode(next(data.batches()).part(0, 1).inputs)
             labels = pd.unique(data.y[rows])
             # As in a table, "?" or "NA" is no label, unless the model has a class of that name.
             gaps = [label for label in labels[_unknown(model, labels)] if is_missing(str(label))]
@@ -143,8 +156,7 @@ def _usable(models: list[Model], data: Dataset, classes: bool) -> np.ndarray:
 
 def _unknown(model: Model, y: np.ndarray) -> np.ndarray:
     """A mask of the labels that are scored, and are none of the model's classes."""
-    unscored = [label for label, folded in model.fold.items() if folded is None]
-    return (model.truth(y, len(model.labels)) >= len(model.labels)) & ~pd.Index(y).isin(unscored)
+    return (model.truth(y, len(model.labels)) >= len(model.labels)) & ~model.is_unscored(y)
 
 
 def _check_labels(model: Model, labels: np.ndarray) -> None:
@@ -165,15 +177,18 @@ def _check_labels(model: Model, labels: np.ndarray) -> None:
         raise InputError(f'the label "{label}" is not among the model\'s classes. Is it "{name}"? {remedy}')
 
 
-def _own_held_out(model: Model, data: Dataset) -> np.ndarray | None:
+def _own_held_out(model: Model, data: Source) -> np.ndarray | None:
     """The rows that were held out, if this is exactly the data that the model was made from."""
     if model.origin is None:
         return None
     as_trained = data
-    if model.columns and set(model.columns.names) <= set(getattr(data.X, "columns", ())):
-        as_trained = replace(data, X=data.X[list(model.columns.names)])
-    if data.y.dtype.kind == "U" and model.classes and not isinstance(model.classes[0], str):
-        as_trained = replace(as_trained, y=pd.to_numeric(data.y, errors="coerce"))
+    if isinstance(data, Dataset):
+        X, y = data.X, data.y
+        if model.columns and set(model.columns.names) <= set(getattr(X, "columns", ())):
+            X = X[list(model.columns.names)]
+        if _has_labels(data) and y.dtype.kind == "U" and model.classes and not isinstance(model.classes[0], str):
+            y = pd.to_numeric(y, errors="coerce")
+        as_trained = data if X is data.X and y is data.y else replace(data, X=X, y=y)
     if model.origin.fingerprint not in (as_trained.fingerprint, data.fingerprint):
         return None
     rows = model.origin.held_out
@@ -182,7 +197,7 @@ def _own_held_out(model: Model, data: Dataset) -> np.ndarray | None:
     return rows
 
 
-def _unseen(model: Model, data: Dataset, warnings: list[str], classes: bool) -> np.ndarray:
+def _unseen(model: Model, data: Source, warnings: list[str], classes: bool) -> np.ndarray:
     """The numbers of the rows that the model has neither learned from nor been tuned on. It adds any `warnings`."""
     rows, records = _own_held_out(model, data), model.seen
     if rows is None:
@@ -192,8 +207,9 @@ def _unseen(model: Model, data: Dataset, warnings: list[str], classes: bool) -> 
     for record in records:
         if not len(rows):
             break
-        left = data if len(rows) == len(data) else data.take(rows)
-        found = record.recognise(model.numbers(left.X), left.y)
+        # A stream gives the rows that are taken from it in its own order.
+        rows = np.sort(rows) if data.streams else rows
+        found = _recognise(record, model, data if np.array_equal(rows, np.arange(len(data))) else data.take(rows))
         if found.relabelled and classes:
             raise InputError(
                 f"{found.used.sum():,} of these rows are ones that the model learned from, but nearly all have another "
@@ -210,3 +226,19 @@ def _unseen(model: Model, data: Dataset, warnings: list[str], classes: bool) -> 
             )
         rows = rows[~found.used]
     return rows
+
+
+def _recognise(record: SeenRows, model: Model, data: Source) -> Recognised:
+    """What a record says of the data's rows, read as it was made: from their summaries, or from themselves."""
+    if len(record.ties) == WIDTH and not model.columns:
+        found = record.recognise(summaries(data), _labels(data.y, len(data)))
+        if found.used.any():
+            return found
+    parts = [
+        Recognised(np.zeros(batch.stop - batch.start, np.bool_))
+        if isinstance(batch.inputs, tuple | dict)
+        else record.recognise(model.numbers(batch.inputs), _labels(batch.targets, batch.stop - batch.start))
+        for batch in data.batches()
+    ]
+    used, by_chance, relabelled, unsure = zip(*parts, strict=True)
+    return Recognised(np.concatenate(used), sum(by_chance), any(relabelled), any(unsure))

@@ -39,13 +39,7 @@ class Batch(NamedTuple):
 
     def part(self, start: int, stop: int) -> "Batch":
         """Some of the batch's rows, counted from its first."""
-
-        def cut(rows: Any) -> Any:
-            if isinstance(rows, dict):
-                return {name: cut(each) for name, each in rows.items()}
-            return tuple(map(cut, rows)) if isinstance(rows, tuple) else None if rows is None else rows[start:stop]
-
-        return Batch(cut(self.inputs), cut(self.targets), self.start + start, min(self.stop, self.start + stop))
+        return Batch(*take(self[:2], slice(start, stop)), self.start + start, min(self.stop, self.start + stop))
 
 
 def numbered(pieces: Iterable[Samples]) -> Iterator[Batch]:

@@ -55,6 +55,12 @@ class Scorer:
         return changed.reshape(damages, -1).sum(axis=1), gained.reshape(damages, -1).sum(axis=1)
 
 
+def single_damages(variants: Sequence[Edit], sites: np.ndarray, kinds: np.ndarray) -> list[Damage]:
+    """A damage for each pair of a place in the variants' index and the number of a variant."""
+    pairs = zip(sites.tolist(), kinds.tolist(), strict=True)
+    return [Damage((variants[kind].narrowed(slice(site, site + 1)),)) for site, kind in pairs]
+
+
 def one_by_one(
     evaluate: Callable[[list[Damage]], Iterator[Any]],
     variants: Sequence[Edit],
@@ -64,12 +70,8 @@ def one_by_one(
     """Run the network once for each fault, or for those that the mask `needed[site, variant]` marks."""
     effects = Effects.none(variants, scorer.gain_type)
     sites, kinds = np.nonzero(np.ones(effects.changed.shape, np.bool_) if needed is None else needed)
-    damages = [
-        Damage((variants[kind].narrowed(slice(site, site + 1)),))
-        for site, kind in zip(sites.tolist(), kinds.tolist(), strict=True)
-    ]
     start = 0
-    for chunk in evaluate(damages):
+    for chunk in evaluate(single_damages(variants, sites, kinds)):
         at = slice(start, start := start + len(chunk.values))
         effects.changed[sites[at], kinds[at]], effects.gained[sites[at], kinds[at]] = scorer.count(chunk.values)
     return effects

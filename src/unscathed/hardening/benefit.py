@@ -13,14 +13,14 @@ from unscathed.support.progress import advance
 _FEWEST_TRIALS, _MOST_TRIALS, _WORK = 20, 1000, 1e11
 # In standard errors. A loss needs less proof than a gain, since going without is the safe choice.
 _SURE_GAIN, _SURE_LOSS, _BEYOND_DOUBT = 3.0, 1.0, 5.0
-# A few faults can raise a model's accuracy by luck. Losing this much of that is no harm.
+# A few faults can raise a model's score by luck. Losing this share of the score's range is no loss.
 _NO_LOSS = 0.002
 
 
 def helps(
     plain: Evaluator, hardened: Evaluator, fault: Fault, only: str | Sequence[str] | None, rates: Sequence[float]
 ) -> bool:
-    """Whether the hardened model gets more answers right, at the lowest of the `rates` at which the two differ."""
+    """Whether the hardened model scores better, at the lowest of the `rates` at which the two differ."""
     try:
         for number, rate in enumerate(rates):
             advance("Checking the protection", number, len(rates))
@@ -35,7 +35,7 @@ def helps(
 def _gain(
     plain: Evaluator, hardened: Evaluator, fault: Fault, only: str | Sequence[str] | None, rate: float
 ) -> tuple[float, float]:
-    """The mean gain in accuracy at one rate, and its standard error."""
+    """The mean gain at one rate as a share of the score's range, and its standard error."""
     sites, known, rng = hardened.sites(fault, only), plain.sites(fault), stream(0, "benefit", rate)
     trials = np.clip(_WORK / (plain.model.network.work * len(plain)), _FEWEST_TRIALS, _MOST_TRIALS)
     gains: list[float] = []
@@ -44,7 +44,9 @@ def _gain(
         damages = fault.draw(sites, rate, rng, _FEWEST_TRIALS if trials > 100 else 4)
         # The plain model has no copies or check bits, and meets the faults of the sites that it has.
         shared = [Damage(tuple(edit for edit in each.edits if edit.group in known)) for each in damages]
-        gains += (hardened.score(damages).score - plain.score(shared).score).tolist()
+        scores = np.array([hardened.score(damages).score, plain.score(shared).score])
+        after, before = plain.scale.share_of_range(plain.scale.sign("protect") * (scores - plain.clean_score))
+        gains += (after - before).tolist()
         gain, error = float(np.mean(gains)), float(np.std(gains, ddof=1) / np.sqrt(len(gains)))
         settled = abs(gain) > _BEYOND_DOUBT * error or abs(gain) + _SURE_GAIN * error < _NO_LOSS
         if len(gains) >= trials or (len(gains) >= _FEWEST_TRIALS and settled):

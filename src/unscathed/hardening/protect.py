@@ -1,5 +1,9 @@
 """Choosing the synapses that are most worth protecting."""
 
+from unscathed.campaigns.scan.effects import check_scannable, gain_unit
+from unscathed.data.sources import as_source
+from unscathed.models.batches import PreparedBatches
+from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -49,6 +53,8 @@ def protect(
     only: str | Sequence[str] | None = None,
     rates: Sequence[float] | None = None,
     split_seed: int = 0,
+    task: TaskLike = None,
+    measure: MeasureLike = None,
     jobs: int | None = None,
     device: str = "cpu",
 ) -> Model:
@@ -74,68 +80,77 @@ def protect(
     check_number("budget", budget, 0, 2)
     check_choice("scheme", scheme, SCHEMES)
     kind = one_fault(fault)
-    if kind.kind != "synapse":
+    if not kind.kind.is_weight:
         raise InputError(
-            f'protection is for stored weights, which "{kind.name}" does not strike. Train with --aware instead.'
+            f'protection is for stored weights, which "{kind.name}" does not hit. Train with --aware instead.'
         )
-    if scheme == "ecc" and not isinstance(kind, BitFault):
+    if scheme == "ecc" and not kind.hits_bits:
         raise InputError(f'error correction mends single bits, so it does not help against "{kind.name}". Use triple.')
-    rates = [rate for rate in InjectionPlan.of(kind, rates, 0, only).rates if rate > 0]
+    rates = [rate for rate in InjectionPlan.of(kind, rates, 0, only).levels if rate > 0]
     if not rates:
         raise InputError("protection can help only at a rate above 0. Give one.")
-    given, training, _ = rows_to_choose_on(model, as_dataset(X, y), split_seed)
-    rows, model = at_most(training, _SCAN_ROWS), replace(given, hardware=DIRECT)
+    data = as_source(X, y)
+    chosen = as_task(data, task, measure)
+    given, training, _ = rows_to_choose_on(model, data, split_seed, classes=chosen.has_labels)
+    model = replace(given, hardware=DIRECT)
     groups = kind.groups(model.network.sites.select(only))
-
-    def if_it_helps(hardened: Model, what: str) -> Model:
-        if helps(Evaluator(model, rows, device=device), Evaluator(hardened, rows, device=device), kind, only, rates):
-            return hardened
-        log.warning(f"{what} does not help against {kind} on the {len(rows):,} rows chosen on, so it is left out.")
-        return model
-
-    unprotected = model
     with threads.limited(jobs, model.network.work * _SCAN_ROWS):
+        best = plain = Evaluator(model, at_most(training, _SCAN_ROWS), task=chosen, device=device)
+        check_scannable(plain)
+
+        def if_it_helps(what: str, **change: Any) -> Evaluator:
+            hardened = plain.with_model(replace(best.model, **change))
+            if helps(best, hardened, kind, only, rates):
+                return hardened
+            log.warning(f"{what} does not help against {kind} on the {len(plain):,} rows chosen on, so it is left out.")
+            return best
+
         # Only a float weight can become so large that clipping matters.
-        clip &= any(isinstance(group.storage, Float) for group in groups)
-        if clip and (clipped := model.network.clipped([model.prepare(training.X, device)])):
-            model = if_it_helps(replace(model, network=clipped), "Clipping")
+        if clip and any(isinstance(group.storage, Float) for group in groups):
+            batches = (each.inputs for each in PreparedBatches(model.network, model.encode, training, device))
+            if clipped := model.network.clipped(batches):
+                best = if_it_helps("Clipping", network=clipped)
         if budget:
-            chosen = most_worth(groups, criticality(model, rows, kind, groups, device), scheme, budget * model.bits)
-            model = if_it_helps(replace(model, hardware=SCHEMES[scheme](chosen)), f'The protection "{scheme}"')
-    if model is unprotected:
+            sites = most_worth(groups, criticality(best, kind, groups), scheme, budget * model.bits)
+            best = if_it_helps(f'The protection "{scheme}"', hardware=Protection(scheme, sites))
+    if best is plain:
         log.warning("Nothing was protected: the model is as it was.")
         return given
     name = model.method.removesuffix("+protected") + "+protected"
-    return replace(model, method=name, hardware=model.protection or SCHEMES[scheme]())
+    return replace(best.model, method=name, hardware=best.model.protection or Protection(scheme))
 
 
-def criticality(model: Model, data: Dataset, fault: Fault, groups: list[Group], device: str) -> dict[str, np.ndarray]:
-    """For each synapse of the groups, a score that grows with the harm that a fault there does.
+def criticality(evaluator: Evaluator, fault: Fault, groups: list[Group]) -> dict[str, np.ndarray]:
+    """For each synapse of the groups, a number that grows with what a fault there costs.
 
     A sound network shrugs off most single faults, so damaged copies of it are scanned too: what one more
     fault costs there is what protecting that site saves.
     """
-    rng = stream(0, "protect")
-    evaluator, sites = Evaluator(model, data, device=device), Sites(groups, chosen=True)
+    rng, sites, model = stream(0, "protect"), Sites(groups, chosen=True), evaluator.model
     for rate in fault.default_rates[1:]:
         if evaluator.score(fault.draw(sites, rate, rng, 10)).changed.mean() >= _SHAKEN * len(evaluator):
             break
-    singles = {group.name: _scannable(fault, group).single(group, np.arange(group.size)) for group in groups}
-    work = sum(len(each) * len(each[0].index) for each in singles.values()) * len(evaluator) * model.network.work
+    stand_ins = {group.name: fault.scannable(group) for group in groups}
+    faults = {group.name: group.size * len(stand_ins[group.name].single(group, np.arange(1))) for group in groups}
+    work = sum(faults.values()) * len(evaluator) * model.network.work
     copies = fault.draw(sites, rate, rng, int(np.clip(_WORK // work, 2, _MOST_COPIES)))
     changed, lost = ({group.name: np.zeros(group.size) for group in groups} for _ in range(2))
     for number, damage in enumerate([Damage(), *copies]):
-        values = {name: _tamed(sites[name], edits) for name, edits in damage.by_group().items()}
-        shaken = Evaluator(replace(model, network=model.network.with_values(values)), data, device=device)
-        for name in singles:
+        try:
+            values = {name: _tamed(sites[name], edits) for name, edits in damage.by_group().items()}
+            shaken = evaluator.with_model(replace(model, network=model.network.with_values(values))) if values else evaluator
+        except NotImplementedError:
+            break
+        for name in faults if np.isfinite(shaken.clean_score) else ():
             group = shaken.model.network.sites[name]
-            for block in np.array_split(np.arange(group.size), -(-group.size * len(singles[name]) // _BLOCK)):
-                effects = checked_scan(shaken, _scannable(fault, sites[name]), group, block)
+            for block in np.array_split(np.arange(group.size), -(-faults[name] // _BLOCK)):
+                effects = checked_scan(shaken, stand_ins[name], group, block)
                 changed[name][block] += effects.changed.mean(axis=1)
-                lost[name][block] -= effects.gained.mean(axis=1)
+                shares = shaken.scale.share_of_range(effects.gained / gain_unit(shaken))
+                lost[name][block] -= len(shaken) * shares.mean(axis=1)
         advance("Scanning", number + 1, len(copies) + 1)
-    # Right answers lost are what matters. Where few are seen, any change of answer is the next best sign.
-    return {name: lost[name] + 0.1 * (changed[name] + _borrowed(sites[name], changed[name])) for name in singles}
+    # The score lost is what matters. Where little is seen, any change of answer is the next best sign.
+    return {name: lost[name] + 0.1 * (changed[name] + _borrowed(sites[name], changed[name])) for name in faults}
 
 
 def _tamed(group: Group, edits: list[Edit]) -> np.ndarray:
@@ -143,26 +158,17 @@ def _tamed(group: Group, edits: list[Edit]) -> np.ndarray:
     return np.nan_to_num(damaged(group, edits)).clip(*np.array(group.span, group.flat.dtype)).reshape(group.shape)
 
 
-def _scannable(fault: Fault, group: Group) -> Fault:
-    """The fault or, where it has no finite list of values, the nearest one that has."""
-    try:
-        fault.variants(group, np.arange(1))
-    except InputError:
-        return SynapseDead() if fault.name.endswith("dead") else WeightStuck()
-    return fault
-
-
-def _borrowed(group: Group, harm: np.ndarray) -> np.ndarray:
+def _borrowed(group: Group, changed: np.ndarray) -> np.ndarray:
     """Few single faults change a prediction, so each synapse also borrows from those that share its neurons.
 
     What they do per unit of weight, times this synapse's weight, says what it would do among other faults.
     """
     size = np.abs(group.flat.astype(np.float64))
     size = size / (size.mean() or 1) + 0.05
-    usual = (harm.sum() + 0.5) / size.sum()
+    usual = (changed.sum() + 0.5) / size.sum()
     expected = usual * size
     for neuron in group.ends():
-        share = (np.bincount(neuron, harm) + _PRIOR) / (np.bincount(neuron, usual * size) + _PRIOR)
+        share = (np.bincount(neuron, changed) + _PRIOR) / (np.bincount(neuron, usual * size) + _PRIOR)
         expected = expected * share[neuron]
     return expected
 

@@ -1,5 +1,10 @@
-"""The few faults that together hurt most."""
+"""The few faults that together lose most."""
 
+from unscathed.analysis.curves import mean_interval
+from unscathed.campaigns.scan.run import Scanner
+from unscathed.data.source import Source
+from unscathed.data.sources import as_source
+from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -12,7 +17,7 @@ import pandas as pd
 from unscathed.analysis.intervals import bounded_interval
 from unscathed.campaigns.executors.execution import Execution
 from unscathed.campaigns.rows import ScoredRows, at_most, rows_to_choose_on
-from unscathed.campaigns.scan.result import WORST_CASE, Scan
+from unscathed.campaigns.scan.result import Scan, worst_case_columns
 from unscathed.campaigns.scan.run import one_fault, scan_rows, single_edit
 from unscathed.campaigns.store.folder import locked, other_work, write_run
 from unscathed.campaigns.trials import patterns
@@ -44,33 +49,40 @@ def worst_case(
     margin: float | None = None,
     seed: int = 0,
     split_seed: int = 0,
+    task: TaskLike = None,
+    measure: MeasureLike = None,
     jobs: int | None = None,
     device: str = "cpu",
 ) -> pd.DataFrame:
-    """Search greedily on training rows for the `faults` single faults that hurt most together.
+    """Search greedily on training rows for the `faults` single faults that lose most together.
 
     Returns
     -------
-    A row for each number of faults from 0: the `group`, `site` and `variant` added, the `accuracy` on
-    held-out rows with all so far, and the accuracy under as many `random` faults, from `low` to `high`.
+    A row for each number of faults from 0: the `group`, `site` and `variant` added, the `accuracy` or `score` on
+    held-out rows with all so far, and that under as many `random` faults, from `low` to `high`.
     """
-    _, training, scored = rows_to_choose_on(model, as_dataset(X, y), split_seed)
-    return _search(model, training, scored, faults, one_fault(fault), only, margin, seed, Execution(jobs, device))
+    data = as_source(X, y)
+    chosen = as_task(data, task, measure)
+    _, training, scored = rows_to_choose_on(model, data, split_seed, classes=chosen.has_labels)
+    scanner = Scanner(one_fault(fault), model, at_most(training, _SEARCH_ROWS), chosen, device)
+    return _search(scanner, scored, faults, only, margin, seed, Execution(jobs, device))
 
 
 def add_worst_case(
-    found: Scan, out: Path, model: Model, data: Dataset, faults: int, split_seed: int, execution: Execution
+    found: Scan, out: Path, model: Model, data: Source, task: TaskLike, faults: int, split_seed: int, execution: Execution
 ) -> Scan:
     """The scan in the folder `out`, with the worst case of its fault. The search is skipped where it is stored."""
-    _, training, scored = rows_to_choose_on(model, data, split_seed)
+    chosen = as_task(data, task)
+    _, training, scored = rows_to_choose_on(model, data, split_seed, classes=chosen.has_labels)
     settings, notes = found.run["settings"], found.run["notes"]
     searched = {"rows": scored.words, "fingerprint": scored.data.fingerprint}
     if notes.get("worst case", searched) != searched:
         raise other_work(out, "the rows that its worst case was searched and scored on, as another --split-seed gives")
     if "worst case" in notes and found.worst_case is not None and len(found.worst_case) == faults + 1:
         return found
-    what = one_fault(settings["fault"]), patterns(settings["only"][0]), settings["margin"], settings["seed"]
-    found = replace(found, worst_case=_search(model, training, scored, faults, *what, execution))
+    scanner = Scanner(one_fault(settings["fault"]), model, at_most(training, _SEARCH_ROWS), chosen, execution.device)
+    what = patterns(settings["only"][0]), settings["margin"], settings["seed"]
+    found = replace(found, worst_case=_search(scanner, scored, faults, *what, execution))
     with locked(out):
         found.write(out)
         notes["worst case"] = searched
@@ -79,11 +91,9 @@ def add_worst_case(
 
 
 def _search(
-    model: Model,
-    training: Dataset,
+    scanner: Scanner,
     scored: ScoredRows,
     faults: int,
-    kind: Fault,
     only: str | Sequence[str] | None,
     margin: float | None,
     seed: int,
@@ -91,10 +101,9 @@ def _search(
 ) -> pd.DataFrame:
     check_count("the number of faults", faults, 1, 10_000)
     scored.announce()
-    training = at_most(training, _SEARCH_ROWS)
-    found = scan_rows(model, training, ScoredRows(training, "training rows"), kind, only, margin, seed, execution)
-    with threads.limited(execution.jobs, model.network.work * len(training)):
-        search, test = (Evaluator(model, rows, device=execution.device) for rows in (training, scored.data))
+    found, kind = scan_rows(scanner, scanner.data, {}, only, margin, seed, execution), scanner.fault
+    with threads.limited(execution.jobs, scanner.model.network.work * len(scanner.data)):
+        search, test = scanner.evaluator, replace(scanner, data=scored.data).evaluator
         sites = search.logical_sites(kind)
 
         def damage_of(singles: Sequence[Single]) -> Damage:
@@ -113,21 +122,21 @@ def _search(
         draws = [damage_of(_random_singles(found, rng, len(chosen))).edits for _ in range(_RANDOM_TRIALS)]
         rows = [(0, "", -1, -1, *[test.clean_score] * 4)]
         for count, single in enumerate(chosen, 1):
-            chance = bounded_interval(test.score([Damage(edits[:count]) for edits in draws]).score)
+            chance = mean_interval(test.score([Damage(edits[:count]) for edits in draws]).score, test.scale)
             worst = test.score([damage_of(chosen[:count])]).score[0]
             rows.append((count, *single, worst, float(chance), chance.low, chance.high))
-    return pd.DataFrame(rows, columns=list(WORST_CASE))
+    return pd.DataFrame(rows, columns=list(worst_case_columns(test.scale)))
 
 
 def _candidates(found: Scan, evaluator: Evaluator, count: int) -> list[Single]:
-    """The faults that do most harm alone. Among those that do none, the ones at the largest values."""
+    """The faults that lose most alone. Among those that lose nothing, the ones at the largest values."""
     ranked, known = [], evaluator.model.network.sites
     for name, group in found.groups.items():
         sites, variants = np.divmod(group.positions(), group.shape[-1])
         size = np.abs(known[name].flat[sites]) if name in known else np.zeros(len(sites))
         for place in np.lexsort((-size, -group.changed, group.gained))[:count]:
-            harm = (group.gained[place], -group.changed[place], -size[place] / (size.max() or 1))
-            ranked.append((harm, (name, int(sites[place]), int(variants[place]))))
+            rank = (group.gained[place], -group.changed[place], -size[place] / (size.max() or 1))
+            ranked.append((rank, (name, int(sites[place]), int(variants[place]))))
     return [single for _, single in sorted(ranked)[:count]]
 
 

@@ -129,6 +129,10 @@ class Evaluator:
         """The physical sites that `only` selects."""
         return self.model.physical(self.logical_sites(fault)).select(only)
 
+    def check(self, damage: Damage) -> None:
+        """Refuse a physical damage that does not fit the model's sites."""
+        self.model.check_damage(damage, self._prepared)
+
     def score(self, damages: Sequence[Damage]) -> Scores:
         """Score physical damages. One that leaves nothing changed is not run."""
         return self._score(damages)[0]

@@ -113,17 +113,18 @@ class Model:
         """
         batches, damages = PreparedBatches(self.network, self.encode, as_source(X), device), [Damage()]
         if damage is not None:
-            own = [Damage(tuple(e for e in damage.edits if e.group not in self._spare_groups))]
-            damage.check(self.physical(batches.sites_for(own)))
+            self.check_damage(damage, batches)
             damages = [self.logical(damage)]
         parts = [each.outputs(*batches.met_by(damages, each.batch.start, each.batch.stop)) for each in batches]
         if len(parts) == 1:
             return parts[0]
         return np.concatenate(parts) if len({p.shape[1:] for p in parts}) == 1 else [row for p in parts for row in p]
 
-    @cached_property
-    def _spare_groups(self) -> set[str]:
-        return {group.name for group in self.physical(self.network.sites) if group.name not in self.network.sites}
+    def check_damage(self, damage: Damage, batches: PreparedBatches) -> None:
+        """Refuse a physical damage that does not fit this model's sites on some data."""
+        spares = {group.name for group in self.physical(self.network.sites) if group.name not in self.network.sites}
+        own = Damage(tuple(edit for edit in damage.edits if edit.group not in spares))
+        damage.check(self.physical(batches.sites_for([own])))
 
     def predict(self, X: Any, *, damage: Damage | None = None, device: str = "cpu") -> np.ndarray:
         """The label of each row of `X`, on a chip with `damage` if given.

@@ -1,5 +1,7 @@
 """The tables that answer a campaign's question, as text. The page and the terminal show the same."""
 
+from unscathed.models.tasks.scale import Scale
+from unscathed.report.sections import score_form
 import numpy as np
 import pandas as pd
 
@@ -15,22 +17,18 @@ def _who(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def answer(results: Results) -> pd.DataFrame:
-    table = results.table()
-    accuracy = table["baseline"].notna().all()
-    columns = {
-        "clean accuracy" if accuracy else "clean score": [
-            number(v, ".1%" if accuracy else ".4g") for v in table["accuracy"]
-        ]
-    }
+    table, scale = results.table(), results.scale
+    columns = {f"clean {scale.name}": [number(value, score_form(scale)) for value in table["score"]]}
     if np.isfinite(results.area_rate):
-        columns[f"g_{results.area_rate:g} [95%]"] = list(map(interval, table["area"], table["low"], table["high"]))
-    tolerated = [
-        ToleratedRate(rate, low, high, (before, after))
-        for rate, low, high, before, after in table[TOLERATED].to_numpy()
-    ]
-    columns["tolerated rate" + (" [95%]" if any(each.located for each in tolerated) else "")] = list(
-        map(repr, tolerated)
-    )
+        areas = table[["area", "low", "high"]].to_numpy()
+        columns[f"g_{results.area_rate:g} [95%]"] = [interval(*each, ".3f" if scale.is_share else ".4g") for each in areas]
+    if scale.greater_is_better is not None:
+        limits = table[[f"tolerated_{results.axis}", *TOLERATED]].to_numpy()
+        tolerated = [ToleratedRate(rate, low, high, (before, after)) for rate, low, high, before, after in limits]
+        # Five points of a share go without saying. Any other mark must stand beside the figure.
+        mark = "" if scale.is_share and scale.drop == 0.05 else f" for {-scale.sign('a report') * scale.drop:+.3g}"
+        title = f"tolerated {results.axis}{mark}" + (" [95%]" if any(each.located for each in tolerated) else "")
+        columns[title] = list(map(repr, tolerated))
     return _who(table).assign(
         **columns, **{name: [number(v, ",.0f") for v in table[name]] for name in ("neurons", "synapses")}
     )
@@ -40,6 +38,10 @@ def costs(results: Results) -> pd.DataFrame:
     table = results.table()
     names = ("neurons", "synapses", "input_neurons", "input_spikes", "bits")
     return _who(table).assign(**{name.replace("_", " "): [number(v, ",.0f") for v in table[name]] for name in names})
+
+
+def _most_lost(scale: Scale) -> str:
+    return f"most {scale.name} {'lost' if scale.greater_is_better else 'added'}"
 
 
 def scan_answer(scan: Scan) -> pd.DataFrame:
@@ -53,13 +55,14 @@ def scan_answer(scan: Scan) -> pd.DataFrame:
                 interval(mean, low, high, ".2%") for mean, low, high in table[["critical", "low", "high"]].to_numpy()
             ],
             "mean predictions changed": [number(share, ".3%") for share in table["mean_changed"]],
-            "most accuracy lost": [number(share, ".1%") for share in table["most_lost"]],
+            _most_lost(scan.scale): [number(share, score_form(scan.scale)) for share in table["most_lost"]],
         }
     )
 
 
 def critical_sites(scan: Scan, count: int) -> pd.DataFrame:
     table = scan.critical.head(count)
+    changes = scan.scale.sign("a scan") * scan.score_gained(table["gained"])
     bits = [scan.groups[name].bits for name in table["group"]]
     columns = {
         "group": table["group"].astype(str),
@@ -68,12 +71,14 @@ def critical_sites(scan: Scan, count: int) -> pd.DataFrame:
         "value": [number(value, ".4g") for value in table["value"]],
         "becomes": [f"{value:.4g}" for value in table["becomes"]],
         "predictions changed": [f"{changed:,}" for changed in table["changed"]],
-        "accuracy": [f"{gained / scan.samples:+.1%}" for gained in table["gained"]],
+        scan.scale.name: [number(change, score_form(scan.scale, "+")) for change in changes],
     }
     return pd.DataFrame(columns).drop(columns=[] if any(bits) else ["bit"])
 
 
-def repair_answer(outcome: pd.DataFrame) -> pd.DataFrame:
-    forms = {"accuracy": ".1%", "share_of_clean": ".1%"} | dict.fromkeys(("neurons", "synapses", "bits"), ",")
+def repair_answer(outcome: pd.DataFrame, scale: Scale) -> pd.DataFrame:
+    outcome = outcome.rename(columns={scale.column: scale.name})
+    forms = {scale.name: score_form(scale), "share_of_clean": ".1%"} | dict.fromkeys(("neurons", "synapses", "bits"), ",")
+    forms = {name: form for name, form in forms.items() if name in outcome}
     columns = {name.replace("_", " "): [format(value, form) for value in outcome[name]] for name, form in forms.items()}
     return outcome[["model"]].assign(**columns)

@@ -1,5 +1,6 @@
 """What the page says of a scan."""
 
+from unscathed.report.sections import score_form
 from collections.abc import Iterator
 
 from unscathed.analysis.figures import criticality
@@ -16,8 +17,9 @@ def sections(scan: Scan) -> Iterator[Section]:
     notes = scan.run["notes"]
     whole = [name for name, group in scan.groups.items() if group.faults is None]
     words = (
-        f"Each fault was tried alone, on {notes['rows']}, where the undamaged model scores {notes['accuracy']:.1%}. "
-        "A fault is critical if it changes any prediction. "
+        f"Each fault was tried alone, on {notes['rows']}, where the undamaged model's {scan.scale.name} is "
+        f"{scan.clean_score:{score_form(scan.scale)}}. A fault is critical if it changes any prediction, and a sample's "
+        f"prediction has changed if {scan.scale.change}. "
     )
     if len(whole) < len(scan.groups) and not scan.missing:
         words += "Where faults were sampled, the brackets hold a Clopper–Pearson 95% interval. "
@@ -32,7 +34,7 @@ def sections(scan: Scan) -> Iterator[Section]:
 
 
 def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
-    words = "The faults that lose most accuracy. scan.npz holds the effect of every fault."
+    words = f"The faults after which the {scan.scale.name} is worst. scan.npz holds the effect of every fault."
     yield Section("The most critical sites", words, answers.critical_sites(scan, 15))
     if len(table := scan.table()) > 1:
         yield Section("By layer", figures={"by-layer": criticality.by_layer(table)})
@@ -47,17 +49,17 @@ def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
             "In a large layer a pixel shows the worst of the sites it covers.",
             figures={"maps": maps},
         )
-    for name in worst if scan.graph else ():
-        if name.startswith("synapses"):
+    for name, sites in worst.items():
+        if scan.graph and name in scan.run["notes"].get("groups in the graph", ["synapses", "synapses.delay"]):
             words = "Grey synapses change no prediction. Of a large network, only the most critical are drawn."
-            yield Section("The network", words, figures={"graph": criticality.graph(scan.graph, worst[name])})
+            yield Section("The network", words, figures={"graph": criticality.graph(scan.graph, sites)})
 
 
 def _worst_case(scan: Scan) -> Iterator[Section]:
     if scan.worst_case is not None:
         rows = scan.run["notes"].get("worst case", {}).get("rows", "held-out rows")
         words = (
-            f"The faults that together hurt most, found greedily on training rows and scored on {rows}, "
-            "beside as many random ones. The band is Gaffke's 95% interval. worst_case.csv lists them."
+            f"The faults that together do most damage, found greedily on training rows and scored on {rows}, "
+            "beside as many random ones. The band is a 95% interval. worst_case.csv lists them."
         )
-        yield Section("The worst case", words, figures={"worst-case": worst_against_random(scan.worst_case)})
+        yield Section("The worst case", words, figures={"worst-case": worst_against_random(scan.worst_case, scan.scale)})

@@ -1,5 +1,6 @@
 """The parts that a page is made of."""
 
+from unscathed.models.tasks.scale import Scale
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,16 @@ class Section:
 
 
 def number(value: float, form: str) -> str:
-    return format(value, form) if np.isfinite(value) else "–"
+    return "–" if np.isnan(value) else format(value, form).replace("inf%", "∞").replace("inf", "∞")
+
+
+def score_form(scale: Scale, sign: str = "") -> str:
+    """The format of a score or, with the sign "+", of a change in it."""
+    return sign + (".1%" if scale.is_share else ".4g")
+
+
+def drop_in_words(scale: Scale) -> str:
+    return f"{100 * scale.drop:.3g} points" if scale.is_share else f"{scale.drop:.3g}"
 
 
 def interval(mean: float, low: float, high: float, form: str = ".3f") -> str:
@@ -42,7 +52,7 @@ def settings_section(run: dict[str, Any]) -> Section:
     rows = [
         *settings.pop("methods").items(),
         *settings.items(),
-        *((name, note) for name, note in run["notes"].items() if name not in ("warnings", "added rates")),
+        *((name, note) for name, note in run["notes"].items() if name not in ("warnings", "added rates", "score", "gain unit", "groups in the graph")),
         ("versions", run.get("versions")),
     ]
     table = pd.DataFrame([(name, words(value)) for name, value in rows if value is not None and words(value)])

@@ -1,5 +1,6 @@
 """What the page says of a sweep or a comparison."""
 
+from unscathed.report.sections import drop_in_words, score_form
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,7 +8,6 @@ import pandas as pd
 
 from unscathed.analysis import curves
 from unscathed.analysis.figures import curves as plots
-from unscathed.analysis.tolerance import DROP
 from unscathed.campaigns.results import Results
 from unscathed.faults.base import CATALOGUE
 from unscathed.report import answers
@@ -24,19 +24,24 @@ def coverage(results: Results) -> str:
     rows = results.run["notes"]["rows"]
     if _several_networks(results):
         return f"Intervals are Student's 95% intervals over trained networks, conditional on the rows scored: {rows}."
-    return (
-        "Intervals are Gaffke's 95% intervals over trials, which allow for rare catastrophic ones. They are "
-        f"conditional on the one network, and on the rows scored: {rows}."
-    )
+    scale, scores = results.scale, results.trials["score"]
+    if np.isfinite(scale.high - scale.low) and scores.between(scale.low, scale.high).all():
+        kind = "Gaffke's 95% intervals over trials, which allow for rare catastrophic ones"
+    else:
+        kind = "Student's 95% intervals over trials, which do not allow for a catastrophic one that was not seen"
+    return f"Intervals are {kind}. They are conditional on the one network, and on the rows scored: {rows}."
 
 
 def opening(results: Results) -> Section:
-    rate = f"{results.area_rate:g}"
-    area = f"g_{rate} is the mean accuracy over fault rates from 0 to {rate}, on steps of 0.1. "
+    rate, scale, axis = f"{results.area_rate:g}", results.scale, results.axis
+    area = f"g_{rate} is the mean {scale.name} over fault rates from 0 to {rate}, on steps of 0.1. "
+    way = f"falls {drop_in_words(scale)} below" if scale.greater_is_better else f"rises {drop_in_words(scale)} above"
     words = (
-        f"The tolerated rate is where accuracy first falls {100 * DROP:g} points below that of the undamaged network. "
-        "It is one number where the two swept rates around it are within 25%, and otherwise those two. "
+        f"The tolerated {axis} is where the {scale.name} first {way} that of the undamaged network. "
+        f"It is one number where the two swept {axis}s around it are within 25%, and otherwise those two. "
     )
+    if scale.greater_is_better is None:
+        words = "The measure does not say whether a greater score is better, so there is no tolerated rate or yield. "
     return Section("The answer", area * _has_area(results) + words + coverage(results), answers.answer(results))
 
 
@@ -47,7 +52,9 @@ def _has_area(results: Results) -> bool:
 def sections(results: Results) -> Iterator[Section]:
     label = f"g_{results.area_rate:g}"
     yield opening(results)
-    words = "Bands are the intervals. Any dotted line is what always answering the most common class scores."
+    words = "Bands are the intervals. Any dotted line is what the best constant answer scores."
+    if spoiled := int((~np.isfinite(results.trials["score"])).sum()):
+        words += f" {spoiled:,} trials have no finite score. A mean that includes one has none, and is not drawn."
     yield Section("Resilience", words, figures={"resilience": results.plot()})
     yield from _spread(results, label)
     yield from _before_and_after(results, label)
@@ -65,7 +72,7 @@ def _spread(results: Results, label: str) -> Iterator[Section]:
             parts.append((scores[weights.index] @ weights).to_frame("area").assign(**key))
     if parts:
         unit = "a trained network" if _several_networks(results) else "one trial at each rate"
-        figure = plots.spread(pd.concat(parts, ignore_index=True), label)
+        figure = plots.spread(pd.concat(parts, ignore_index=True).replace([np.inf, -np.inf], np.nan), label)
         yield Section(
             f"The spread of {label}",
             f"Each dot is {unit}. Boxes show the quartiles.",
@@ -85,15 +92,16 @@ def _before_and_after(results: Results, label: str) -> Iterator[Section]:
     table = table.set_index("method")
     for first, second in pairs:
         both, before, after = [results.curve(name) for name in (first, second)], table.loc[first], table.loc[second]
-        gain = curves.area(curves.differences(*both), results.area_rate, lowest=-1)
-        rates = [results.tolerated_rate(method=name) for name in (first, second)]
-        tolerated = " → ".join(f"{rate:.2g}" if rate.located else repr(rate) for rate in rates)
-        headline = {f"{label} gained": interval(gain, gain.low, gain.high, "+.3f")}
+        gain = curves.area(curves.differences(*both), results.area_rate, results.scale.of_differences())
+        title = f"{label} gained" if results.scale.greater_is_better else f"change of {label}"
+        headline = {title: interval(gain, gain.low, gain.high, "+.3f" if results.scale.is_share else "+.3g")}
+        if not _has_area(results):
+            headline = _tolerated_change(results, first, second)
         rows.append(
             {
                 "before → after": f"{first} → {second}",
-                **(headline if _has_area(results) else {"tolerated rate": tolerated}),
-                "clean accuracy": number(after["accuracy"] - before["accuracy"], "+.1%"),
+                **headline,
+                f"clean {results.scale.name}": number(after["score"] - before["score"], score_form(results.scale, "+")),
                 **{
                     name.replace("_", " "): number(after[name] - before[name], "+,.0f")
                     for name in ("synapses", "neurons", "input_spikes", "bits")
@@ -105,23 +113,37 @@ def _before_and_after(results: Results, label: str) -> Iterator[Section]:
         yield Section("Before and after", words, pd.DataFrame(rows))
 
 
+def _tolerated_change(results: Results, *methods: str) -> dict[str, str]:
+    if results.scale.greater_is_better is None:
+        return {}
+    find = results.tolerated_rate if results.axis == "rate" else results.tolerated_count
+    limits = (find(method=name) for name in methods)
+    return {f"tolerated {results.axis}": " → ".join(f"{each:.2g}" if each.located else repr(each) for each in limits)}
+
+
 def _costs(results: Results, label: str) -> Section:
     words = "Means over networks. Input spikes are per sample. Bits are those of the weights and their protection."
     sized = results.network_areas(results.area_rate).merge(results.networks).dropna(subset="area")
     size = "synapses" if sized["synapses"].nunique() > 1 else "bits"
-    figures = {"size": plots.size_against_area(sized, label, size)} if sized[size].nunique() > 1 else {}
+    figures = {}
+    if sized[size].nunique() > 1 and results.scale.greater_is_better is not None:
+        figures["size"] = plots.size_against_area(sized, label, size, results.scale.sign("a report"))
     return Section("Size and cost", words, answers.costs(results), figures)
 
 
 def _chips(results: Results) -> Iterator[Section]:
-    words = "The share of predictions that differ from the undamaged network's, right or wrong."
+    words = (
+        "The rate of silent data corruption: the share of samples whose prediction has changed, for better or worse. "
+        f"It has if {results.scale.change}. Bands are 95% intervals."
+    )
     if spoiled := int(results.trials["nonfinite"].sum()):
-        words += f" In all, {spoiled:,} outputs were NaN or infinite; those count as changed and as wrong."
-    changed = plots.against_rate(results.summary.drop(columns=["low", "high"]), "changed", "predictions changed")
+        words += f" In all, {spoiled:,} samples had a NaN or infinite output."
+    summary = results.summary.assign(low=results.summary["changed_low"], high=results.summary["changed_high"])
+    changed = plots.against_rate(summary, "changed", "predictions changed")
     yield Section("Changed predictions", words, figures={"changed": changed})
-    if results.networks["baseline"].notna().all():
-        words = f"The share of chips, one a trial, within {100 * DROP:g} points of the undamaged accuracy."
-        if any(_draws_exact_counts(part) for part in results.run["settings"]["fault"].split(" & ")):
+    if (scale := results.scale).greater_is_better is not None:
+        words = f"The share of chips, one a trial, whose {scale.name} is at most {drop_in_words(scale)} worse than undamaged."
+        if results.axis == "rate" and any(_draws_exact_counts(part) for part in results.run["settings"]["fault"].split(" & ")):
             words += (
                 " Every chip here has the same number of faults. On real chips that number varies: "
                 "add count=binomial to the fault for a true yield."
@@ -141,7 +163,7 @@ def fault_domain(results: Results) -> Section:
     table.insert(1, "sites exposed", [number(sites.get(name, float("nan")), ",.0f") for name in table["method"]])
     words = f"The fault is {results.run['settings']['fault']}. "
     if only := listing(filter(None, results.run["settings"]["only"])):
-        words += f"It strikes only {only}. Biases are exposed if that selects them. "
+        words += f"It hits only {only}. Biases are exposed if that selects them. "
     return Section(
         "What lies outside the fault domain",
         words + "The parts listed were taken to be sound.",

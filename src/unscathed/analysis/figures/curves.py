@@ -1,5 +1,7 @@
 """Figures of sweeps and comparisons."""
 
+from unscathed.analysis.curves import axis_of
+from unscathed.models.tasks.scale import Scale
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,11 +20,13 @@ def curve_names(table: pd.DataFrame) -> pd.Series:
     return table[varying or ["method"]].astype(str).agg(", ".join, axis=1)
 
 
-def rate_axis(axes: Axes, rates: Sequence[float] | pd.Series) -> None:
+def rate_axis(axes: Axes, rates: Sequence[float] | pd.Series, axis: str = "rate") -> None:
     """A log scale where the rates span decades, with room for 0 at the left. Every step of 0.1 keeps it linear."""
     values = np.unique(rates)
     positive = values[values > 0]
-    axes.set_xlabel("fault rate")
+    axes.set_xlabel("fault rate" if axis == "rate" else "faults")
+    if axis == "count":
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if len(positive) > 1 and positive[-1] >= 100 * positive[0] and not np.isin(np.arange(1, 10) / 10, values).all():
         if values[0] == 0:
             axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(positive[0]) + 1e-9), linscale=0.9)
@@ -34,31 +38,45 @@ def rate_axis(axes: Axes, rates: Sequence[float] | pd.Series) -> None:
 
 @styled
 def against_rate(
-    table: pd.DataFrame, column: str, label: str, baseline: float = np.nan, *, percent: bool = True
+    table: pd.DataFrame, column: str, label: str, baseline: float = np.nan, *, percent: bool = True, constant: str = "majority class"
 ) -> Figure:
     """One line a curve of `table[column]` against rate, in a band from "low" to "high" where the table has those."""
     figure, (axes,) = panels()
-    handles, names = [], []
+    handles, names, axis = [], [], axis_of(table)
     for number, (name, rows) in enumerate(table.groupby(curve_names(table), sort=False)):
-        handles += axes.plot(rows["rate"], rows[column], **look(number))
+        handles += axes.plot(rows[axis], rows[column], **look(number))
         names.append(name)
         if "low" in rows:
-            axes.fill_between(rows["rate"], rows["low"], rows["high"], color=look(number)["color"], alpha=0.15, lw=0)
+            axes.fill_between(rows[axis], rows["low"], rows["high"], color=look(number)["color"], alpha=0.15, lw=0)
     if np.isfinite(baseline):
         handles.append(axes.axhline(baseline, color=GREY, linestyle=":", linewidth=1.2))
-        names.append("majority class")
-    rate_axis(axes, table["rate"])
-    axes.set_ylabel(label)
+        names.append(constant)
+    rate_axis(axes, table[axis], axis)
+    axes.set_ylabel(text(label))
+    if not percent:
+        _score_axis(axes, table[column])
     if percent:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     legend(figure, handles, names)
     return figure
 
 
-def resilience(summary: pd.DataFrame, baseline: float) -> Figure:
-    """Accuracy against rate. Without a baseline the score is the user's own measure."""
-    accuracy = bool(np.isfinite(baseline))
-    return against_rate(summary, "accuracy", "accuracy" if accuracy else "score", baseline, percent=accuracy)
+def _score_axis(axes: Axes, scores: pd.Series) -> None:
+    """An error can grow by many decades, and a linear scale would then show only the last point."""
+    positive = scores[(scores > 0) & np.isfinite(scores)]
+    if len(positive) and positive.max() > 100 * positive.min() and not (scores < 0).any():
+        if (scores == 0).any():
+            axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(positive.min())))
+            axes.set_ylim(bottom=0)
+        else:
+            axes.set_yscale("log")
+            axes.set_ylim(bottom=positive.min() / 2)
+
+
+def resilience(summary: pd.DataFrame, baseline: float, scale: Scale) -> Figure:
+    """The score against the rate."""
+    constant = "majority class" if scale.is_share else "a constant answer"
+    return against_rate(summary, "score", scale.name, baseline, percent=scale.is_share, constant=constant)
 
 
 @styled
@@ -94,14 +112,14 @@ def pareto_front(size: np.ndarray, merit: np.ndarray) -> np.ndarray:
 
 
 @styled
-def size_against_area(networks: pd.DataFrame, label: str, size: str = "synapses") -> Figure:
+def size_against_area(networks: pd.DataFrame, label: str, size: str = "synapses", sign: int = 1) -> Figure:
     figure, (axes,) = panels()
     handles, names = [], []
     for number, (name, rows) in enumerate(networks.groupby(curve_names(networks), sort=False)):
         handles += axes.plot(rows[size], rows["area"], alpha=0.8, **look(number, linestyle="none", markersize=5))
         names.append(name)
-    front = networks.iloc[pareto_front(networks[size].to_numpy(), networks["area"].to_numpy())]
-    reach = np.append(front[size], networks[size].max()), np.append(front["area"], front["area"].max())
+    front = networks.iloc[pareto_front(networks[size].to_numpy(), sign * networks["area"].to_numpy())]
+    reach = np.append(front[size], networks[size].max()), np.append(front["area"], front["area"].iloc[-1])
     handles += axes.step(*reach, where="post", color=GREY, linewidth=1, zorder=1)
     if networks[size].max() > 10 * networks[size].min():
         axes.set_xscale("log")
@@ -114,13 +132,16 @@ def size_against_area(networks: pd.DataFrame, label: str, size: str = "synapses"
 
 
 @styled
-def worst_against_random(table: pd.DataFrame) -> Figure:
+def worst_against_random(table: pd.DataFrame, scale: Scale) -> Figure:
     figure, (axes,) = panels()
     handles = axes.plot(table["faults"], table["random"], **look(0))
-    handles += axes.plot(table["faults"], table["accuracy"], **look(1))
+    handles += axes.plot(table["faults"], table[scale.column], **look(1))
     axes.fill_between(table["faults"], table["low"], table["high"], color=look(0)["color"], alpha=0.15, lw=0)
-    axes.set(xlabel="faults", ylabel="accuracy on held-out rows")
+    axes.set(xlabel="faults", ylabel=text(f"{scale.name} on held-out rows"))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if scale.is_share:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        _score_axis(axes, table[scale.column])
     legend(figure, handles, ["random faults", "worst found"])
     return figure

@@ -1,5 +1,6 @@
 """The results of a scan."""
 
+from unscathed.models.tasks.scale import Scale
 import io
 import json
 from dataclasses import dataclass, field
@@ -19,10 +20,24 @@ from unscathed.support import files, limits
 from unscathed.support.errors import InputError
 
 NOT_SCANNED = -1
-CRITICAL = {"group": "category", "site": "int64", "position": "str", "variant": "int64"}
-CRITICAL |= {"value": "float64", "becomes": "float64", "changed": "int64", "gained": "int64"}
-WORST_CASE = {"faults": "int64", "group": "category", "site": "int64", "variant": "int64"}
-WORST_CASE |= dict.fromkeys(("accuracy", "random", "low", "high"), "float64")
+
+
+def critical_columns(run: dict[str, Any]) -> dict[str, str]:
+    """The columns of critical.csv, with their types."""
+    gained = "int64" if "task" not in run["settings"] or run["notes"]["gain unit"] > 1 else "float64"
+    place = {"group": "category", "site": "int64", "position": "str", "variant": "int64"}
+    return place | {"value": "float64", "becomes": "float64", "changed": "int64", "gained": gained}
+
+
+def worst_case_columns(scale: Scale) -> dict[str, str]:
+    """The columns of worst_case.csv, with their types."""
+    place = {"faults": "int64", "group": "category", "site": "int64", "variant": "int64"}
+    return place | dict.fromkeys((scale.column, "random", "low", "high"), "float64")
+
+
+def clean_note(scale: Scale) -> str:
+    """The note of run.json that holds the undamaged score."""
+    return "accuracy" if scale.column == "accuracy" else "undamaged score"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +73,18 @@ class GroupScan:
 
     def dense(self, values: np.ndarray, blank: int) -> np.ndarray:
         if self.faults is not None:
-            limits.check_limit("the size of the full array in bytes", 4 * prod(self.shape), limits.ARRAY_BYTES)
-            values, known = np.full(prod(self.shape), blank, np.int32), values
+            limits.check_limit("the size of the full array in bytes", values.itemsize * prod(self.shape), limits.ARRAY_BYTES)
+            values, known = np.full(prod(self.shape), blank, values.dtype), values
             values[self.faults] = known
         return values.reshape(self.shape)
 
     def worst(self, count: int) -> np.ndarray:
-        """The places of the `count` faults that lose most right answers, then change most predictions."""
-        places = np.flatnonzero(self.changed)
+        """The places of the `count` faults that lose most score, then change most answers."""
+        places = np.flatnonzero(self.changed > 0)
+        if len(places) > count:
+            # Sorting millions of faults would take longer than finding them.
+            gained = self.gained[places]
+            places = places[gained <= np.partition(gained, count)[count]]
         return places[np.lexsort((-self.changed[places], self.gained[places]))[:count]]
 
     def critical_share(self, which: np.ndarray | slice = slice(None)) -> Estimate:
@@ -101,6 +120,19 @@ class Scan:
     def samples(self) -> int:
         return int(self.run["notes"]["samples"])
 
+    @cached_property
+    def scale(self) -> Scale:
+        """What the score is: its `name`, and whether `greater_is_better`."""
+        return Scale.of_run(self.run)
+
+    @property
+    def clean_score(self) -> float:
+        return self.run["notes"][clean_note(self.scale)]
+
+    def score_gained(self, gained: Any) -> Any:
+        """Values of `gained` in the score's own units. They are still negative for a worse score."""
+        return gained / self.run["notes"].get("gain unit", self.samples)
+
     @property
     def _planned(self) -> int:
         margin, sizes = self.run["settings"]["margin"], (prod(group.shape) for group in self.groups.values())
@@ -124,13 +156,21 @@ class Scan:
 
     @cached_property
     def gained(self) -> dict[str, np.ndarray]:
-        """Right answers gained, negative for lost, shaped as `changed`."""
+        """Right answers gained or, for a score that counts none, score gained. It is negative for a loss."""
         return {name: group.dense(group.gained, 0) for name, group in self.groups.items()}
 
     @cached_property
+    def score_change(self) -> dict[str, np.ndarray]:
+        """The score under each fault less the undamaged one, shaped as `changed`. NaN marks a fault not sampled."""
+        sign = self.scale.sign("a scan")
+        return {n: np.where(self.changed[n] < 0, np.nan, sign * self.score_gained(g)) for n, g in self.gained.items()}
+
+    @property
     def accuracy_change(self) -> dict[str, np.ndarray]:
-        """The change in accuracy, shaped as `changed`. NaN marks a fault not sampled."""
-        return {n: np.where(self.changed[n] < 0, np.nan, g / self.samples) for n, g in self.gained.items()}
+        """A classifier's `score_change`."""
+        if self.scale.column != "accuracy":
+            raise InputError(f"the score of this scan is {self.scale.name}, not accuracy. Use score_change.")
+        return self.score_change
 
     def table(self) -> pd.DataFrame:
         """A row a group: the share of its faults that are critical, that is, change any prediction."""
@@ -149,7 +189,7 @@ class Scan:
                     "low": share.low,
                     "high": share.high,
                     "mean_changed": group.changed.sum(dtype=np.int64) / count / self.samples,
-                    "most_lost": -int(group.gained.min(initial=0)) / self.samples,
+                    "most_lost": self.score_gained(0 - group.gained.min(initial=0)),
                 }
             )
         return pd.DataFrame(rows)
@@ -212,9 +252,9 @@ def read_scan(folders: list[Path], run: dict[str, Any]) -> Scan:
                 parts.setdefault(name, []).append(
                     (arrays.get(f"faults/{name}", np.arange(len(changed))), changed, gained)
                 )
-        critical.append(tables.parse((folder / "critical.csv").read_bytes(), CRITICAL, folder).astype({"group": str}))
+        critical.append(tables.parse((folder / "critical.csv").read_bytes(), critical_columns(run), folder).astype({"group": str}))
         if (path := folder / "worst_case.csv").exists():
-            worst = tables.parse(path.read_bytes(), WORST_CASE, path).astype({"group": str})
+            worst = tables.parse(path.read_bytes(), worst_case_columns(Scale.of_run(run)), path).astype({"group": str})
     groups = {
         name: GroupScan.of(tuple(shape), parts[name], bits and tuple(bits)) for name, (shape, bits) in layout.items()
     }

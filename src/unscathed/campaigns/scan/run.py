@@ -1,5 +1,14 @@
 """The effect of every single fault."""
 
+from dataclasses import dataclass
+from functools import cached_property
+from unscathed.campaigns.identity import task_record
+from unscathed.campaigns.scan.effects import check_scannable, gain_unit, scan_edits
+from unscathed.data.source import Source
+from unscathed.data.sources import as_source
+from unscathed.faults.signals import FORCING
+from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
+from unscathed.models.tasks.task import Task
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,10 +24,9 @@ from unscathed.campaigns.executors.execution import Execution, Spread
 from unscathed.campaigns.identity import sketch
 from unscathed.campaigns.rows import ScoredRows, rows_to_score
 from unscathed.campaigns.scan.parts import Part, Parts, kept
-from unscathed.campaigns.scan.result import CRITICAL, GroupScan, Scan, most_critical, read_scan
-from unscathed.campaigns.scan.spot_check import is_confirmed, scan_edits, warn_of_whole_runs
+from unscathed.campaigns.scan.result import GroupScan, Scan, clean_note, critical_columns, most_critical, read_scan
+from unscathed.campaigns.scan.spot_check import is_confirmed, warn_of_whole_runs
 from unscathed.campaigns.store.folder import claimed, new_run, other_work, write_run
-from unscathed.campaigns.sweep import Evaluators
 from unscathed.campaigns.trials import selection
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.engines.event.network import EventNetwork
@@ -51,6 +59,24 @@ class Block(NamedTuple):
     plain: bool = False
 
 
+@dataclass
+class Scanner:
+    """What all blocks of a scan share. It travels to a worker unprepared, and is prepared there once."""
+
+    fault: Fault
+    model: Model
+    data: Source
+    task: Task
+    device: str
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.model, self.data, task=self.task, device=self.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "evaluator"}
+
+
 def scan(
     model: Model,
     X: Any,
@@ -60,13 +86,15 @@ def scan(
     only: str | Sequence[str] | None = None,
     margin: float | None = None,
     seed: int = 0,
+    task: TaskLike = None,
+    measure: MeasureLike = None,
     out: str | Path | None = None,
     jobs: int | None = None,
     device: str = "cpu",
     scheduler: str | None = None,
     shard: str | None = None,
 ) -> Scan:
-    """For every site, and every value that the fault can give it, count the predictions that change.
+    """For every site, and every value that the fault can give it, find the answers and the score that change.
 
     Parameters
     ----------
@@ -75,29 +103,32 @@ def scan(
 
     The other parameters are those of `sweep`.
     """
-    fault, execution, data = one_fault(fault), Execution(jobs, device, scheduler, shard), as_dataset(X, y)
-    rows = rows_to_score([model], data).announce()
-    return scan_rows(model, data, rows, fault, only, margin, seed, execution, Path(out) if out else None)
+    fault, execution, data = one_fault(fault), Execution(jobs, device, scheduler, shard), as_source(X, y)
+    chosen = as_task(data, task, measure)
+    rows = rows_to_score([model], data, classes=chosen.has_labels).announce()
+    scanner = Scanner(fault, model, rows.data, chosen, device)
+    return scan_rows(scanner, data, rows.notes, only, margin, seed, execution, Path(out) if out else None)
 
 
 def scan_rows(
-    model: Model,
-    data: Dataset,
-    rows: ScoredRows,
-    fault: Fault,
+    scanner: Scanner,
+    data: Source,
+    notes: dict[str, Any],
     only: str | Sequence[str] | None,
     margin: float | None,
     seed: int,
     execution: Execution,
     out: Path | None = None,
 ) -> Scan:
-    """`scan`, on those `rows` of the data that were chosen already."""
+    """`scan`, on the scanner's rows of the `data`, which the `notes` describe."""
     check_count("seed", seed, 0)
     if margin is not None:
         check_number("margin", margin, 1e-5, 0.5)
-    evaluators = Evaluators({"": model}, rows.data, execution.device)
-    with threads.limited(execution.jobs, model.network.work * len(rows.data)):
-        evaluator = evaluators[""]
+    fault, model = scanner.fault, scanner.model
+    with threads.limited(execution.jobs, model.network.work * len(scanner.data)):
+        evaluator = scanner.evaluator
+        check_scannable(evaluator)
+        of_task, task_notes = task_record(evaluator)
         groups = fault.groups(evaluator.logical_sites(fault).select(only))
         shapes = {group.name: (*group.shape, len(fault.single(group, np.arange(1)))) for group in groups}
         settings = {
@@ -108,11 +139,16 @@ def scan_rows(
             "only": [selection(only)],
             "margin": margin,
             "seed": seed,
+            **{name: value for name, value in of_task.items() if value},
             "shard": execution.share,
         }
-        notes = rows.notes | {"samples": len(evaluator), "accuracy": evaluator.clean_score, "device": execution.device}
-        sketches = {model.method: sketch(evaluator, Damage(tuple(fault.single(groups[0], np.arange(1)))))}
-        with claimed(out, new_run(settings, notes | {"off_chip": model.off_chip}, sketches)) as run:
+        clean = {"samples": len(evaluator), clean_note(evaluator.scale): evaluator.clean_score}
+        notes = notes | clean | task_notes | {"gain unit": gain_unit(evaluator), "device": execution.device}
+        notes["off_chip"] = model.off_chip
+        if model.network.diagram:
+            notes["groups in the graph"] = [group.name for group in groups if group.grid is not None]
+        sketches = {model.method: sketch(evaluator, Damage(tuple(fault.single(groups[0], np.arange(1)))))} if out else {}
+        with claimed(out, new_run(settings, notes, sketches)) as run:
             stored = read_scan([out], run) if out and (out / "scan.npz").exists() else None
             if out:
                 _check_stored(out, run, stored, evaluator, fault, groups)
@@ -123,8 +159,9 @@ def scan_rows(
                 # A folder that was merged from some of the shards goes on from what they found.
                 for name, each in stored.groups.items() if stored else ():
                     parts.append((name, each.positions(), each.changed, each.gained))
-                found = _scan_groups(groups, shapes, (fault, evaluators), margin, seed, execution, parts)
-            result = _assemble(evaluator, fault, groups, found, run)
+                found = _scan_groups(groups, shapes, scanner, margin, seed, execution, parts)
+            critical = [_critical(fault, group, found[group.name], critical_columns(run)) for group in groups]
+            result = Scan(found, most_critical(critical), run, model.network.diagram)
             if out:
                 result.write(out)
                 parts.remove_checkpoints()
@@ -134,14 +171,14 @@ def scan_rows(
 def _scan_groups(
     groups: list[Group],
     shapes: dict[str, tuple[int, ...]],
-    shared: tuple[Fault, Evaluators],
+    scanner: Scanner,
     margin: float | None,
     seed: int,
     execution: Execution,
     parts: Parts,
 ) -> dict[str, GroupScan]:
     """Scan what `parts` lacks. A group whose results whole runs contradict is scanned again, the plain way."""
-    fault, evaluator = shared[0], shared[1][""]
+    fault, evaluator = scanner.fault, scanner.evaluator
 
     def work_on(chosen: list[Group], plain: bool) -> dict[str, GroupScan]:
         blocks = [
@@ -151,7 +188,7 @@ def _scan_groups(
                 group.name, shapes[group.name], margin, stream(seed, "scan", groups.index(group)), execution, parts
             )
         ]
-        _work_through(blocks, shapes, shared, execution, parts)
+        _work_through(blocks, shapes, scanner, execution, parts)
         return {group.name: _gathered(fault, group, shapes[group.name], parts) for group in chosen}
 
     found = work_on(groups, plain=False)
@@ -170,10 +207,10 @@ def _check_stored(
     out: Path, run: dict[str, Any], stored: Scan | None, evaluator: Evaluator, fault: Fault, groups: list[Group]
 ) -> None:
     """Refuse a folder whose results are not those that the model gives now."""
-    samples, accuracy = run["notes"]["samples"], run["notes"]["accuracy"]
-    if samples != len(evaluator) or abs(accuracy - evaluator.clean_score) > 5e-4:
+    samples, score = run["notes"]["samples"], run["notes"][clean_note(evaluator.scale)]
+    if samples != len(evaluator) or abs(score - evaluator.clean_score) > 0.01 * evaluator.scale.drop:
         now = f"{evaluator.clean_score:.4g} on {len(evaluator):,}"
-        raise other_work(out, f"the undamaged model (it scored {accuracy:.4g} on {samples:,} rows, and now {now})")
+        raise other_work(out, f"the undamaged model (it scored {score:.4g} on {samples:,} rows, and now {now})")
     for group in groups if stored else ():
         if stored and not _is_confirmed(evaluator, fault, group, stored.groups[group.name]):
             raise other_work(out, f'the effects of faults in "{group.name}", which come out otherwise now')
@@ -207,7 +244,7 @@ def _to_do(
 def _work_through(
     blocks: list[Block],
     shapes: dict[str, tuple[int, ...]],
-    shared: tuple[Fault, Evaluators],
+    scanner: Scanner,
     execution: Execution,
     parts: Parts,
 ) -> None:
@@ -220,7 +257,7 @@ def _work_through(
         while len(block.sites) and block.group not in pace:
             size = size if size < row else size // row * row
             began = time.perf_counter()
-            parts.add(_run_block(shared, block._replace(sites=block.sites[:size])))
+            parts.add(_run_block(scanner, block._replace(sites=block.sites[:size])))
             took, count = time.perf_counter() - began, len(block.sites[:size])
             block = block._replace(sites=block.sites[size:])
             # The first call also compiles kernels and runs the undamaged network, so it tells nothing.
@@ -236,25 +273,20 @@ def _work_through(
         wait = f"{expected / 3600:.1f} hours" if expected > 5400 else f"{expected / 60:.1f} minutes"
         log.warning(f"This scan will take about {wait}. --margin samples the faults instead; --only selects groups.")
     if pieces:
-        network = shared[1].models[""].network
-        spread: Spread = "threads" if isinstance(network, EventNetwork) else "inline"
-        with execution.executor(shared, spread, network.work * len(shared[1].data)) as executor:
+        network = scanner.model.network
+        spread: Spread = "threads" if network.thread_safe else "inline"
+        with execution.executor(scanner, spread, network.work * len(scanner.data)) as executor:
             for number, part in enumerate(executor.map(_run_block, pieces), 1):
                 parts.add(part)
                 advance("Scanning", number, len(pieces))
 
 
-def _run_block(shared: tuple[Fault, Evaluators], block: Block) -> Part:
-    fault, evaluator = shared[0], shared[1][""]
+def _run_block(scanner: Scanner, block: Block) -> Part:
+    fault, evaluator = scanner.fault, scanner.evaluator
     group = evaluator.logical_sites(fault)[block.group]
     variants = fault.single(group, block.sites)
     chosen = np.arange(len(variants)) if block.variant is None else np.array([block.variant])
     effects = scan_edits(evaluator, group, [variants[each] for each in chosen], plain=block.plain)
-    protection = evaluator.model.protection
-    if protection and group.name in protection.sites and (protection.scheme == "triple" or isinstance(fault, BitFault)):
-        # One fault is outvoted, and one wrong bit is corrected.
-        for counts in effects:
-            counts[np.isin(block.sites, protection.sites[group.name])] = 0
     return (
         block.group,
         (block.sites[:, None] * len(variants) + chosen).ravel(),
@@ -267,14 +299,14 @@ def single_edit(fault: Fault, group: Group, site: int, variant: int) -> Edit:
     return fault.single(group, np.array([site]))[variant]
 
 
-def _critical(fault: Fault, group: Group, found: GroupScan) -> pd.DataFrame:
+def _critical(fault: Fault, group: Group, found: GroupScan, columns: dict[str, str]) -> pd.DataFrame:
     places = found.worst(100)
     sites, variants = np.divmod(found.positions(places), found.shape[-1])
     rows = []
     for place, site, variant in zip(places, sites, variants, strict=True):
         edit, old = single_edit(fault, group, site, variant), group.flat[site]
         if group.kind.is_signal:
-            old, new = np.nan, forced_outputs(edit, group, np.arange(1))[0, 0]
+            old, new = np.nan, forced_outputs(edit, group, np.arange(1))[0, 0] if edit.operation in FORCING else np.nan
         else:
             new = damaged(replace(group, values=group.flat[site : site + 1]), [replace(edit, index=np.arange(1))])[0]
         if group.grid is None:
@@ -282,19 +314,11 @@ def _critical(fault: Fault, group: Group, found: GroupScan) -> pd.DataFrame:
         else:
             position = f"{group.grid[1][site]} → {group.grid[0][site]}"
         rows.append((group.name, site, position, variant, old, new, found.changed[place], found.gained[place]))
-    return pd.DataFrame(rows, columns=list(CRITICAL)).astype(CRITICAL | {"group": "str"})
+    return pd.DataFrame(rows, columns=list(columns)).astype(columns | {"group": "str"})
 
 
 def _gathered(fault: Fault, group: Group, shape: tuple[int, ...], parts: Parts) -> GroupScan:
-    bits = tuple(fault.positions(group).tolist()) if isinstance(fault, BitFault) else None
     mine = sorted((part[1:] for part in parts if part[0] == group.name), key=lambda part: part[0][:1].sum())
-    return GroupScan.of(shape, list(mine), bits)
+    return GroupScan.of(shape, list(mine), fault.bit_positions(group))
 
 
-def _assemble(
-    evaluator: Evaluator, fault: Fault, groups: list[Group], found: dict[str, GroupScan], run: dict[str, Any]
-) -> Scan:
-    network = evaluator.model.network
-    names = ("sources", "targets", "inputs", "outputs") if isinstance(network, EventNetwork) else ()
-    critical = most_critical([_critical(fault, group, found[group.name]) for group in groups])
-    return Scan(found, critical, run, {name: getattr(network, name) for name in names})

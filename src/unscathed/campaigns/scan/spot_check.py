@@ -1,5 +1,6 @@
 """Holding a scan's results against whole runs of the network, since an engine's shortcut may misread it."""
 
+from unscathed.campaigns.scan.effects import effects_of, scan_edits
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,19 +15,11 @@ from unscathed.support.progress import log
 _FEWEST, _MOST, _WORK = 8, 64, 1e10
 _CANDIDATES = 4096
 # A shortcut adds in another order, so it may break a tie this close the other way.
-_NEAR_TIE = 1e-5
-
-
-def scan_edits(evaluator: Evaluator, group: Group, variants: Sequence[Edit], *, plain: bool = False) -> Effects:
-    """The effect of each variant on each of its sites, alone: by the engine's shortcut, or by whole runs."""
-    network = evaluator.model.network
-    if plain:
-        return one_by_one(lambda damages: network.evaluate(evaluator.inputs, damages), variants, evaluator.scorer)
-    return network.scan(evaluator.inputs, group, variants, evaluator.scorer)
+_NEAR_TIE, _NUDGES = 1e-5, 12
 
 
 def checked_scan(evaluator: Evaluator, fault: Fault, group: Group, sites: np.ndarray) -> Effects:
-    """The effect of each single fault at these ascending `sites`, in a model without protection.
+    """The effect of each single fault at these ascending `sites`.
 
     It is found by the engine's shortcut, unless a few whole runs contradict that.
     """
@@ -55,12 +48,16 @@ def is_confirmed(
     places = _telling_places(group, faults, variants, effects.changed, count)
     numbers = places if faults is None else faults[places]
     damages = [Damage((fault.single(group, np.array([n // variants]))[n % variants],)) for n in numbers.tolist()]
-    whole = evaluator.score([Damage(), *damages])
-    gaps = np.maximum(
-        np.abs(whole.changed[1:] - effects.changed[places]),
-        np.abs(whole.total[1:] - whole.total[0] - effects.gained[places]),
-    )
-    return all(gap <= _near_ties(evaluator, damage) for gap, damage in zip(gaps, damages, strict=True) if gap)
+    whole = effects_of(evaluator, evaluator.score(damages))
+    gaps, gained = np.abs(whole.changed - effects.changed[places]), effects.gained[places]
+    if gained.dtype.kind == "i":
+        miscounted = np.abs(whole.gained - gained)
+    elif np.allclose(gained, whole.gained, 1e-3, 1e-3 * evaluator.scale.drop):
+        miscounted = np.zeros_like(gaps)
+    else:
+        return False
+    pairs = zip(np.maximum(gaps, miscounted), damages, strict=True)
+    return all(gap <= _near_ties(evaluator, damage) for gap, damage in pairs if gap)
 
 
 def _telling_places(
@@ -68,7 +65,7 @@ def _telling_places(
 ) -> np.ndarray:
     """In equal parts: the most critical faults, other critical ones, harmless ones at large values, and any."""
     rng, part = np.random.default_rng(0), count // 4
-    critical = np.flatnonzero(changed)
+    critical = np.flatnonzero(changed > 0)
     worst = critical[np.argpartition(-changed[critical], part)[:part]] if len(critical) > part else critical
     others = rng.choice(critical, min(len(critical), part), replace=False)
     anywhere = rng.choice(len(changed), min(len(changed), _CANDIDATES), replace=False)
@@ -78,11 +75,17 @@ def _telling_places(
 
 
 def _near_ties(evaluator: Evaluator, damage: Damage) -> int:
-    """How many samples have their two best classes apart by no more than rounding."""
-    model = evaluator.model
-    scores = model.decoder(model.network.respond(evaluator.inputs, model.logical(damage)))
-    if scores.dtype.kind != "f":
-        return 0
-    second, best = np.sort(scores, axis=-1)[:, -2:].T
-    with np.errstate(invalid="ignore", over="ignore"):
-        return int(np.count_nonzero((best > second) & (best - second < _NEAR_TIE * np.abs(scores).max(axis=-1))))
+    """How many answers a rounding error in the outputs can change, or turn from right to wrong."""
+    model, rng, count = evaluator.model, np.random.default_rng(0), 0
+    for batch in evaluator.batches():
+        outputs = model.network.respond(batch.inputs, *evaluator.met_by([model.logical(damage)], batch))
+        with np.errstate(all="ignore"):
+            # Whole numbers, such as counts of spikes, are exact.
+            if not np.any(outputs % 1):
+                continue
+            reach = _NEAR_TIE * np.abs(outputs).max(axis=tuple(range(1, outputs.ndim)), keepdims=True)
+            nudges = (sign * reach * step for step in rng.uniform(-1, 1, (_NUDGES, *outputs.shape[1:])) for sign in (1, -1))
+            changed, scores = zip(*(batch.compare(outputs + nudge, slice(None)) for nudge in nudges), strict=True)
+        verdicts = (changed,) if scores[0].dtype.kind == "f" else (changed, scores)
+        count += int(np.ptp(np.array(verdicts, np.int64), axis=1).max(axis=0).sum())
+    return count

@@ -1,5 +1,6 @@
 """What statistics and reports must know of a task's score. A result folder keeps it, since it holds no task."""
 
+import numpy as np
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from math import inf, isfinite
@@ -68,6 +69,15 @@ class Scale:
                 "Pass measure=us.Measure(function, greater_is_better=...), or set that in your task."
             )
         return 1 if self.greater_is_better else -1
+
+    @property
+    def range(self) -> float:
+        """A loss of score that leaves a model useless: twenty times the drop, which for accuracy is all of it."""
+        return self.drop / _DROP or 1.0
+
+    def share_of_range(self, gains: np.ndarray) -> np.ndarray:
+        """Gains of score from −1 to 1. Beyond that, one wild trial would outweigh all others."""
+        return np.clip(gains / self.range, -1, 1)
 
     def negated(self) -> "Scale":
         return replace(self, greater_is_better=not self.greater_is_better, low=-self.high, high=-self.low)
