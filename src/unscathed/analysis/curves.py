@@ -4,7 +4,6 @@ With several networks on a curve, the network is the unit and intervals are Stud
 unit, and intervals are Gaffke's if the score has bounds. All are conditional on the test rows.
 """
 
-from unscathed.models.tasks.scale import Scale
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from unscathed.analysis.intervals import Estimate, bounded_interval, share_interval, t_interval
+from unscathed.models.tasks.scale import Scale
 
 CURVE = ["data", "method", "fault", "only"]
 NETWORK = ["split", "network"]

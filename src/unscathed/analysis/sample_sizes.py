@@ -1,12 +1,12 @@
 """How many trials or faults a wanted precision takes."""
 
-from unscathed.support.errors import InputError
 from math import ceil
 
 import numpy as np
 from scipy import special
 
 from unscathed.analysis.intervals import TAIL
+from unscathed.support.errors import InputError
 
 _Z = float(special.ndtri(1 - TAIL))
 

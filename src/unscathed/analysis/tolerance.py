@@ -1,6 +1,5 @@
 """The tolerated rate: where a curve's mean score has first got worse by a given drop."""
 
-from unscathed.models.tasks.scale import Scale
 from typing import Self
 
 import numpy as np
@@ -8,6 +7,7 @@ import pandas as pd
 
 from unscathed.analysis.curves import NETWORK, at_rate, by_unit
 from unscathed.analysis.intervals import Estimate, t_interval
+from unscathed.models.tasks.scale import Scale
 
 # The fall is located once the two swept rates around it are within this ratio.
 _LOCATED = 1.25

@@ -1,12 +1,9 @@
 """Train several networks with each method, and sweep them all."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from unscathed.campaigns.runner import Campaign, run_campaign
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -14,26 +11,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unscathed.campaigns import plan
-from unscathed.campaigns.executors.execution import Execution, Executor
-from unscathed.campaigns.identity import trial_that_differs
+from unscathed.campaigns.executors.execution import Execution
 from unscathed.campaigns.results import Results
+from unscathed.campaigns.runner import Campaign, run_campaign
 from unscathed.campaigns.store import written
-from unscathed.campaigns.store.folder import claimed, new_run, other_work
-from unscathed.campaigns.store.tables import TableLog, one_line
+from unscathed.campaigns.store.folder import new_run
+from unscathed.campaigns.store.tables import one_line
 from unscathed.campaigns.trials import InjectionPlan, Subject
 from unscathed.data.dataset import Dataset, as_dataset
 from unscathed.data.labels import never_seen
 from unscathed.faults.base import FaultLike
-from unscathed.faults.bit_faults import BitFault
 from unscathed.formats.loading import load
 from unscathed.formats.model_file import to_bytes
-from unscathed.models.evaluator import Evaluator
+from unscathed.formats.records import is_storable
 from unscathed.models.model import Model
-from unscathed.support import files, limits, threads
+from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, check_count, check_number
 from unscathed.support.identity import digest, stream
-from unscathed.support.progress import advance, log
+from unscathed.support.progress import log
 from unscathed.training.aware import DEFAULT_RATE
 from unscathed.training.checkpoints import checkpoint_files
 from unscathed.training.methods import METHODS, train, trainer_for
@@ -91,7 +86,9 @@ class Comparison(Campaign):
 
     def keep(self, subject: Subject, model: Model) -> None:
         if self.out and (checkpoints := self.checkpoints(subject)):
-            written.write(self.out, _model_file(subject), to_bytes(model))
+            # A network of the user's own is not saved, and is trained again if more trials are asked of it.
+            if is_storable(model.network):
+                written.write(self.out, _model_file(subject), to_bytes(model))
             files.remove(checkpoint_files(checkpoints), within=self.out)
 
 
@@ -211,5 +208,3 @@ def _classes_never_seen(comparison: Comparison) -> Iterator[str]:
             training, test = (data.y[rows] for rows in data.split(split))
             for words in never_seen(test, ~pd.Index(test).isin(np.unique(training))):
                 yield f"In split {split} of {name}, {words}"
-
-

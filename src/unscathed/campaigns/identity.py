@@ -1,17 +1,17 @@
 """Telling work by what it computes. Settings can agree while a module, a measure or a fault's code has changed."""
 
-from unscathed.support.errors import InputError, listing
-from unscathed.support.identity import digest
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk, patterns
+from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk
 from unscathed.faults.damage import Damage
 from unscathed.faults.sampling import count_of
 from unscathed.models.evaluator import Evaluator
+from unscathed.support.errors import InputError, listing
+from unscathed.support.identity import digest
 
 _SKETCHED_ROWS = 50
 _FEWEST_TRIALS = 4
@@ -98,7 +98,9 @@ def trial_that_differs(
     for row, damage, altered, _, changed, _, score in zip(rows, damages, *evaluator.score(damages), strict=True):
         counts = [len(evaluator), damage.sites, damage.faulted, altered]
         same = counts == [row[name] for name in ("samples", "sites", "faulted", "altered")]
-        if not (same and abs(row["changed"] - changed) <= slack and np.isclose(row["score"], score, _ROUNDING, room, True)):
+        if not (
+            same and abs(row["changed"] - changed) <= slack and np.isclose(row["score"], score, _ROUNDING, room, True)
+        ):
             return (
                 f'trial {row["trial"]} of "{subject.method}" at {injection.axis} {row[injection.axis]:g} (it scored '
                 f"{row['score']:.4g} on {row['samples']:,} rows with {row['changed']:,} answers changed, and now "

@@ -47,7 +47,10 @@ def _merged(paths: list[Path]) -> Results | Scan:
         return table.iloc[tables.order(table, names)].reset_index(drop=True)
 
     who = list(Subject._fields)
-    networks, trials = merged("networks.csv", tables.network_columns(run), who), merged("trials.csv", tables.trial_columns(run), ["task"])
+    networks, trials = (
+        merged("networks.csv", tables.network_columns(run), who),
+        merged("trials.csv", tables.trial_columns(run), ["task"]),
+    )
     if len(trials[who].drop_duplicates().merge(networks[who])) < len(trials[who].drop_duplicates()):
         raise InputError(
             f"networks.csv in {paths[0]} lacks a network that has trials. Run the command again to mend it."

@@ -1,7 +1,5 @@
 """The trials that a sweep or a comparison is to run, as its run.json records them."""
 
-from unscathed.models.tasks.scale import Scale
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from unscathed.analysis import curves
 from unscathed.analysis.tolerance import next_rates
 from unscathed.campaigns.store.folder import write_run
 from unscathed.campaigns.trials import Subject
+from unscathed.models.tasks.scale import Scale
 
 # The note that lists the rates added to the default ones, each as [data, method, only, rate].
 ADDED = "added rates"
@@ -58,5 +57,3 @@ def rates_to_add(run: dict[str, Any], trials: pd.DataFrame) -> list[list[Any]]:
         for key, rows in curves.curves(trials)
         for rate in next_rates(rows, Scale.of_run(run))
     ]
-
-

@@ -1,21 +1,20 @@
 """The damage of any past trial."""
 
-import numpy as np
-from unscathed.data.sources import as_source
-from unscathed.models.tasks.classification import Classification
-from unscathed.models.tasks.task import Task
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from unscathed.campaigns.results import Results
 from unscathed.campaigns.rows import rows_to_score
 from unscathed.campaigns.store.tables import one_line
 from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk
-from unscathed.data.dataset import as_dataset
+from unscathed.data.sources import as_source
 from unscathed.faults.damage import Damage
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
-from unscathed.models.tasks.choice import as_task
+from unscathed.models.tasks.classification import Classification
+from unscathed.models.tasks.task import Task
 from unscathed.support.errors import InputError, check_choice
 
 

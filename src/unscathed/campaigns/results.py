@@ -1,8 +1,6 @@
 """The results of a sweep or a comparison."""
 
-from dataclasses import replace
-from unscathed.models.tasks.scale import Scale
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +16,7 @@ from unscathed.campaigns.store import tables, written
 from unscathed.campaigns.store.folder import unfinished
 from unscathed.campaigns.trials import Subject
 from unscathed.faults.base import has_log_rates
+from unscathed.models.tasks.scale import Scale
 from unscathed.support import files
 from unscathed.support.errors import InputError, check_choice, check_number, listing
 
@@ -307,5 +306,3 @@ def listed(run: dict[str, Any]) -> dict[str, Any]:
     settings = run["settings"]
     names = {"data": settings["data"], "method": settings["methods"], "only": settings["only"]}
     return {column: [tables.one_line(name) for name in each] for column, each in names.items()}
-
-

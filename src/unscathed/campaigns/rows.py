@@ -1,8 +1,5 @@
 """Which rows a model may be scored on, and which may steer choices."""
 
-from unscathed.data.source import Source
-from unscathed.data.seen.records import Recognised
-from unscathed.data.seen.summaries import WIDTH, summaries
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,14 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unscathed.data.dataset import Dataset, take
+from unscathed.data.dataset import Dataset
 from unscathed.data.labels import has_label, is_misspelling, never_seen
-from unscathed.data.seen.records import SeenRows
+from unscathed.data.seen.records import Recognised, SeenRows
+from unscathed.data.seen.summaries import WIDTH, summaries
+from unscathed.data.source import Source
 from unscathed.data.tables.cells import is_missing
 from unscathed.models.model import Model, Origin
 from unscathed.support.errors import InputError, listing
 from unscathed.support.progress import log
-from unscathed.training.methods import holding_out
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,9 @@ def rows_to_score(models: Iterable[Model], data: Source, *, classes: bool = True
     return ScoredRows(scored, words, len(usable) - len(rows), int(learned), tuple(dict.fromkeys(warnings)))
 
 
-def rows_to_choose_on(model: Model, data: Source, split_seed: int, *, classes: bool = True) -> tuple[Model, Source, ScoredRows]:
+def rows_to_choose_on(
+    model: Model, data: Source, split_seed: int, *, classes: bool = True
+) -> tuple[Model, Source, ScoredRows]:
     """The model, which from now on remembers the rows that steer a choice; those rows; and the rows to score.
 
     Data that is mostly the model's training rows is parted into those and the rest. Other data is split first.

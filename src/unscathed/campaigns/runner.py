@@ -1,6 +1,5 @@
 """The one runner of trials: for sweeps, comparisons and studies."""
 
-from unscathed.support.errors import InputError
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
@@ -32,6 +31,7 @@ from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
 from unscathed.models.tasks.task import Task
 from unscathed.support import threads
+from unscathed.support.errors import InputError
 from unscathed.support.progress import advance, log
 
 _PILOT_TRIALS = 100
@@ -81,12 +81,15 @@ class Campaign(ABC):
 
     def keep(self, subject: Subject, model: Model) -> None:
         """Store a model that has just been trained."""
+        raise NotImplementedError
 
     def evaluator(self, subject: Subject, model: Model | None = None) -> Evaluator:
         """Those of the given models are kept, and the last other one, since a network's tasks come in a row."""
         if (evaluator := self._evaluators.get(subject)) is None:
             evaluator = Evaluator(model or self.given[subject], self.rows(subject), task=self.task, device=self.device)
-            self._evaluators = {s: each for s, each in self._evaluators.items() if s in self.given} | {subject: evaluator}
+            self._evaluators = {s: each for s, each in self._evaluators.items() if s in self.given} | {
+                subject: evaluator
+            }
         return evaluator
 
     def __getstate__(self) -> dict[str, Any]:
@@ -178,7 +181,9 @@ class _Runner:
             while True:
                 for table in (self.trials, *others):
                     self._complete(table, marks, executor)
-                known = pd.concat([table.table() for table in (self.trials, *others)]) if others else self.trials.table()
+                known = (
+                    pd.concat([table.table() for table in (self.trials, *others)]) if others else self.trials.table()
+                )
                 if not locates or not (rates := plan.rates_to_add(self.run, known)):
                     return
                 self.notes[plan.ADDED] += rates
@@ -202,7 +207,9 @@ class _Runner:
         def missing(subject: Subject, size: int) -> list[TrialChunk]:
             chunks = campaign.injection.chunks(subject, trials, size, done, plan.added_rates(self.run, subject))
             ours = table is self.trials
-            return [each for number, each in chunks if not campaign.shares_trials or self.execution.owns(number) == ours]
+            return [
+                each for number, each in chunks if not campaign.shares_trials or self.execution.owns(number) == ours
+            ]
 
         recorded = set(self.networks.table()[list(Subject._fields)].itertuples(index=False, name=None))
         open_ = [s for s in marks if s in self.models or s not in recorded or missing(s, trials)]

@@ -116,7 +116,9 @@ class InjectionPlan:
         total = trials * networks * len(self.levels) * len(self.selections)
         limits.check_limit("the number of trials in all", total, limits.TRIALS)
 
-    def damages(self, evaluator: Evaluator, subject: Subject, chunk: TrialChunk, purpose: str = "trial") -> list[Damage]:
+    def damages(
+        self, evaluator: Evaluator, subject: Subject, chunk: TrialChunk, purpose: str = "trial"
+    ) -> list[Damage]:
         """The stream leaves out every name, so models of one shape meet the same damages and can be paired."""
         draw: Any = self.fault.draw if self.axis == "rate" else self.fault.draw_exactly
         level = float(chunk.level) if self.axis == "rate" else int(chunk.level)

@@ -39,7 +39,7 @@ def compare(
     table: o.Table = o.NO_TABLE,
     running: o.Running = o.HERE,
 ) -> None:
-    """Train networks with several methods, injure them, and report how they fare."""
+    """Train networks with several methods, damage them, and report how they fare."""
     from unscathed.campaigns import compare as campaign
 
     with writing(force, data):

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 Several = Parameter(consume_multiple=True, show_default=False)
 
 Data = Annotated[
-    str, Parameter(help="iris, wine, cancer or digits; a table; an .npz with X and y; or a folder of speech.")
+    str, Parameter(help="iris, wine, cancer or digits; a table; an .npz with X and y; or a folder of images or speech.")
 ]
 Source = Annotated[str, Parameter(help="A .safetensors model, a TENNLab JSON, a .nir file, or file.py:function.")]
 Folder = Annotated[Path, Parameter(help="The result folder. The same command again finishes what is missing.")]
@@ -22,6 +22,10 @@ Rates = Annotated[
     list[float] | None,
     Several,
     Parameter(help="By default 0, 0.1, ..., 0.9, or a log scale for bit faults, and more near the tolerated rate."),
+]
+Task = Annotated[
+    str | None,
+    Parameter(help="classification, regression, or agreement with the undamaged answers, which needs no labels."),
 ]
 Trials = Annotated[int, Parameter(help="Damages drawn for each network and rate.")]
 Only = Annotated[
@@ -39,16 +43,22 @@ Force = Annotated[
 Settings = Annotated[list[str] | None, Several, Parameter(name="--set", help="NAME=VALUE settings of the method.")]
 
 
-@Parameter(name="*", group="Reading a table")
+@Parameter(name="*", group="Reading a table or images")
 @dataclass(frozen=True)
 class Table:
-    target: Annotated[str | None, Parameter(help="The label column, by name or by number from 1.")] = None
+    target: Annotated[str | None, Parameter(help="The target column, by name or by number from 1.")] = None
     ignore: Annotated[list[str], Several, Parameter(help="Columns to leave out.")] = field(default_factory=list)
     keep: Annotated[
         list[str],
         Several,
         Parameter(help="Columns to use although they hold ids, dates or free text, or mix numbers and text."),
     ] = field(default_factory=list)
+    size: Annotated[
+        list[int] | None, Several, Parameter(help="Images: the side of a centre crop, or a height and a width.")
+    ] = None
+    channels: Annotated[int | None, Parameter(help="Images: 1 for grey or 3 for RGB.")] = None
+    mean: Annotated[list[float] | None, Several, Parameter(help="Images: taken off each pixel from 0 to 1.")] = None
+    std: Annotated[list[float] | None, Several, Parameter(help="Images: what each pixel is then divided by.")] = None
 
 
 @Parameter(name="*", group="Reading a model")

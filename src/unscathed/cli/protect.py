@@ -23,6 +23,7 @@ def protect(
     clip: Annotated[
         bool, Parameter(help="Clip a float module's signals to their training range.", negative="--no-clip")
     ] = True,
+    task: o.Task = None,
     only: o.Only = None,
     rates: Annotated[o.Rates, Parameter(help="The rates to judge the protection at, and to sweep.")] = None,
     trials: o.Trials = 100,
@@ -45,12 +46,19 @@ def protect(
 
     injection = InjectionPlan.of(fault or "synapse-dead", rates, seed, only)
     injection.check_trials(trials, 2)
-    shared: dict[str, Any] = {"fault": injection.fault, "only": only, "rates": rates, "jobs": jobs, "device": device}
+    shared: dict[str, Any] = {
+        "fault": injection.fault,
+        "only": only,
+        "rates": rates,
+        "task": task,
+        "jobs": jobs,
+        "device": device,
+    }
     with writing(force, model, data, foreign.weights):
         out = model_output(out)
         if report:
             written.check(report, "report.html", "summary.csv")
-        before, rows = read_both(model, data, foreign, table)
+        before, rows = read_both(model, data, foreign, table, task=task)
         after = hardening.protect(
             before, rows, budget=budget, scheme=scheme, clip=clip, split_seed=split_seed, **shared
         )

@@ -16,6 +16,7 @@ def repair(
     defects: Annotated[Path, Parameter(help="The chip's defect map.")],
     out: o.File,
     report: Annotated[Path | None, Parameter(help="A folder for a page of before and after.")] = None,
+    task: o.Task = None,
     seed: o.Seed = 0,
     split_seed: o.SplitSeed = 0,
     jobs: o.Jobs = None,
@@ -32,6 +33,8 @@ def repair(
     from unscathed.formats.defects import load_defects
     from unscathed.formats.model_file import save
     from unscathed.hardening import repair as hardening
+    from unscathed.models.evaluator import Evaluator
+    from unscathed.models.tasks.choice import as_task
     from unscathed.report.answers import repair_answer
     from unscathed.report.sections import Section
     from unscathed.support.errors import InputError
@@ -43,22 +46,24 @@ def repair(
                 raise InputError(f"{report} holds a campaign's results. Choose another --report.")
             written.check(report, "report.html")
         damage = load_defects(defects)
-        before, rows = read_both(model, data, foreign, table)
+        before, rows = read_both(model, data, foreign, table, task=task)
         after = hardening.repair(
-            before, rows, defects=damage, seed=seed, split_seed=split_seed, jobs=jobs, device=device
+            before, rows, defects=damage, seed=seed, split_seed=split_seed, task=task, jobs=jobs, device=device
         )
         save(after, out)
-        scored = rows_to_score([after], rows).announce()
-        outcome = hardening.before_and_after(before, after, scored.data, damage, device)
+        chosen = as_task(rows, task)
+        scored = rows_to_score([after], rows, classes=chosen.has_labels).announce()
+        original = Evaluator(before, scored.data, task=chosen, device=device)
+        outcome = hardening.before_and_after(original, after, damage)
         if json:
             show_json(table=outcome, warnings=scored.warnings, model=out)
         else:
-            show(repair_answer(outcome))
+            show(repair_answer(outcome, original.scale))
         say(f"Model: {out}")
         if report:
             from unscathed.report.page import write_page
 
             words = f"Scored on {scored.words}, with the {damage.faulted:,} defects of {defects.name}."
-            section = Section("Before and after", words, repair_answer(outcome))
+            section = Section("Before and after", words, repair_answer(outcome, original.scale))
             page = write_page(report, f"Repair of {before.method} on {rows.name}", [section], scored.warnings)
             say(f"Report: {page}")

@@ -15,11 +15,14 @@ def scan(
     *,
     out: o.Folder,
     fault: Annotated[o.Faults, Parameter(help="name[,key=value...], by default synapse-dead.")] = None,
+    task: o.Task = None,
     only: o.Only = None,
     margin: Annotated[
         float | None, Parameter(help="Sample each layer's faults, for shares within ± this much.")
     ] = None,
-    worst: Annotated[int | None, Parameter(help="Also search for this many faults that together hurt most.")] = None,
+    worst: Annotated[
+        int | None, Parameter(help="Also search for this many faults that together do most damage.")
+    ] = None,
     seed: o.Seed = 0,
     split_seed: o.SplitSeed = 0,
     force: o.Force = False,
@@ -35,11 +38,21 @@ def scan(
 
     if worst is not None:
         check_count("--worst", worst)
-    loaded, rows = read_both(model, data, foreign, table)
+    loaded, rows = read_both(model, data, foreign, table, task=task)
     with writing(force, model, data, foreign.weights):
         found = campaign.scan(
-            loaded, rows, fault=fault or "synapse-dead", only=only, margin=margin, seed=seed, out=out, **asdict(running)
+            loaded,
+            rows,
+            fault=fault or "synapse-dead",
+            only=only,
+            margin=margin,
+            seed=seed,
+            task=task,
+            out=out,
+            **asdict(running),
         )
         if worst:
-            found = add_worst_case(found, out, loaded, rows, worst, split_seed, Execution(running.jobs, running.device))
+            found = add_worst_case(
+                found, out, loaded, rows, task, worst, split_seed, Execution(running.jobs, running.device)
+            )
         present(found, page_for(found, out), json)

@@ -40,7 +40,13 @@ def _options(foreign: Foreign) -> dict[str, Any]:
 
 
 def read_both(
-    source: str, rows: str, foreign: Foreign, table: Table, labelled: bool = True, others: Sequence["Model"] = ()
+    source: str,
+    rows: str,
+    foreign: Foreign,
+    table: Table,
+    labelled: bool = True,
+    others: Sequence["Model"] = (),
+    task: str | None = None,
 ) -> tuple["Model", "Dataset"]:
     """A model and its data. A model says how to read a table, but a bare TENNLab network needs the data first.
 
@@ -50,11 +56,11 @@ def read_both(
 
     bare = load(source) if form_of(source) in (ModelForm.TENNLAB, None) else None
     if bare and not bare.encoder:
-        data = read_data(rows, table, labelled=labelled or table.target is not None)
+        data = read_data(rows, table, labelled=labelled or table.target is not None, task=task)
         return configured(bare, data, _options(foreign)), data
     model = configured(bare, None, _options(foreign)) if bare else read_model(source, foreign)
     return model, read_data(
-        rows, table, expected=model.expected.joined([m.expected for m in others]), labelled=labelled
+        rows, table, expected=model.expected.joined([m.expected for m in others]), labelled=labelled, task=task
     )
 
 

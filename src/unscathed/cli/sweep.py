@@ -17,6 +17,10 @@ def sweep(
     out: o.Folder,
     fault: o.Faults = None,
     rates: o.Rates = None,
+    counts: Annotated[
+        list[int] | None, o.Several, Parameter(help="Exact numbers of faults, in place of rates.")
+    ] = None,
+    task: o.Task = None,
     trials: o.Trials = 100,
     only: o.Only = None,
     per_layer: Annotated[bool, Parameter(help="One curve for each group, damaged alone.", show_default=False)] = False,
@@ -29,13 +33,13 @@ def sweep(
     foreign: o.Foreign = o.NOT_FOREIGN,
     running: o.Running = o.HERE,
 ) -> None:
-    """Measure a model's accuracy against the fault rate."""
+    """Measure a model's score against the fault rate."""
     from unscathed.campaigns import sweep as campaign
 
     saved = {
         source: read_model(source, o.NOT_FOREIGN) for source in against or () if form_of(source) is ModelForm.MODEL_FILE
     }
-    first, rows = read_both(model, data, foreign, table, others=list(saved.values()))
+    first, rows = read_both(model, data, foreign, table, others=list(saved.values()), task=task)
     models = {first.method: first}
     for source in against or ():
         other = saved.get(source) or read_model(source, foreign, rows)
@@ -48,6 +52,8 @@ def sweep(
             rows,
             fault=fault or "synapse-dead",
             rates=rates,
+            counts=counts,
+            task=task,
             trials=trials,
             seed=seed,
             only=only,

@@ -39,7 +39,8 @@ class Batch(NamedTuple):
 
     def part(self, start: int, stop: int) -> "Batch":
         """Some of the batch's rows, counted from its first."""
-        return Batch(*take(self[:2], slice(start, stop)), self.start + start, min(self.stop, self.start + stop))
+        inputs, targets = take(self[:2], slice(start, stop))
+        return Batch(inputs, targets, self.start + start, min(self.stop, self.start + stop))
 
 
 def numbered(pieces: Iterable[Samples]) -> Iterator[Batch]:

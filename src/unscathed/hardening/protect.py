@@ -1,9 +1,5 @@
 """Choosing the synapses that are most worth protecting."""
 
-from unscathed.campaigns.scan.effects import check_scannable, gain_unit
-from unscathed.data.sources import as_source
-from unscathed.models.batches import PreparedBatches
-from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,22 +7,23 @@ from typing import Any
 import numpy as np
 
 from unscathed.campaigns.rows import at_most, rows_to_choose_on
+from unscathed.campaigns.scan.effects import check_scannable, gain_unit
 from unscathed.campaigns.scan.run import one_fault
 from unscathed.campaigns.scan.spot_check import checked_scan
 from unscathed.campaigns.trials import InjectionPlan
-from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.data.sources import as_source
 from unscathed.faults.base import Fault, FaultLike
-from unscathed.faults.bit_faults import BitFault
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged
 from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Float
-from unscathed.faults.synapse_faults import SynapseDead, WeightStuck
 from unscathed.hardening.benefit import helps
 from unscathed.hardware.hardware import DIRECT
 from unscathed.hardware.schemes import SCHEMES
+from unscathed.models.batches import PreparedBatches
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
+from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_choice, check_number
 from unscathed.support.identity import stream
@@ -112,12 +109,12 @@ def protect(
                 best = if_it_helps("Clipping", network=clipped)
         if budget:
             sites = most_worth(groups, criticality(best, kind, groups), scheme, budget * model.bits)
-            best = if_it_helps(f'The protection "{scheme}"', hardware=Protection(scheme, sites))
+            best = if_it_helps(f'The protection "{scheme}"', hardware=SCHEMES[scheme](sites))
     if best is plain:
         log.warning("Nothing was protected: the model is as it was.")
         return given
     name = model.method.removesuffix("+protected") + "+protected"
-    return replace(best.model, method=name, hardware=best.model.protection or Protection(scheme))
+    return replace(best.model, method=name, hardware=best.model.protection or SCHEMES[scheme]())
 
 
 def criticality(evaluator: Evaluator, fault: Fault, groups: list[Group]) -> dict[str, np.ndarray]:
@@ -138,7 +135,9 @@ def criticality(evaluator: Evaluator, fault: Fault, groups: list[Group]) -> dict
     for number, damage in enumerate([Damage(), *copies]):
         try:
             values = {name: _tamed(sites[name], edits) for name, edits in damage.by_group().items()}
-            shaken = evaluator.with_model(replace(model, network=model.network.with_values(values))) if values else evaluator
+            shaken = (
+                evaluator.with_model(replace(model, network=model.network.with_values(values))) if values else evaluator
+            )
         except NotImplementedError:
             break
         for name in faults if np.isfinite(shaken.clean_score) else ():

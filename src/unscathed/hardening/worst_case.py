@@ -1,10 +1,5 @@
 """The few faults that together lose most."""
 
-from unscathed.analysis.curves import mean_interval
-from unscathed.campaigns.scan.run import Scanner
-from unscathed.data.source import Source
-from unscathed.data.sources import as_source
-from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -14,18 +9,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unscathed.analysis.intervals import bounded_interval
+from unscathed.analysis.curves import mean_interval
 from unscathed.campaigns.executors.execution import Execution
 from unscathed.campaigns.rows import ScoredRows, at_most, rows_to_choose_on
 from unscathed.campaigns.scan.result import Scan, worst_case_columns
-from unscathed.campaigns.scan.run import one_fault, scan_rows, single_edit
+from unscathed.campaigns.scan.run import Scanner, one_fault, scan_rows, single_edit
 from unscathed.campaigns.store.folder import locked, other_work, write_run
 from unscathed.campaigns.trials import patterns
-from unscathed.data.dataset import Dataset, as_dataset
-from unscathed.faults.base import Fault, FaultLike
+from unscathed.data.source import Source
+from unscathed.data.sources import as_source
+from unscathed.faults.base import FaultLike
 from unscathed.faults.damage import Damage
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
+from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
 from unscathed.support import threads
 from unscathed.support.errors import check_count
 from unscathed.support.identity import stream
@@ -69,7 +66,14 @@ def worst_case(
 
 
 def add_worst_case(
-    found: Scan, out: Path, model: Model, data: Source, task: TaskLike, faults: int, split_seed: int, execution: Execution
+    found: Scan,
+    out: Path,
+    model: Model,
+    data: Source,
+    task: TaskLike,
+    faults: int,
+    split_seed: int,
+    execution: Execution,
 ) -> Scan:
     """The scan in the folder `out`, with the worst case of its fault. The search is skipped where it is stored."""
     chosen = as_task(data, task)

@@ -67,7 +67,9 @@ class PreparedBatches:
             width = prod(self._network.output_shape(whole.inputs))
             size = max(1, _OUTPUTS // width)
             # A language model's outputs dwarf its inputs.
-            parts = (whole if samples <= size else self._one(batch.part(at, at + size)) for at in range(0, samples, size))
+            parts = (
+                whole if samples <= size else self._one(batch.part(at, at + size)) for at in range(0, samples, size)
+            )
             for part in parts:
                 room -= 0 if self._data.streams else width * (part.batch.stop - part.batch.start)
                 part.keeps = room >= 0

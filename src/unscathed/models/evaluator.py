@@ -1,23 +1,22 @@
 """A model and its data, prepared once and scored under many damages."""
 
-from itertools import repeat
-from unscathed.data.source import Batch
-from unscathed.models.scored_batch import ScoredBatch
-from unscathed.models.tasks.scale import Scale
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from unscathed.data.source import Source
+from unscathed.data.source import Batch, Source
 from unscathed.engines.single_faults import Scorer
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
 from unscathed.models.batches import PreparedBatches
 from unscathed.models.model import Model
+from unscathed.models.scored_batch import ScoredBatch
 from unscathed.models.tasks.choice import as_task
+from unscathed.models.tasks.scale import Scale
 from unscathed.models.tasks.task import Task, any_in_row
 from unscathed.support import limits
 from unscathed.support.errors import InputError
@@ -67,12 +66,19 @@ class Evaluator:
         self.model, self.data, self.device, self._reference = model, task.usable(model, data), device, reference
         self._prepared = PreparedBatches(model.network, model.encode, self.data, device)
         reads_alike = reference and reference.model.decoder is model.decoder
-        self.task: Task = reference.task if reference and reads_alike else task.fitted(model, _Undamaged(self._prepared))
+        self.task: Task = (
+            reference.task if reference and reads_alike else task.fitted(model, _Undamaged(self._prepared))
+        )
         self._scored: list[ScoredBatch] | None = None
         if not self.data.streams:
             self._scored = list(self.batches())
         sums = [
-            (self.task.sample_weights(batch.targets).sum(), batch.clean_scores.sum(), batch.output_bytes, batch.nonfinite)
+            (
+                self.task.sample_weights(batch.targets).sum(),
+                batch.clean_scores.sum(),
+                batch.output_bytes,
+                batch.nonfinite,
+            )
             for batch in self.batches()
         ]
         self.weight, total, self._output_bytes, nonfinite = map(sum, zip(*sums, strict=True))
@@ -98,7 +104,10 @@ class Evaluator:
         if self._scored is not None:
             return iter(self._scored)
         references = self._reference.batches() if self._reference else repeat(None)
-        return (ScoredBatch(each, self.model, self.task, known) for each, known in zip(self._prepared, references, strict=False))
+        return (
+            ScoredBatch(each, self.model, self.task, known)
+            for each, known in zip(self._prepared, references, strict=False)
+        )
 
     @property
     def inputs(self) -> Any:

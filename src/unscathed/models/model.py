@@ -1,7 +1,5 @@
 """A model: raw rows in, labels out."""
 
-from unscathed.data.sources import as_source
-from unscathed.models.batches import PreparedBatches
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -14,13 +12,15 @@ from unscathed.data.dataset import as_dataset, blocks
 from unscathed.data.labels import UNKNOWN, match_labels
 from unscathed.data.outliers import Limit, held_within
 from unscathed.data.seen.records import SeenRows
+from unscathed.data.sources import as_source
 from unscathed.data.tables.reading import Expected
 from unscathed.engines.network import Network
 from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
 from unscathed.hardware.hardware import DIRECT, Hardware
 from unscathed.hardware.protection import Protection
-from unscathed.models.decoders import NO_ANSWER, Decoder, Readout, Votes
+from unscathed.models.batches import PreparedBatches
+from unscathed.models.decoders import NO_ANSWER, Decoder, Readout, Votes, threshold_for, yes_or_no
 from unscathed.models.encoders import Columns, Encoder
 from unscathed.support.errors import InputError, check_count
 

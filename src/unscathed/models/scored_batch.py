@@ -72,5 +72,3 @@ class ScoredBatch:
         whole = self.clean_scores.dtype.kind == "i"
         owner = None if self.truth is None else self._model.owners(self.clean.shape[-1])
         return Scorer(effects, np.int32 if whole else np.float64, owner, self.clean_answers, self.targets)
-
-

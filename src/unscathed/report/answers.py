@@ -1,14 +1,13 @@
 """The tables that answer a campaign's question, as text. The page and the terminal show the same."""
 
-from unscathed.models.tasks.scale import Scale
-from unscathed.report.sections import score_form
 import numpy as np
 import pandas as pd
 
 from unscathed.analysis.tolerance import ToleratedRate
 from unscathed.campaigns.results import TOLERATED, Results
 from unscathed.campaigns.scan.result import Scan
-from unscathed.report.sections import interval, number
+from unscathed.models.tasks.scale import Scale
+from unscathed.report.sections import interval, number, score_form
 
 
 def _who(table: pd.DataFrame) -> pd.DataFrame:
@@ -21,7 +20,9 @@ def answer(results: Results) -> pd.DataFrame:
     columns = {f"clean {scale.name}": [number(value, score_form(scale)) for value in table["score"]]}
     if np.isfinite(results.area_rate):
         areas = table[["area", "low", "high"]].to_numpy()
-        columns[f"g_{results.area_rate:g} [95%]"] = [interval(*each, ".3f" if scale.is_share else ".4g") for each in areas]
+        columns[f"g_{results.area_rate:g} [95%]"] = [
+            interval(g, low, high, ".3f" if scale.is_share else ".4g") for g, low, high in areas
+        ]
     if scale.greater_is_better is not None:
         limits = table[[f"tolerated_{results.axis}", *TOLERATED]].to_numpy()
         tolerated = [ToleratedRate(rate, low, high, (before, after)) for rate, low, high, before, after in limits]
@@ -78,7 +79,9 @@ def critical_sites(scan: Scan, count: int) -> pd.DataFrame:
 
 def repair_answer(outcome: pd.DataFrame, scale: Scale) -> pd.DataFrame:
     outcome = outcome.rename(columns={scale.column: scale.name})
-    forms = {scale.name: score_form(scale), "share_of_clean": ".1%"} | dict.fromkeys(("neurons", "synapses", "bits"), ",")
+    forms = {scale.name: score_form(scale), "share_of_clean": ".1%"} | dict.fromkeys(
+        ("neurons", "synapses", "bits"), ","
+    )
     forms = {name: form for name, form in forms.items() if name in outcome}
     columns = {name.replace("_", " "): [format(value, form) for value in outcome[name]] for name, form in forms.items()}
     return outcome[["model"]].assign(**columns)

@@ -1,13 +1,12 @@
 """What the page says of a scan."""
 
-from unscathed.report.sections import score_form
 from collections.abc import Iterator
 
 from unscathed.analysis.figures import criticality
 from unscathed.analysis.figures.curves import worst_against_random
 from unscathed.campaigns.scan.result import Scan
 from unscathed.report import answers
-from unscathed.report.sections import Section
+from unscathed.report.sections import Section, score_form
 from unscathed.support.errors import listing
 
 _MOST_MAPS = 8
@@ -18,8 +17,8 @@ def sections(scan: Scan) -> Iterator[Section]:
     whole = [name for name, group in scan.groups.items() if group.faults is None]
     words = (
         f"Each fault was tried alone, on {notes['rows']}, where the undamaged model's {scan.scale.name} is "
-        f"{scan.clean_score:{score_form(scan.scale)}}. A fault is critical if it changes any prediction, and a sample's "
-        f"prediction has changed if {scan.scale.change}. "
+        f"{scan.clean_score:{score_form(scan.scale)}}. A fault is critical if it changes any prediction. "
+        f"A sample's prediction has changed if {scan.scale.change}. "
     )
     if len(whole) < len(scan.groups) and not scan.missing:
         words += "Where faults were sampled, the brackets hold a Clopper–Pearson 95% interval. "
@@ -62,4 +61,6 @@ def _worst_case(scan: Scan) -> Iterator[Section]:
             f"The faults that together do most damage, found greedily on training rows and scored on {rows}, "
             "beside as many random ones. The band is a 95% interval. worst_case.csv lists them."
         )
-        yield Section("The worst case", words, figures={"worst-case": worst_against_random(scan.worst_case, scan.scale)})
+        yield Section(
+            "The worst case", words, figures={"worst-case": worst_against_random(scan.worst_case, scan.scale)}
+        )

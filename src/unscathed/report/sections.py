@@ -1,11 +1,12 @@
 """The parts that a page is made of."""
 
-from unscathed.models.tasks.scale import Scale
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+
+from unscathed.models.tasks.scale import Scale
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,7 +53,11 @@ def settings_section(run: dict[str, Any]) -> Section:
     rows = [
         *settings.pop("methods").items(),
         *settings.items(),
-        *((name, note) for name, note in run["notes"].items() if name not in ("warnings", "added rates", "score", "gain unit", "groups in the graph")),
+        *(
+            (name, note)
+            for name, note in run["notes"].items()
+            if name not in ("warnings", "added rates", "score", "gain unit", "groups in the graph")
+        ),
         ("versions", run.get("versions")),
     ]
     table = pd.DataFrame([(name, words(value)) for name, value in rows if value is not None and words(value)])

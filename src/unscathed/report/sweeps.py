@@ -1,6 +1,5 @@
 """What the page says of a sweep or a comparison."""
 
-from unscathed.report.sections import drop_in_words, score_form
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +10,7 @@ from unscathed.analysis.figures import curves as plots
 from unscathed.campaigns.results import Results
 from unscathed.faults.base import CATALOGUE
 from unscathed.report import answers
-from unscathed.report.sections import Section, interval, number
+from unscathed.report.sections import Section, drop_in_words, interval, number, score_form
 from unscathed.support.errors import listing
 
 
@@ -142,8 +141,10 @@ def _chips(results: Results) -> Iterator[Section]:
     changed = plots.against_rate(summary, "changed", "predictions changed")
     yield Section("Changed predictions", words, figures={"changed": changed})
     if (scale := results.scale).greater_is_better is not None:
-        words = f"The share of chips, one a trial, whose {scale.name} is at most {drop_in_words(scale)} worse than undamaged."
-        if results.axis == "rate" and any(_draws_exact_counts(part) for part in results.run["settings"]["fault"].split(" & ")):
+        words = f"The share of chips, one a trial, at most {drop_in_words(scale)} worse in {scale.name} than undamaged."
+        if results.axis == "rate" and any(
+            _draws_exact_counts(part) for part in results.run["settings"]["fault"].split(" & ")
+        ):
             words += (
                 " Every chip here has the same number of faults. On real chips that number varies: "
                 "add count=binomial to the fault for a true yield."

@@ -67,7 +67,7 @@ def _spike_margins(evaluator: Evaluator, damages: Sequence[Damage]) -> np.ndarra
     """Unlike the score, this grows as a wrong answer comes nearer to the right one, which guides the search better."""
     model, total = evaluator.model, np.zeros(len(damages))
     for batch in evaluator.batches():
-        chunks = model.network.evaluate(batch.inputs, evaluator.for_batch(list(damages), batch))
+        chunks = model.network.evaluate(batch.inputs, evaluator.met_by(list(damages), batch))
         counts, y = np.concatenate([model.decoder(chunk.values) for chunk in chunks]), np.asarray(batch.truth)
         if not (known := (y >= 0) & (y < counts.shape[2])).all():
             counts, y = counts[:, known], y[known]

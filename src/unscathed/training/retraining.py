@@ -41,7 +41,7 @@ def _refitted(evaluator: Evaluator, damage: Damage, classes: int) -> Readout:
     from unscathed.training.reservoir.readout import fit_readout
 
     network = evaluator.model.network
-    parts = [(network.respond(b.inputs, *evaluator.for_batch([damage], b)), b.truth) for b in evaluator.batches()]
+    parts = [(network.respond(b.inputs, *evaluator.met_by([damage], b)), b.truth) for b in evaluator.batches()]
     outputs, y = map(np.concatenate, zip(*parts, strict=True))
     usable = (y >= 0) & (y < classes) & np.isfinite(outputs).all(axis=1)
     return fit_readout(outputs[usable], y[usable], classes)

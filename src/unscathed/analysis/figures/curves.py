@@ -1,7 +1,5 @@
 """Figures of sweeps and comparisons."""
 
-from unscathed.analysis.curves import axis_of
-from unscathed.models.tasks.scale import Scale
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterSciNotation, LogLocator, MaxNLocator, PercentFormatter
 
+from unscathed.analysis.curves import axis_of
 from unscathed.analysis.figures.style import GREY, legend, look, panels, styled, text
+from unscathed.models.tasks.scale import Scale
 
 
 def curve_names(table: pd.DataFrame) -> pd.Series:
@@ -38,7 +38,13 @@ def rate_axis(axes: Axes, rates: Sequence[float] | pd.Series, axis: str = "rate"
 
 @styled
 def against_rate(
-    table: pd.DataFrame, column: str, label: str, baseline: float = np.nan, *, percent: bool = True, constant: str = "majority class"
+    table: pd.DataFrame,
+    column: str,
+    label: str,
+    baseline: float = np.nan,
+    *,
+    percent: bool = True,
+    constant: str = "majority class",
 ) -> Figure:
     """One line a curve of `table[column]` against rate, in a band from "low" to "high" where the table has those."""
     figure, (axes,) = panels()

@@ -32,7 +32,9 @@ def effects_of(evaluator: Evaluator, scores: Scores) -> Effects:
     """Whole runs' scores as effects. `gained` is negative for a worse score, in whichever direction that lies."""
     sign = evaluator.scale.sign("ranking faults")
     if _gains_are_counts(evaluator):
-        return Effects(scores.changed.astype(np.int32), (sign * (scores.total - evaluator.undamaged.total)).astype(np.int32))
+        return Effects(
+            scores.changed.astype(np.int32), (sign * (scores.total - evaluator.undamaged.total)).astype(np.int32)
+        )
     return Effects(scores.changed.astype(np.int32), sign * (scores.score - evaluator.clean_score))
 
 

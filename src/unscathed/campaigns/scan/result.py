@@ -1,6 +1,5 @@
 """The results of a scan."""
 
-from unscathed.models.tasks.scale import Scale
 import io
 import json
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from unscathed.analysis.intervals import Estimate, share_interval
 from unscathed.analysis.sample_sizes import faults_for_margin
 from unscathed.campaigns.store import tables, written
 from unscathed.campaigns.store.folder import unfinished
+from unscathed.models.tasks.scale import Scale
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError
 
@@ -73,7 +73,9 @@ class GroupScan:
 
     def dense(self, values: np.ndarray, blank: int) -> np.ndarray:
         if self.faults is not None:
-            limits.check_limit("the size of the full array in bytes", values.itemsize * prod(self.shape), limits.ARRAY_BYTES)
+            limits.check_limit(
+                "the size of the full array in bytes", values.itemsize * prod(self.shape), limits.ARRAY_BYTES
+            )
             values, known = np.full(prod(self.shape), blank, values.dtype), values
             values[self.faults] = known
         return values.reshape(self.shape)
@@ -252,7 +254,9 @@ def read_scan(folders: list[Path], run: dict[str, Any]) -> Scan:
                 parts.setdefault(name, []).append(
                     (arrays.get(f"faults/{name}", np.arange(len(changed))), changed, gained)
                 )
-        critical.append(tables.parse((folder / "critical.csv").read_bytes(), critical_columns(run), folder).astype({"group": str}))
+        critical.append(
+            tables.parse((folder / "critical.csv").read_bytes(), critical_columns(run), folder).astype({"group": str})
+        )
         if (path := folder / "worst_case.csv").exists():
             worst = tables.parse(path.read_bytes(), worst_case_columns(Scale.of_run(run)), path).astype({"group": str})
     groups = {

@@ -1,17 +1,9 @@
 """The effect of every single fault."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from unscathed.campaigns.identity import task_record
-from unscathed.campaigns.scan.effects import check_scannable, gain_unit, scan_edits
-from unscathed.data.source import Source
-from unscathed.data.sources import as_source
-from unscathed.faults.signals import FORCING
-from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
-from unscathed.models.tasks.task import Task
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,25 +13,27 @@ import pandas as pd
 
 from unscathed.analysis.sample_sizes import faults_for_margin
 from unscathed.campaigns.executors.execution import Execution, Spread
-from unscathed.campaigns.identity import sketch
-from unscathed.campaigns.rows import ScoredRows, rows_to_score
+from unscathed.campaigns.identity import sketch, task_record
+from unscathed.campaigns.rows import rows_to_score
+from unscathed.campaigns.scan.effects import check_scannable, gain_unit, scan_edits
 from unscathed.campaigns.scan.parts import Part, Parts, kept
 from unscathed.campaigns.scan.result import GroupScan, Scan, clean_note, critical_columns, most_critical, read_scan
 from unscathed.campaigns.scan.spot_check import is_confirmed, warn_of_whole_runs
 from unscathed.campaigns.store.folder import claimed, new_run, other_work, write_run
 from unscathed.campaigns.trials import selection
-from unscathed.data.dataset import Dataset, as_dataset
-from unscathed.engines.event.network import EventNetwork
+from unscathed.data.source import Source
+from unscathed.data.sources import as_source
 from unscathed.engines.single_faults import Effects
 from unscathed.faults.base import Fault, FaultLike, as_fault
-from unscathed.faults.bit_faults import BitFault
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged
-from unscathed.faults.signals import forced_outputs
+from unscathed.faults.signals import FORCING, forced_outputs
 from unscathed.faults.sites import Group
 from unscathed.formats.model_file import fingerprint
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
+from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
+from unscathed.models.tasks.task import Task
 from unscathed.support import threads
 from unscathed.support.errors import InputError, check_count, check_number
 from unscathed.support.identity import stream
@@ -147,7 +141,9 @@ def scan_rows(
         notes["off_chip"] = model.off_chip
         if model.network.diagram:
             notes["groups in the graph"] = [group.name for group in groups if group.grid is not None]
-        sketches = {model.method: sketch(evaluator, Damage(tuple(fault.single(groups[0], np.arange(1)))))} if out else {}
+        sketches = (
+            {model.method: sketch(evaluator, Damage(tuple(fault.single(groups[0], np.arange(1)))))} if out else {}
+        )
         with claimed(out, new_run(settings, notes, sketches)) as run:
             stored = read_scan([out], run) if out and (out / "scan.npz").exists() else None
             if out:
@@ -320,5 +316,3 @@ def _critical(fault: Fault, group: Group, found: GroupScan, columns: dict[str, s
 def _gathered(fault: Fault, group: Group, shape: tuple[int, ...], parts: Parts) -> GroupScan:
     mine = sorted((part[1:] for part in parts if part[0] == group.name), key=lambda part: part[0][:1].sum())
     return GroupScan.of(shape, list(mine), fault.bit_positions(group))
-
-

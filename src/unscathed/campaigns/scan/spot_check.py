@@ -1,13 +1,11 @@
 """Holding a scan's results against whole runs of the network, since an engine's shortcut may misread it."""
 
-from unscathed.campaigns.scan.effects import effects_of, scan_edits
-from collections.abc import Sequence
-
 import numpy as np
 
-from unscathed.engines.single_faults import Effects, one_by_one
+from unscathed.campaigns.scan.effects import effects_of, scan_edits
+from unscathed.engines.single_faults import Effects
 from unscathed.faults.base import Fault
-from unscathed.faults.damage import Damage, Edit
+from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Group
 from unscathed.models.evaluator import Evaluator
 from unscathed.support.progress import log
@@ -84,7 +82,9 @@ def _near_ties(evaluator: Evaluator, damage: Damage) -> int:
             if not np.any(outputs % 1):
                 continue
             reach = _NEAR_TIE * np.abs(outputs).max(axis=tuple(range(1, outputs.ndim)), keepdims=True)
-            nudges = (sign * reach * step for step in rng.uniform(-1, 1, (_NUDGES, *outputs.shape[1:])) for sign in (1, -1))
+            nudges = (
+                sign * reach * step for step in rng.uniform(-1, 1, (_NUDGES, *outputs.shape[1:])) for sign in (1, -1)
+            )
             changed, scores = zip(*(batch.compare(outputs + nudge, slice(None)) for nudge in nudges), strict=True)
         verdicts = (changed,) if scores[0].dtype.kind == "f" else (changed, scores)
         count += int(np.ptp(np.array(verdicts, np.int64), axis=1).max(axis=0).sum())

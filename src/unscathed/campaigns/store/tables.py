@@ -1,6 +1,5 @@
 """The CSV files of a result folder."""
 
-from unscathed.models.tasks.scale import Scale
 import codecs
 import csv
 import io
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unscathed.models.tasks.scale import Scale
 from unscathed.support import files
 from unscathed.support.errors import InputError, reading
 

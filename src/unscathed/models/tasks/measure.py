@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.data.source import Batch, Source
+from unscathed.data.source import Batch
 from unscathed.models.model import Model
 from unscathed.models.tasks.classification import Agreement, Classification
 from unscathed.models.tasks.regression import Regression

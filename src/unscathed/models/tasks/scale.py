@@ -1,10 +1,11 @@
 """What statistics and reports must know of a task's score. A result folder keeps it, since it holds no task."""
 
-import numpy as np
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from math import inf, isfinite
 from typing import Any
+
+import numpy as np
 
 from unscathed.models.tasks.classification import Classification
 from unscathed.models.tasks.task import Task

@@ -9,7 +9,6 @@ import numpy as np
 
 from unscathed.data.source import Batch, Source
 from unscathed.models.model import Model
-from unscathed.support.errors import InputError
 
 # Each batch of the data with the model's undamaged outputs on it. It can be gone through several times.
 Undamaged = Iterable[tuple[Batch, np.ndarray]]

@@ -88,7 +88,7 @@ class _DefectiveChip(TrainableNetwork):
         for group in self.groups:
             master, stored = self._values(group)
             values[group.name] = under_edits(master, group, [self.edits.get(group.name, ())], stored)[0]
-        outputs = differentiable.forward(rows, values, *self.evaluator.for_batch([self.other_damage], scored))
+        outputs = differentiable.forward(rows, values, *self.evaluator.met_by([self.other_damage], scored))
         if targets.dtype.kind in "biuf":
             targets = torch.tensor(targets, device=outputs.device)
         loss = self.evaluator.task.loss(outputs, targets, outputs.new_tensor(clean), self.parameters[_SHARPNESS])
