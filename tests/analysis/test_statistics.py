@@ -8,6 +8,7 @@ from unscathed.analysis.figures.curves import pareto_front
 from unscathed.analysis.intervals import bounded_interval, share_interval, t_interval
 from unscathed.analysis.sample_sizes import faults_for_margin, trials_for_precision
 from unscathed.analysis.tolerance import next_rates, tolerated_rate
+from unscathed.models.tasks.scale import Scale
 
 
 def table(*rows, rates=(0, 0.1, 0.2, 0.3)):
@@ -26,11 +27,11 @@ def test_an_area_rests_on_steps_of_a_tenth_alone():
 
 
 def test_the_tolerated_rate_is_the_first_fall():
-    wide = tolerated_rate(table((0.9, 0.88, 0.82, 0.9)), 0.05)
+    wide = tolerated_rate(table((0.9, 0.88, 0.82, 0.9)), Scale())
     assert (wide, wide.bracket, wide.located, repr(wide)) == (0.1, (0.1, 0.2), False, "between 0.1 and 0.2")
-    narrow = tolerated_rate(table((0.9, 0.88, 0.82), rates=(0, 0.1, 0.12)), 0.05)
+    narrow = tolerated_rate(table((0.9, 0.88, 0.82), rates=(0, 0.1, 0.12)), Scale())
     assert narrow == pytest.approx(0.11) and narrow.located
-    assert tolerated_rate(table((0.9, 0.9, 0.9, 0.89)), 0.05) == np.inf
+    assert tolerated_rate(table((0.9, 0.9, 0.9, 0.89)), Scale()) == np.inf
 
 
 @pytest.mark.parametrize(("scale", "networks"), [(0.003, 1), (0.9, 1), (1e-9, 1), (0.003, 5)])
@@ -43,8 +44,8 @@ def test_the_search_finds_a_known_tolerated_rate_among_catastrophic_trials(scale
             new = pd.MultiIndex.from_product([[0], range(networks), rates, range(100 // networks)])
             new = new.to_frame(index=False, name=["split", "network", "rate", "trial"])
             new["score"] = 1 - 0.5 * (rng.random(len(new)) > np.exp(-new["rate"] / scale))
-            rates = next_rates(trials := pd.concat([trials, new]), 0.05)
-        found.append(tolerated_rate(curves.by_unit(trials), 0.05, pooled=True))
+            rates = next_rates(trials := pd.concat([trials, new]), Scale())
+        found.append(tolerated_rate(curves.by_unit(trials), Scale(), pooled=True))
     assert all(each.located for each in found)
     assert np.mean([0.75 < each / truth < 1.33 for each in found]) >= 0.8
     assert np.mean([each.low <= truth <= each.high for each in found]) >= 0.9

@@ -200,7 +200,7 @@ def test_a_trial_whose_measure_is_nan_is_not_dropped():
     results = us.sweep(model, data, measure=mostly_one, rates=[0, 0.1], trials=40)
     assert 0 < results.trials["score"].isna().sum() < 40
     assert results.summary["accuracy"].isna().tolist() == [False, True] and np.isnan(results.area(0.1))
-    assert results.tolerated_rate().bracket == (0, 0.1)
+    assert results.tolerated_rate(greater_is_better=True).bracket == (0, 0.1)
 
 
 def test_a_loader_of_three_items_is_refused():

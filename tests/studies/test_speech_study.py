@@ -9,6 +9,7 @@ import pytest
 
 from unscathed.analysis.intervals import Estimate
 from unscathed.campaigns.executors.execution import Execution
+from unscathed.cli import main
 from unscathed.data.speech.corpus import read_corpus
 from unscathed.formats.model_file import read_model
 from unscathed.studies.loading import run_study
@@ -56,12 +57,33 @@ def test_the_study_reports_its_models_and_resumes(corpus, tmp_path, monkeypatch)
 
     saved, trained, train = path.read_bytes(), [], speech_networks._train
     path.unlink()
-    monkeypatch.setattr(speech_networks, "_train", lambda shop, task: trained.append(task[0]) or train(shop, task))
+    monkeypatch.setattr(speech_networks, "_train", lambda shared, task: trained.append(task[0]) or train(shared, task))
     assert speech.run(study, tmp_path, Execution(jobs=1)).read_text() == page
     assert list(map(str, trained)) == [path.stem]
     assert path.read_bytes() == saved
     with pytest.raises(InputError, match="other settings: seed"):
         speech.run(study.model_copy(update={"seed": 1}), tmp_path, Execution(jobs=1))
+
+
+def test_shards_merge_into_the_whole_study(corpus, tmp_path, capsys):
+    small = {"widths": [8, 12], "levels": [3], "signal_bits": [2, 3], "aware": None, "rates": [0.1], "trials": 2}
+    study = preset("speech-quick", data=str(corpus), training={"epochs": 1, "pretraining_epochs": 0}, **small)
+    speech.run(study, tmp_path / "whole", Execution(jobs=1))
+    shards = [str(tmp_path / str(number)) for number in range(3)]
+    for number, folder in enumerate(shards):
+        assert "unfinished" in speech.run(study, Path(folder), Execution(jobs=1, shard=f"{number}/3")).read_text()
+    assert len(list(tmp_path.glob("[012]/models/*retrained*.safetensors"))) == 5
+
+    assert main(["report", *shards[:2], "--out", str(tmp_path / "all")]) == 0
+    assert "1 of 5 networks are missing. They lack shard 2 of 3" in capsys.readouterr().err
+    assert main(["report", shards[2], "--out", str(tmp_path / "all")]) == 0
+    for name in ("claims.csv", "table-1.csv", "table-2.csv", "neuron-dead/trials.csv", "figures/speech-1.svg"):
+        assert (tmp_path / "all" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes(), name
+    assert "unfinished" not in speech.run(study, tmp_path / "all", Execution(jobs=1)).read_text()
+
+    page = (tmp_path / "whole/report.html").read_text()
+    (tmp_path / "whole/report.html").unlink()
+    assert main(["report", str(tmp_path / "whole")]) == 0 and (tmp_path / "whole/report.html").read_text() == page
 
 
 @pytest.mark.parametrize("name", ["speech", "speech-paper"])
@@ -81,17 +103,16 @@ def test_a_verdict_takes_the_whole_interval(low, high, verdict):
 
 
 @pytest.mark.parametrize(
-    ("changes", "shard", "message"),
+    ("changes", "message"),
     [
-        ({}, None, "Name one with --data"),
-        ({"data": "."}, "0/2", "takes no --shard"),
-        ({"levels": [4]}, None, "must be odd"),
-        ({"training": {"width": 8}}, None, 'sets "width" itself'),
-        ({"training": {"epoch": 8}}, None, 'Did you mean "epochs"'),
-        ({"width": 8}, None, "width: extra inputs"),
+        ({}, "Name one with --data"),
+        ({"levels": [4]}, "must be odd"),
+        ({"training": {"width": 8}}, 'sets "width" itself'),
+        ({"training": {"epoch": 8}}, 'Did you mean "epochs"'),
+        ({"width": 8}, "width: extra inputs"),
     ],
 )
-def test_bad_studies_are_refused_before_any_work(tmp_path, changes, shard, message):
+def test_bad_studies_are_refused_before_any_work(tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
-        run_study("speech", tmp_path / "out", Execution(shard=shard), **changes)
+        run_study("speech", tmp_path / "out", Execution(), **changes)
     assert not (tmp_path / "out").exists()

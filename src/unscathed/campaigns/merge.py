@@ -21,7 +21,7 @@ def read_results(*folders: str | Path) -> Results | Scan:
     """What one result folder holds, or several of one campaign together. No trial counts twice."""
     if not folders:
         raise InputError("name at least one result folder.")
-    results = _merged([Path(folder) for folder in folders])
+    results = merged([Path(folder) for folder in folders])
     if not results.missing:
         for name in SHARD_NOTES:
             results.run["notes"].pop(name, None)
@@ -30,16 +30,17 @@ def read_results(*folders: str | Path) -> Results | Scan:
     return results
 
 
-def _merged(paths: list[Path]) -> Results | Scan:
-    run = _common_run(paths)
+def merged(paths: list[Path]) -> Results | Scan:
+    """`read_results`, without a word of what is unfinished."""
+    run = common_run(paths)
     with reading(paths[0], "result folder"):
         if run["settings"]["command"] == "scan":
             return read_scan(paths, run)
         if run["settings"]["command"] == "speech study":
-            raise InputError("a speech study writes its own report. Run it again, or name one of its sweeps' folders.")
+            raise InputError("a speech study holds several sweeps. Name the folder of one, such as synapse-dead.")
         names = listed(run)
 
-    def merged(name: str, columns: dict[str, str], key: list[str]) -> pd.DataFrame:
+    def joined(name: str, columns: dict[str, str], key: list[str]) -> pd.DataFrame:
         # A shard that was stopped early has no tables yet.
         contents = {path / name: (path / name).read_bytes() if (path / name).exists() else b"" for path in paths}
         parts = [tables.read(content, columns, names, source) for source, content in contents.items()]
@@ -48,8 +49,8 @@ def _merged(paths: list[Path]) -> Results | Scan:
 
     who = list(Subject._fields)
     networks, trials = (
-        merged("networks.csv", tables.network_columns(run), who),
-        merged("trials.csv", tables.trial_columns(run), ["task"]),
+        joined("networks.csv", tables.network_columns(run), who),
+        joined("trials.csv", tables.trial_columns(run), ["task"]),
     )
     if len(trials[who].drop_duplicates().merge(networks[who])) < len(trials[who].drop_duplicates()):
         raise InputError(
@@ -58,9 +59,16 @@ def _merged(paths: list[Path]) -> Results | Scan:
     return Results(trials, networks, run)
 
 
-def _common_run(paths: list[Path]) -> dict[str, Any]:
+def common_run(paths: list[Path]) -> dict[str, Any]:
+    """The run that these folders together hold. Folders of unlike work are refused."""
     runs = [read_run(path) for path in paths]
-    shards = [tuple(run["settings"].pop("shard", (0, 1))) for run in runs]
+    # Where shards divide the models among them, each knows only the names of the others'.
+    held = {name: each for run in runs for name, each in run["settings"]["methods"].items() if each is not None}
+    for run in runs:
+        run["settings"]["methods"] = {
+            name: held.get(name) if each is None else each for name, each in run["settings"]["methods"].items()
+        }
+    shards = [tuple(run["settings"].pop("shard")) for run in runs]
     for path, run in zip(paths[1:], runs[1:], strict=True):
         if differences := what_differs(runs[0], run):
             raise InputError(f"{paths[0]} and {path} do not belong together. They differ in {'; '.join(differences)}.")
@@ -77,7 +85,15 @@ def _common_run(paths: list[Path]) -> dict[str, Any]:
     elif len(runs) > 1:
         notes.pop("missing shards", None)
     runs[0]["settings"]["shard"] = [0, 1]
+    runs[0]["sketches"] = {name: each for run in runs for name, each in run.get("sketches", {}).items()}
     return runs[0]
+
+
+def copy_models(sources: Sequence[Path], out: Path) -> None:
+    for source in sources:
+        for name in (f"models/{path.name}" for path in source.glob("models/*")):
+            if written.is_ours(source, name):
+                written.write(out, name, (source / name).read_bytes())
 
 
 def merge_into(out: Path, sources: Sequence[Path]) -> Results | Scan:
@@ -89,8 +105,7 @@ def merge_into(out: Path, sources: Sequence[Path]) -> Results | Scan:
         if isinstance(results, Scan):
             results.write(out)
             return results
-        for model in (path for source in sources for path in source.glob("models/*.safetensors")):
-            written.write(out, f"models/{model.name}", model.read_bytes())
+        copy_models(sources, out)
         files.write(out / "trials.csv", tables.to_csv(results.trials))
         results.write_tables(out)
     return results

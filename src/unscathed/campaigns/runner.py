@@ -236,7 +236,8 @@ class _Runner:
         subjects = [subject for subject in subjects if subject not in self.models]
         self.models |= {subject: model for subject in subjects if (model := campaign.stored(subject))}
         tasks = [(s, self.models.get(s)) for s in subjects if s not in self.models or s not in recorded]
-        advance("Training", 0, len(tasks))
+        if tasks:
+            advance("Training", 0, len(tasks))
         for number, (subject, model, row) in enumerate(executor.map(_train, tasks), 1):
             if subject not in self.models:
                 campaign.keep(subject, model)

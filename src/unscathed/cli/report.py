@@ -18,14 +18,12 @@ def report(
     json: o.Json = False,
 ) -> None:
     """Write the report of result folders, merging them if there are several."""
-    from unscathed.campaigns.merge import merge_into, read_results
-    from unscathed.campaigns.store.folder import locked
-    from unscathed.studies.loading import report_for
+    from unscathed.studies.loading import report_on
 
+    if not folders:
+        raise InputError("name at least one result folder.")
     if out and any(out.resolve() == folder.resolve() for folder in folders):
         raise InputError(f"{out} is one of the folders to merge. Choose a new one for --out.")
     with writing(force):
-        results = merge_into(out, folders) if out else read_results(*folders)
-        with locked(folder := out or folders[0]):
-            report_for(results, folder)
-    present(results, folder / "report.html", json)
+        results, page = report_on(folders, out)
+    present(results, page, json)

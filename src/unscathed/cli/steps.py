@@ -97,18 +97,20 @@ def present(results: Any, page: Path | None, as_json: bool) -> None:
     from unscathed.campaigns.scan.result import Scan
     from unscathed.report import answers
 
+    content: dict[str, Any] = {}
+    tables, warnings = [], results.warnings if results else []
     if isinstance(results, Scan):
         content = {"groups": results.table(), "critical": results.critical, "worst_case": results.worst_case}
         tables = [answers.scan_answer(results), answers.critical_sites(results, 5)]
-    else:
+    elif results:
         content = {"table": results.table(), "summary": results.summary}
         tables = [] if results.trials.empty else [answers.answer(results)]
     if as_json:
-        show_json(**content, warnings=results.warnings, report=page)
+        show_json(**content, warnings=warnings, report=page)
     for table in tables if not as_json else ():
         if len(table):
             show(table)
-    for warning in results.warnings:
+    for warning in warnings:
         log.warning(warning)
     if page:
         say(f"Report: {page}")

@@ -1,6 +1,8 @@
 """Study files: finding, checking and running them."""
 
 import tomllib
+from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -8,9 +10,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from unscathed.campaigns.executors.execution import Execution
+from unscathed.campaigns.merge import merge_into, read_results
 from unscathed.campaigns.results import Results
 from unscathed.campaigns.scan.result import Scan
+from unscathed.campaigns.store.folder import locked, read_run
 from unscathed.report.page import write_report
+from unscathed.studies.speech import settings as speech_settings
 from unscathed.studies.spiking import report as spiking_report
 from unscathed.support import files
 from unscathed.support.errors import InputError, check_choice, reading
@@ -44,8 +49,16 @@ def run_study(name: str, out: Path, execution: Execution, *, quick: bool = False
     return page
 
 
-def report_for(results: Results | Scan, folder: Path) -> Path:
-    """Write the page that suits these results: a study's own, or the usual one."""
-    if isinstance(results, Results) and results.run["settings"]["command"] == spiking_report.COMMAND:
-        return spiking_report.write(results, folder)
-    return write_report(results, folder)
+def report_on(folders: Sequence[Path], out: Path | None) -> tuple[Results | Scan | None, Path]:
+    """Merge result folders into any `out`, and write the page that suits them: a study's own, or the usual one.
+
+    Returns the results, which a speech study does not have in one piece, and the page's path.
+    """
+    command, folder = read_run(folders[0])["settings"]["command"], out or folders[0]
+    if command == speech_settings.COMMAND:
+        with nullcontext() if out else locked(folder):
+            return None, import_module("unscathed.studies.speech.study").merge(folders, out)
+    results = merge_into(out, folders) if out else read_results(*folders)
+    write: Any = spiking_report.write if command == spiking_report.COMMAND else write_report
+    with locked(folder):
+        return results, write(results, folder)

@@ -38,6 +38,7 @@ def read_run(folder: Path) -> dict[str, Any]:
         run = json.loads(path.read_bytes())
         check_version(run["version"], VERSION, "result folder")
         settings = {"command": run["settings"]["command"], **run["settings"]}
+        settings.setdefault("shard", [0, 1])
         return {**run, "settings": settings, "notes": dict(run["notes"])}
 
 

@@ -60,6 +60,16 @@ class Entry(NamedTuple):
         return f"models/{self}.safetensors"
 
     @property
+    def errors_file(self) -> str:
+        """Where it keeps the wrong frames and the scored frames of each test recording."""
+        return f"models/{self}.errors.json"
+
+    @property
+    def levels_file(self) -> str:
+        """Where it keeps how often the hidden neurons output each level."""
+        return f"models/{self}.levels.json"
+
+    @property
     def needs(self) -> list["Entry"]:
         """The networks that this one is made from."""
         real = Entry("float", self.width, self.method)
@@ -71,17 +81,27 @@ class Entry(NamedTuple):
         }[self.stage]
 
 
-def entries(study: SpeechStudy) -> list[Entry]:
-    """Every network, after those that it needs."""
-    found = [Entry("retrained", *network) for network in reversed(study.networks)]
-    found += [Entry("retrained", study.widest, CONVENTIONAL, *c) for c in product(study.levels, study.signal_bits)]
+def entries(study: SpeechStudy, execution: Execution | None = None) -> list[Entry]:
+    """Every network, or those of one shard, after those that it needs.
+
+    Shards divide the retrained networks. Each trains for itself the earlier stages that its own need.
+    """
+    last = [Entry("retrained", *network) for network in reversed(study.networks)]
+    last += [Entry("retrained", study.widest, CONVENTIONAL, *c) for c in product(study.levels, study.signal_bits)]
+    found = [entry for number, entry in enumerate(dict.fromkeys(last)) if not execution or execution.owns(number)]
     for entry in found:
         found += [need for need in entry.needs if need not in found]
-    return sorted(dict.fromkeys(found), key=lambda entry: list(_STAGES).index(entry.stage))
+    return sorted(found, key=lambda entry: list(_STAGES).index(entry.stage))
+
+
+def read_measured(folder: Path, name: str) -> Any:
+    """What a JSON file beside a model holds, or None if it is not there as it was written."""
+    with reading(folder / name, "list of counts"):
+        return json.loads((folder / name).read_bytes()) if written.is_ours(folder, name) else None
 
 
 @dataclass(frozen=True)
-class Workshop:
+class StudyTraining:
     """What all of a study's training shares."""
 
     study: SpeechStudy
@@ -89,12 +109,9 @@ class Workshop:
     out: Path
     device: str = "cpu"
 
-    def path(self, entry: Entry) -> Path:
-        return self.out / entry.file
-
     def load(self, entry: Entry) -> Model:
-        with reading(self.path(entry), "model file"):
-            return read_model(self.path(entry))
+        with reading(self.out / entry.file, "model file"):
+            return read_model(self.out / entry.file)
 
     @cached_property
     def test(self) -> Dataset:
@@ -102,7 +119,7 @@ class Workshop:
 
     def train_all(self, execution: Execution) -> None:
         """Train what the folder lacks. Networks of one stage train side by side, each on one thread."""
-        missing = [entry for entry in entries(self.study) if not written.is_ours(self.out, entry.file)]
+        missing = [entry for entry in entries(self.study, execution) if not written.is_ours(self.out, entry.file)]
         if not missing:
             return
         with execution.executor(self, "processes" if self.device == "cpu" else "inline") as executor:
@@ -114,37 +131,36 @@ class Workshop:
                 for done, (entry, model) in enumerate(executor.map(_train, tasks), 1):
                     written.write(self.out, entry.file, to_bytes(model))
                     advance(title, done, len(tasks))
-        for entry in entries(self.study):
+        for entry in missing:
             files.remove(checkpoint_files(self.out / "checkpoints" / str(entry)), within=self.out)
 
-    def errors(self, entry: Entry) -> np.ndarray:
-        """The wrong frames and the scored frames of each test recording, shape (2, recordings)."""
-        path = self.out / (name := f"models/{entry}.errors.json")
-        if not written.is_ours(self.out, name):
-            model, wrong, starts = self.load(entry), [], []
-            for rows in np.array_split(np.arange(len(self.test)), -(-len(self.test) // _SCORED_AT_ONCE)):
-                evaluator = Evaluator(model, self.test.take(rows), device=self.device)
-                wrong.append(evaluator.scorer.clean != evaluator.scorer.truth)
-                scored = next(evaluator.data.batches()).inputs
-                starts.append(scored.bounds[scored.rows, 0])
-            _, recording, frames = np.unique(np.concatenate(starts), return_inverse=True, return_counts=True)
-            counts = np.bincount(recording, np.concatenate(wrong)).astype(int)
-            written.write(self.out, name, json.dumps({"wrong": counts.tolist(), "frames": frames.tolist()}))
-        with reading(path, "list of errors"):
-            saved = json.loads(path.read_bytes())
-            return np.array([saved["wrong"], saved["frames"]])
+    def measure(self, entry: Entry) -> None:
+        """Count a network's errors on the test frames, unless the folder holds them."""
+        if written.is_ours(self.out, entry.errors_file):
+            return
+        model, wrong, starts = self.load(entry), [], []
+        for rows in np.array_split(np.arange(len(self.test)), -(-len(self.test) // _SCORED_AT_ONCE)):
+            evaluator = Evaluator(model, self.test.take(rows), device=self.device)
+            wrong += [batch.clean_scores == 0 for batch in evaluator.batches()]
+            starts += [batch.inputs.bounds[batch.inputs.rows, 0] for batch in evaluator.data.batches()]
+        _, recording, frames = np.unique(np.concatenate(starts), return_inverse=True, return_counts=True)
+        counts = np.bincount(recording, np.concatenate(wrong)).astype(int)
+        written.write(self.out, entry.errors_file, json.dumps({"wrong": counts.tolist(), "frames": frames.tolist()}))
+
+    def count_levels(self, entry: Entry, frames: Dataset) -> None:
+        model: Any = self.load(entry)
+        counts = model.network.level_counts(model.prepare(frames.X))
+        written.write(self.out, entry.levels_file, json.dumps(counts.tolist()))
 
 
-def _train(workshop: Workshop, task: tuple[Entry, list[Model]]) -> tuple[Entry, Model]:
-    (entry, parents), study, data = task, workshop.study, workshop.data
-    own = {"width": entry.width, "levels": entry.levels, "signal_bits": entry.bits, "device": workshop.device}
+def _train(shared: StudyTraining, task: tuple[Entry, list[Model]]) -> tuple[Entry, Model]:
+    (entry, parents), study, data = task, shared.study, shared.data
+    own = {"width": entry.width, "levels": entry.levels, "signal_bits": entry.bits, "device": shared.device}
     trainer = FixedPoint().set_params(**study.training, **study.methods[entry.method], **own)
     rows = data.split()[0]
     classes, y = np.unique(data.y[rows], return_inverse=True)
     # A cluster's worker can keep checkpoints only where it sees the result folder.
-    checkpointer = Checkpointer(
-        study.seed, workshop.out / "checkpoints" / str(entry) if workshop.out.is_dir() else None
-    )
+    checkpointer = Checkpointer(study.seed, shared.out / "checkpoints" / str(entry) if shared.out.is_dir() else None)
     training = TrainingSet(
         data.X[rows], y, len(classes), Aware.parse(trainer.aware) if trainer.aware else None, checkpointer
     )

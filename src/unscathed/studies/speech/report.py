@@ -1,6 +1,7 @@
 """Tables 1–2 and Figures 1–4 of Lee, Hwang and Sung (2014), from our own runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +10,19 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from unscathed.analysis.figures.style import COLOURS, GREY, legend, look, panels, styled
+from unscathed.campaigns.merge import merged
 from unscathed.campaigns.store import written
+from unscathed.campaigns.store.folder import holds_a_run, unfinished
 from unscathed.campaigns.store.tables import to_csv
-from unscathed.data.dataset import Dataset
-from unscathed.engines.integer.network import FixedNetwork
-from unscathed.models.model import Model
 from unscathed.report.page import write_page
 from unscathed.report.sections import Section, interval, settings_section
 from unscathed.studies.speech.findings import MODEST, NEGLIGIBLE, Findings
-from unscathed.studies.speech.settings import CONVENTIONAL, FAULTS
+from unscathed.studies.speech.networks import Entry, entries, read_measured
+from unscathed.studies.speech.settings import CONVENTIONAL, FAULTS, SpeechStudy
+from unscathed.support.errors import InputError
+from unscathed.support.progress import log
 
 _WEIGHT_FAULTS, _UNIT_FAULTS = FAULTS[:2], FAULTS[2:]
-
-
-def level_shares(model: Model, frames: Dataset) -> np.ndarray:
-    """How often the undamaged network's hidden neurons output each level."""
-    network = model.network
-    assert isinstance(network, FixedNetwork)
-    counts = network.level_counts(model.prepare(frames.X))
-    return counts / counts.sum()
 
 
 @styled
@@ -64,7 +59,7 @@ def _worded(table: pd.DataFrame, estimate: str | None = None) -> pd.DataFrame:
     return table.map(lambda cell: f"{cell:.2f}" if isinstance(cell, float) else cell)
 
 
-def _sections(findings: Findings, tables: dict[str, pd.DataFrame], shares: np.ndarray) -> Iterator[Section]:
+def _sections(findings: Findings, tables: dict[str, pd.DataFrame], levels: list[int] | None) -> Iterator[Section]:
     study, wide = findings.study, findings.study.widest
     swept = f"{study.trials} trials a rate on {findings.trials['samples'].max():,} test frames"
     claims = _worded(tables["claims"], "points")
@@ -89,7 +84,10 @@ def _sections(findings: Findings, tables: dict[str, pd.DataFrame], shares: np.nd
         "The interval of its loss is a bootstrap over test recordings.",
         _worded(tables["table-2"], "loss"),
     )
-    yield Section("Figure 1: outputs of the hidden units", figures={"speech-1": _levels(shares)})
+    figures = {"speech-1": _levels(np.array(levels) / sum(levels))} if levels else {}
+    yield Section(
+        "Figure 1: outputs of the hidden units", "" if levels else "Run the study again to draw it.", figures=figures
+    )
     bands = f"Means of {swept}. A band spans the trials."
     widths = {f"{width} units": (width, method) for width, method in study.networks if method == CONVENTIONAL}
     methods = {method: (wide, method) for method in study.methods}
@@ -105,12 +103,40 @@ def _sections(findings: Findings, tables: dict[str, pd.DataFrame], shares: np.nd
         yield Section(f"Training against {study.aware}", words, _worded(tables["hardening"], "rise"))
 
 
-def write_report(findings: Findings, shares: np.ndarray, out: Path, run: dict[str, Any]) -> Path:
-    """The page, its figures, and each table as CSV."""
+def write_report(folders: Sequence[Path], out: Path, run: dict[str, Any]) -> Path:
+    """Write into `out` the page of what the folders hold, its figures, and each table as CSV."""
+    study = SpeechStudy.of_settings(run["settings"])
+    title = f"Fault tolerance of fixed-point speech networks on {next(iter(run['settings']['data']))}"
+
+    def measured(name: str) -> Any:
+        return next(filter(None, (read_measured(folder, name) for folder in folders)), None)
+
+    errors = {entry: measured(entry.errors_file) for entry in entries(study) if entry.stage == "retrained"}
+    parts = ([folder / fault for folder in folders if holds_a_run(folder / fault)] for fault in FAULTS)
+    sweeps: list[Any] = [merged(paths) for paths in parts if paths]
+    absent = sum(each is None for each in errors.values())
+    if absent or len(sweeps) < len(FAULTS) or any(each.missing for each in sweeps):
+        left = (
+            (absent, len(errors), "networks")
+            if absent
+            else (len(FAULTS) - sum(not s.missing for s in sweeps), len(FAULTS), "sweeps")
+        )
+        log.warning(warning := unfinished(run, *left))
+        return write_page(out, title, [settings_section(run)], [warning])
+    trials = pd.concat([each.trials for each in sweeps])
+    study = study.model_copy(update={"trials": trials["trial"].nunique()})
+
+    @cache
+    def errors_of(entry: Entry) -> np.ndarray:
+        if (counts := measured(entry.errors_file)) is None:
+            raise InputError(f"{entry.errors_file} is missing or was edited. Run the study again to mend it.")
+        return np.array([counts["wrong"], counts["frames"]])
+
+    findings = Findings(study, errors_of, trials, sweeps[0].networks["baseline"].mean())
     tables = {"table-1": findings.table_1(), "table-2": findings.table_2(), "claims": findings.claims()}
     if not (hardening := findings.hardening()).empty:
         tables["hardening"] = hardening
     for name, table in tables.items():
         written.write(out, f"{name}.csv", to_csv(table))
-    title = f"Fault tolerance of fixed-point speech networks on {next(iter(run['settings']['data']))}"
-    return write_page(out, title, [*_sections(findings, tables, shares), settings_section(run)])
+    levels = measured(Entry("retrained", study.widest).levels_file)
+    return write_page(out, title, [*_sections(findings, tables, levels), settings_section(run)])

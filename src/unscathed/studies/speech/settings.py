@@ -14,6 +14,8 @@ DEPLOYED = (3, 3)
 _OURS = {"width", "levels", "signal_bits", "stage", "unit_dropout", "weight_dropout", "aware"}
 _OURS |= {"device", "random_state"}
 
+COMMAND = "speech study"
+_RECORDED = {"seed", "widths", "levels", "signal_bits", "training", "rates", "stride"}
 Positive = Annotated[int, Field(gt=0)]
 
 
@@ -49,6 +51,16 @@ class SpeechStudy(BaseModel):
     rates: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)] = [0.05, 0.1, 0.3, 0.5]
     trials: Annotated[int, Field(ge=2)] = 20
     stride: Positive = 1
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What run.json says of it."""
+        return {"methods": self.methods, **self.model_dump(include=_RECORDED)}
+
+    @classmethod
+    def of_settings(cls, settings: dict[str, Any]) -> "SpeechStudy":
+        methods = {name: value for each in settings["methods"].values() for name, value in each.items()}
+        return cls(**methods, **{name: settings[name] for name in _RECORDED})
 
     @property
     def widest(self) -> int:

@@ -1,24 +1,26 @@
 """The study of Lee, Hwang and Sung (2014): fault tolerance of fixed-point phone recognisers."""
 
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from unscathed.campaigns.executors.execution import Execution
-from unscathed.campaigns.store.folder import claimed, new_run
-from unscathed.campaigns.sweep import sweep
+from unscathed.campaigns.merge import common_run, copy_models, merge_into
+from unscathed.campaigns.store.folder import claimed, holds_a_run, new_run
+from unscathed.campaigns.sweep import sweep_models
+from unscathed.campaigns.trials import InjectionPlan
 from unscathed.data.speech.corpus import read_corpus
-from unscathed.studies.speech.findings import Findings, curve_name
-from unscathed.studies.speech.networks import Entry, Workshop
-from unscathed.studies.speech.report import level_shares, write_report
-from unscathed.studies.speech.settings import CONVENTIONAL, FAULTS, SpeechStudy
+from unscathed.models.tasks.classification import Classification
+from unscathed.studies.speech.findings import curve_name
+from unscathed.studies.speech.networks import Entry, StudyTraining, entries
+from unscathed.studies.speech.report import write_report
+from unscathed.studies.speech.settings import COMMAND, FAULTS, SpeechStudy
 from unscathed.support import threads
 from unscathed.support.errors import InputError
 from unscathed.support.progress import log
 
-__all__ = ["SpeechStudy", "run"]
+__all__ = ["SpeechStudy", "merge", "run"]
 
 
 def run(study: SpeechStudy, out: Path, execution: Execution) -> Path:
@@ -27,28 +29,35 @@ def run(study: SpeechStudy, out: Path, execution: Execution) -> Path:
     if study.data is None or not Path(study.data).is_dir():
         given = f", and {study.data} is no folder" if study.data else ""
         raise InputError(f"the speech study needs a folder of labelled speech{given}. Name one with --data.")
-    if execution.shard:
-        raise InputError(
-            "the speech study's networks are made from one another, so it takes no --shard. "
-            "Spread it with --jobs or --scheduler."
-        )
     data = read_corpus(Path(study.data))
     log.info(data.describe())
-    settings = {
-        "command": "speech study",
-        "data": {data.name: data.fingerprint},
-        "methods": study.methods,
-        **study.model_dump(include={"seed", "widths", "levels", "signal_bits", "training", "rates", "stride"}),
-    }
-    record = new_run(settings, {"device": execution.device})
-    with claimed(out, record) as record, threads.limited(execution.jobs):
-        workshop = Workshop(study, data, out.resolve(), execution.device)
-        workshop.train_all(execution)
-        models = {curve_name(*each): workshop.load(Entry("retrained", *each)) for each in study.networks}
-        frames = workshop.test.take(np.arange(0, len(workshop.test), study.stride))
-        plan = {"rates": [0, *study.rates], "trials": study.trials, "seed": study.seed, **vars(execution)}
-        sweeps = [sweep(models, frames, fault=fault, out=out / fault, **plan) for fault in FAULTS]
-        trials = pd.concat([each.trials for each in sweeps])
-        findings = Findings(study, cache(workshop.errors), trials, sweeps[0].networks["baseline"].mean())
-        shares = level_shares(models[curve_name(study.widest, CONVENTIONAL)], frames)
-        return write_report(findings, shares, out, record)
+    settings = {"command": COMMAND, "data": {data.name: data.fingerprint}, **study.settings, "shard": execution.share}
+    with claimed(out, new_run(settings, {"device": execution.device})) as record, threads.limited(execution.jobs):
+        training, mine = StudyTraining(study, data, out.resolve(), execution.device), entries(study, execution)
+        training.train_all(execution)
+        for entry in (each for each in mine if each.stage != "pretrained"):
+            training.measure(entry)
+        frames = training.test.take(np.arange(0, len(training.test), study.stride))
+        if (widest := Entry("retrained", study.widest)) in mine:
+            training.count_levels(widest, frames)
+        swept = {curve_name(*each): Entry("retrained", *each) for each in study.networks}
+        models = {name: training.load(entry) for name, entry in swept.items() if entry in mine}
+        for fault in FAULTS if models else ():
+            injection = InjectionPlan.of(fault, [0, *study.rates], study.seed, None)
+            sweep_models(
+                models, frames, injection, Classification(), execution, out / fault, study.trials, names=list(swept)
+            )
+        return write_report([out], out, record)
+
+
+def merge(folders: Sequence[Path], out: Path | None) -> Path:
+    """Write the page of a study's folders. With `out` they are first merged there, and the study can go on in it."""
+    record = common_run([*([out] if out and holds_a_run(out) else []), *folders])
+    if out is None:
+        return write_report(folders, folders[0], record)
+    with claimed(out, record):
+        copy_models(folders, out)
+        for fault in FAULTS:
+            if sweeps := [folder / fault for folder in folders if holds_a_run(folder / fault)]:
+                merge_into(out / fault, sweeps)
+        return write_report([out], out, record)
