@@ -72,7 +72,7 @@ def test_shards_merge_into_the_whole_study(corpus, tmp_path, capsys):
     shards = [str(tmp_path / str(number)) for number in range(3)]
     for number, folder in enumerate(shards):
         assert "unfinished" in speech.run(study, Path(folder), Execution(jobs=1, shard=f"{number}/3")).read_text()
-    assert len(list(tmp_path.glob("[012]/models/*retrained*.safetensors"))) == 5
+    assert len(list(tmp_path.glob("[012]/models/*-retrained*.safetensors"))) == 5
 
     assert main(["report", *shards[:2], "--out", str(tmp_path / "all")]) == 0
     assert "1 of 5 networks are missing. They lack shard 2 of 3" in capsys.readouterr().err

@@ -201,7 +201,8 @@ def _unseen(model: Model, data: Source, warnings: list[str], classes: bool) -> n
     """The numbers of the rows that the model has neither learned from nor been tuned on. It adds any `warnings`."""
     rows, records = _own_held_out(model, data), model.seen
     if rows is None:
-        rows = np.arange(len(data))
+        # Where data comes split, a model of unknown origin has presumably learned from its training part.
+        rows = np.arange(len(data)) if data.test_rows is None else data.test_rows
     elif model.origin:
         records = tuple(record for record in records if record.data != model.origin.fingerprint)
     for record in records:

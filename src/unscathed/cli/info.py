@@ -12,12 +12,13 @@ def info(
     source: Annotated[str, Parameter(help="A model, or data.")],
     /,
     *,
+    task: o.Task = None,
     json: o.Json = False,
     table: o.Table = o.NO_TABLE,
     foreign: o.Foreign = o.NOT_FOREIGN,
 ) -> None:
     """Describe a model's sites and the faults that fit them, or the classes of some data."""
-    facts, rows = _model(source, foreign) if form_of(source) else _data(source, table)
+    facts, rows = _model(source, foreign) if form_of(source) else _data(source, table, task)
     if json:
         show_json(**facts, table=rows)
         return
@@ -25,7 +26,8 @@ def info(
         if value is not None and value != []:
             words = ", ".join(map(str, value)) if isinstance(value, list) else value
             print(printable(f"{name.replace('_', ' ')}: {words}"))
-    show(rows)
+    if len(rows):
+        show(rows)
 
 
 def _model(source: str, foreign: o.Foreign) -> tuple[dict[str, Any], Any]:
@@ -56,18 +58,19 @@ def _model(source: str, foreign: o.Foreign) -> tuple[dict[str, Any], Any]:
     return facts, pd.DataFrame(groups, columns=["group", "kind", "role", "shape", "storage"])
 
 
-def _data(source: str, table: o.Table) -> tuple[dict[str, Any], Any]:
+def _data(source: str, table: o.Table, task: str | None) -> tuple[dict[str, Any], Any]:
     import numpy as np
     import pandas as pd
 
-    data = read_data(source, table)
-    classes, counts = np.unique(data.y, return_counts=True)
+    data = read_data(source, table, task=task)
+    has_classes = data.y is not None and data.y.ndim == 1 and not data.continuous
+    classes, counts = np.unique(data.y if has_classes else [], return_counts=True)
     facts = {
         "rows": len(data),
         "features": int(np.prod(data.X.shape[1:])),
         "columns": list(getattr(data.X, "columns", ())),
         "target": data.target,
-        "classes": len(classes),
+        "classes": len(classes) or None,
         "notes": list(data.notes),
     }
     return facts, pd.DataFrame({"class": classes, "rows": counts})

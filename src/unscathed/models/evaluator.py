@@ -69,6 +69,7 @@ class Evaluator:
         self.task: Task = (
             reference.task if reference and reads_alike else task.fitted(model, _Undamaged(self._prepared))
         )
+        self.task.check(self.data)
         self._scored: list[ScoredBatch] | None = None
         if not self.data.streams:
             self._scored = list(self.batches())

@@ -55,6 +55,7 @@ class Classification(Task):
     # Found by `fitted`.
     model: Any = field(default=None, repr=False)
     layout: Layout = field(default=Layout(), repr=False)
+    classes: int = field(default=0, repr=False)
     spread: float = field(default=1.0, repr=False)
     baseline: float = field(default=nan, repr=False)
 
@@ -73,7 +74,7 @@ class Classification(Task):
             return Agreement(**vars(self), declared=True).fitted(model, undamaged)
         if _repeats_tokens(first, self.ignore):
             raise InputError(
-                "the labels repeat input_ids, as a language model's do, so they are not the classes of the outputs "
+                "the labels repeat the input tokens, as a language model's do, so they are not the classes of the outputs "
                 "at the same places. Pass a task that shifts them, such as that of examples/language_model.py."
             )
         return self.laid_out(model, undamaged)
@@ -97,10 +98,15 @@ class Classification(Task):
         task = replace(
             task, spread=float(np.sqrt(max(0, squares[2] / squares[0] - (squares[1] / squares[0]) ** 2))) or 1.0
         )
-        return task._checked(labels, task._classes(decoded)) if self.has_labels else task
+        task = replace(task, classes=2 if layout.axis is None else decoded.shape[layout.axis])
+        return task._checked(labels) if self.has_labels else task
 
-    def _classes(self, scores: np.ndarray) -> int:
-        return 2 if self.layout.axis is None else scores.shape[self.layout.axis]
+    def check(self, data: Source) -> None:
+        if self.has_labels and len(data.numbered_classes) not in (0, self.classes):
+            raise InputError(
+                f"{data.name} has {len(data.numbered_classes):,} classes and the model {self.classes:,}, so their "
+                "numbers need not agree. Give the model its classes, in the order of its outputs."
+            )
 
     def _labels(self, targets: Any) -> tuple[np.ndarray, np.ndarray]:
         """A label for each answer, and a mask of those that are not scored."""
@@ -108,11 +114,12 @@ class Classification(Task):
         several = labels.ndim > 1 and labels.dtype.kind in "iuf"
         return labels, (labels == self.ignore) | (labels != labels) if several else np.zeros(labels.shape, np.bool_)
 
-    def _checked(self, labels: Counter[Any], classes: int) -> Self:
+    def _checked(self, labels: Counter[Any]) -> Self:
         """This task with its baseline, given how often each label occurs."""
         if not labels:
             raise InputError(f"every label is {self.ignore} or missing, so there is nothing to score.")
-        model, names, counts = self.model, np.array(list(labels), object), np.array(list(labels.values()))
+        model, classes = self.model, self.classes
+        names, counts = np.array(list(labels), object), np.array(list(labels.values()))
         if self.layout.one_hot or (self.layout.axis is None and len(model.classes or ()) != 2):
             # Such labels are given by their place, whatever the classes are called.
             signs = self.layout.axis is None and set(labels) <= {-1, 1} and -1 in labels
@@ -136,7 +143,7 @@ class Classification(Task):
         answers = self.answers(undamaged)
         if self.has_labels:
             labels, ignored = self._labels(batch.targets)
-            truth = self.model.truth(labels.ravel(), self._classes(self.model.decoder(undamaged[:1])))
+            truth = self.model.truth(labels.ravel(), self.classes)
             targets = np.where(ignored.ravel(), _IGNORED, truth).reshape(answers.shape)
         else:
             targets = np.where(answers == NO_ANSWER, _UNREACHABLE, answers)
@@ -205,8 +212,8 @@ class Agreement(Classification):
 
 
 def _repeats_tokens(batch: Batch, ignore: int) -> bool:
-    tokens = batch.inputs.get("input_ids") if isinstance(batch.inputs, dict) else None
+    tokens = batch.inputs.get("input_ids") if isinstance(batch.inputs, dict) else batch.inputs
     labels = batch.targets
-    if tokens is None or labels is None or labels.shape != tokens.shape:
+    if not isinstance(tokens, np.ndarray) or tokens.dtype.kind != "i" or labels is None or labels.shape != tokens.shape:
         return False
     return bool(np.all((labels == tokens) | (labels == ignore)) and np.any(labels != ignore))

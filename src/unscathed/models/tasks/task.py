@@ -60,6 +60,10 @@ class Task(ABC):
         """This task for one model and its data. It is the place to refuse outputs or targets that do not fit."""
         return self
 
+    def check(self, data: Source) -> None:
+        """Once fitted: refuse what the data says of itself, beyond its batches."""
+        return
+
     def targets(self, batch: Batch, undamaged: np.ndarray) -> np.ndarray:
         """What the other methods get as `targets`: the batch's own or, without any, the undamaged outputs."""
         return undamaged if batch.targets is None else batch.targets
