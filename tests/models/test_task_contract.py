@@ -198,7 +198,7 @@ def test_hardening_helps_on_other_rows(case):
     both = us.sweep({"plain": model, "protected": protected}, case.X, case.y, task=case.task, rates=[0.1], trials=200)
     assert sign * both.paired("plain", "protected")["difference"].iloc[-1] > 0 and both.trials["samples"].max() < ROWS
 
-    defects = us.Damage((us.Edit("0.weight", np.arange(0, 18, 3), "remove"),))
+    defects = us.Damage((us.Edit("0.weight", np.arange(1), "remove"), us.Edit("2.bias", np.arange(1), "add", 0.7)))
     repaired = us.repair(model, case.X, case.y, task=case.task, defects=defects)
     before, after = (case.score(each.outputs(case.X, damage=defects)) for each in (model, repaired))
     assert sign * (after - before) > 0

@@ -10,7 +10,15 @@ from unscathed.campaigns import plan
 from unscathed.campaigns.results import Results, listed
 from unscathed.campaigns.scan.result import Scan, read_scan
 from unscathed.campaigns.store import tables, written
-from unscathed.campaigns.store.folder import SHARD_NOTES, claimed, holds_a_run, read_run, what_differs, write_run
+from unscathed.campaigns.store.folder import (
+    SHARD_NOTES,
+    claimed,
+    holds_a_run,
+    pool_models,
+    read_run,
+    what_differs,
+    write_run,
+)
 from unscathed.campaigns.trials import Subject
 from unscathed.support import files
 from unscathed.support.errors import InputError, reading
@@ -62,12 +70,7 @@ def merged(paths: list[Path]) -> Results | Scan:
 def common_run(paths: list[Path]) -> dict[str, Any]:
     """The run that these folders together hold. Folders of unlike work are refused."""
     runs = [read_run(path) for path in paths]
-    # Where shards divide the models among them, each knows only the names of the others'.
-    held = {name: each for run in runs for name, each in run["settings"]["methods"].items() if each is not None}
-    for run in runs:
-        run["settings"]["methods"] = {
-            name: held.get(name) if each is None else each for name, each in run["settings"]["methods"].items()
-        }
+    pool_models(runs)
     shards = [tuple(run["settings"].pop("shard")) for run in runs]
     for path, run in zip(paths[1:], runs[1:], strict=True):
         if differences := what_differs(runs[0], run):
@@ -85,7 +88,6 @@ def common_run(paths: list[Path]) -> dict[str, Any]:
     elif len(runs) > 1:
         notes.pop("missing shards", None)
     runs[0]["settings"]["shard"] = [0, 1]
-    runs[0]["sketches"] = {name: each for run in runs for name, each in run.get("sketches", {}).items()}
     return runs[0]
 
 

@@ -52,6 +52,17 @@ def new_run(settings: dict[str, Any], notes: dict[str, Any], sketches: dict[str,
     return json.loads(json.dumps(run, default=str))
 
 
+def pool_models(runs: list[dict[str, Any]]) -> None:
+    """Where shards divide the models, each run has only the names of the others'. Tell each what the others know."""
+    held = {name: each for run in runs for name, each in run["settings"]["methods"].items() if each is not None}
+    sketches = {name: each for run in runs for name, each in run.get("sketches", {}).items()}
+    for run in runs:
+        methods = run["settings"]["methods"]
+        for name in [name for name, each in methods.items() if each is None and name in held]:
+            methods[name] = held[name]
+            run.setdefault("sketches", {}).update({name: sketches[name]} if name in sketches else {})
+
+
 def what_differs(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """Words for each way in which two runs are not the same work."""
     names = old["settings"] | new["settings"]
@@ -115,7 +126,7 @@ def claimed(out: str | Path | None, run: dict[str, Any]) -> Iterator[dict[str, A
         if fresh := not holds_a_run(folder):
             _begin(folder, run, names)
         else:
-            old = read_run(folder)
+            pool_models([old := read_run(folder), run])
             if differences := what_differs(old, run):
                 raise other_work(folder, *differences)
             run = {**run, **old, "notes": run["notes"] | old["notes"]}

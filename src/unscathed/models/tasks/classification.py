@@ -74,8 +74,8 @@ class Classification(Task):
             return Agreement(**vars(self), declared=True).fitted(model, undamaged)
         if _repeats_tokens(first, self.ignore):
             raise InputError(
-                "the labels repeat the input tokens, as a language model's do, so they are not the classes of the outputs "
-                "at the same places. Pass a task that shifts them, such as that of examples/language_model.py."
+                "the labels repeat the input tokens, as a language model's do, so they are not the classes of the "
+                "outputs at the same places. Pass a task that shifts them, as examples/language_model.py does."
             )
         return self.laid_out(model, undamaged)
 
@@ -205,6 +205,9 @@ class Agreement(Classification):
 
     # Whether the user has said that the outputs are classes, and not quantities.
     declared: bool = field(default=False, repr=False)
+
+    # The undamaged outputs say more than their classes do.
+    loss = Task.loss
 
     def fitted(self, model: Model, undamaged: Undamaged) -> Task:
         told = any(setting is not None for setting in (self.axis, self.multi_label, self.threshold))

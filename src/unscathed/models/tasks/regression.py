@@ -42,7 +42,7 @@ class Regression(Task):
     uses_targets: bool = field(default=True, repr=False)
 
     def fitted(self, model: Model, undamaged: Undamaged) -> Task:
-        if self.tolerance is not None:
+        if np.ndim(self.tolerance) == 0 and self.tolerance is not None:
             check_number("tolerance", self.tolerance, 0, inf)
         task, origin, gaps = replace(self, decoder=model.decoder), None, 0
         sums: Any = 0
