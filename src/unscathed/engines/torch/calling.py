@@ -52,12 +52,15 @@ class Calling:
         if samples.first.ndim < (3 if self.stepwise else 1 + self.time_first):
             raise InputError(f"the inputs must have shape (samples, steps, ...), not {tuple(samples.first.shape)}.")
 
+    def width(self, samples: Samples) -> int:
+        """How many numbers of one sample go into one call."""
+        return samples.width // (samples.first.shape[1] if self.stepwise else 1)
+
     def rows_at_once(self, samples: Samples, largest: int) -> int:
         """How many samples go into one call, if each takes `largest` numbers in the module's largest tensor."""
         # Images and sequences swell in the first layer, so fewer of them than of flat rows fit the processor's cache.
         budget = 2**19 if self.stepwise or all(each.ndim <= 2 for each in samples.tensors.values()) else 2**17
-        width = samples.width // (samples.first.shape[1] if self.stepwise else 1)
-        return self.batch_size or min(max(budget // width, 8), 4096, max(1, _LARGEST_TENSOR // largest))
+        return self.batch_size or min(max(budget // self.width(samples), 8), 4096, max(1, _LARGEST_TENSOR // largest))
 
     def __call__(self, module: nn.Module, samples: Samples, on_step: Callable[[int], None]) -> torch.Tensor:
         if not self.looped:

@@ -148,7 +148,7 @@ class ModuleNetwork(TorchNetwork):
         synapses = sum(group.size for group in self.sites.synapses())
         if inputs is None:
             return Size(0, synapses, 0)
-        width = inputs.samples.width // (inputs.samples.first.shape[1] if self.calling.stepwise else 1)
+        width = self.calling.width(inputs.samples)
         return Size(width + sum(hook.group.size for hook in self.runner(inputs).found.hooks.values()), synapses, width)
 
     @property
