@@ -13,13 +13,12 @@ from unscathed.data.sources import as_source
 from unscathed.faults.damage import Damage
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
-from unscathed.models.tasks.classification import Classification
 from unscathed.models.tasks.task import Task
 from unscathed.support.errors import InputError, check_choice
 
 
 class _Unscored(Task):
-    """Stands in for any task but accuracy, since a trial's damage does not depend on its score."""
+    """Stands in for the task, since a trial's damage does not depend on its score."""
 
     def sample_scores(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.zeros(len(outputs))
@@ -34,13 +33,13 @@ def replay(results: Results, task: str, model: Model | Mapping[str, Model], X: A
     if found.empty:
         raise InputError(f'no trial has the task "{task}". Take one from the first column of trials.csv.')
     row, settings = found.iloc[0], results.run["settings"]
-    scoring = _Unscored() if settings.get("measure") or settings.get("task") else Classification()
+    by_accuracy = not settings.get("measure") and not settings.get("task")
     models = (
         {one_line(name): each for name, each in model.items()} if isinstance(model, Mapping) else {row["method"]: model}
     )
     check_choice("model", row["method"], models)
-    rows = rows_to_score(models.values(), as_source(X, y), classes=scoring.has_labels)
-    evaluator = Evaluator(models[row["method"]], rows.data, task=scoring)
+    rows = rows_to_score(models.values(), as_source(X, y), classes=by_accuracy)
+    evaluator = Evaluator(models[row["method"]], rows.data, task=_Unscored())
     injection = InjectionPlan.of(row["fault"], None, settings["seed"], None, settings.get("counts"))
     subject = Subject(row["data"], int(row["split"]), row["method"], int(row["network"]))
     chunk = TrialChunk(row["only"], row[injection.axis], row["trial"], row["trial"] + 1)

@@ -61,6 +61,16 @@ class Differentiable(NamedTuple):
     forward: Callable[[np.ndarray, Mapping[str, Any], Damage], Any]
 
 
+class _WatchedEdits(tuple):
+    """Edits that know whether they have been gone through."""
+
+    read = False
+
+    def __iter__(self) -> Iterator[Edit]:
+        self.read = True
+        return super().__iter__()
+
+
 class Network(ABC):
     """An immutable network that lists its sites, and gives its outputs for a batch of samples under damage.
 
@@ -117,11 +127,13 @@ class Network(ABC):
         for damage in damages:
             # Finding the neurons can take a run of its own, which damage to known sites does without.
             sites = self.sites if all(edit.group in self.sites for edit in damage.edits) else self.sites_on(inputs)
-            watched = replace(damage)
+            watched = replace(damage, edits=(edits := _WatchedEdits(damage.edits)))
             watched.asked = set()
             outputs = np.asarray(self.forward(inputs, watched))
-            # A network that asks for no group at all reads the edits its own way.
-            if watched.asked and (missed := [name for name in damage.by_group() if name not in watched.asked]):
+            # A network that asks for no group at all may read the edits its own way.
+            if (watched.asked or not edits.read) and (
+                missed := [e.group for e in damage.edits if e.group not in watched.asked]
+            ):
                 raise InputError(
                     f'{type(self).__name__}.forward never applies the damage to "{missed[0]}", so faults there would '
                     "seem to do nothing. In every call, pass each group to damage.values or damage.outputs."
@@ -179,7 +191,7 @@ class Network(ABC):
         return one_by_one(lambda damages: self.evaluate(inputs, damages), variants, scorer)
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "Network":
-        """This network with other stored values in the groups named. `protect` and `repair` need it."""
+        """This network with other stored values in the groups named. `repair` needs it, and `protect` gains by it."""
         raise MissingAbilityError(
             f"this needs a network whose stored values can be replaced. Give {type(self).__name__} a method "
             "with_values(values), which returns a copy that holds them."

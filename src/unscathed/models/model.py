@@ -96,7 +96,11 @@ class Model:
         if self.encoder and inputs not in (None, self.encoder.width):
             raise InputError(f"the encoder gives {self.encoder.width} inputs, but the network takes {inputs}.")
         one_logit = outputs == 1 and len(self.classes or ()) == 2
-        if self.classes and not one_logit and outputs not in (None, self.decoder.outputs_for(len(self.classes))):
+        if (
+            self.classes is not None
+            and not one_logit
+            and outputs not in (None, self.decoder.outputs_for(len(self.classes)))
+        ):
             raise InputError(f"the network's {outputs} outputs do not fit {len(self.classes)} classes.")
         self.hardware.check(self.network.sites)
 
