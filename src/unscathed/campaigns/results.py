@@ -107,7 +107,7 @@ class Results:
     def _area_rates(self) -> pd.Index:
         """The swept rates that an area may rest on."""
         rates = pd.Index([0.0, *self.run["settings"].get("rates", ())])
-        # Such a fault has done its harm far below 0.1, and a straight line from 0 to there would hide that.
+        # Such a fault has done its damage far below 0.1, and a straight line from 0 to there would hide that.
         too_coarse = has_log_rates(self.run["settings"]["fault"]) and np.any((rates > 0) & (rates < 0.1))
         return rates[:1] if too_coarse else rates
 
