@@ -109,20 +109,20 @@ def run_campaign(
     score = {name: note for name, note in run["notes"].items() if name == "score"}
     with claimed(campaign.out, run) as run:
         run["notes"] |= score
-        runner = _Runner(campaign, run, execution)
-        runner.check_stored()
+        opened = _OpenCampaign(campaign, run, execution)
+        opened.check_stored()
         if precision is not None:
-            trials = runner.trials_for(precision)
+            trials = opened.trials_for(precision)
         counts = {"trials": trials} | ({"networks": networks} if networks else {})
-        plan.ask_for(run, campaign.out, runner.trials.table(), locate=campaign.injection.default_rates, **counts)
-        runner.run_missing()
-        results = Results(runner.trials.sorted(), runner.networks.sorted(), run)
+        plan.ask_for(run, campaign.out, opened.trials.table(), locate=campaign.injection.default_rates, **counts)
+        opened.run_missing()
+        results = Results(opened.trials.sorted(), opened.networks.sorted(), run)
         if campaign.out:
             results.write_tables(campaign.out)
         return results
 
 
-class _Runner:
+class _OpenCampaign:
     """A campaign in the folder that it has claimed. Only this process writes there."""
 
     def __init__(self, campaign: Campaign, run: dict[str, Any], execution: Execution) -> None:

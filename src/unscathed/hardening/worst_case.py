@@ -13,7 +13,7 @@ from unscathed.analysis.curves import mean_interval
 from unscathed.campaigns.executors.execution import Execution
 from unscathed.campaigns.rows import ScoredRows, at_most, rows_to_choose_on
 from unscathed.campaigns.scan.result import Scan, worst_case_columns
-from unscathed.campaigns.scan.run import Scanner, one_fault, scan_rows, single_edit
+from unscathed.campaigns.scan.run import ScanJob, one_fault, scan_rows, single_edit
 from unscathed.campaigns.store.folder import locked, other_work, write_run
 from unscathed.campaigns.trials import patterns
 from unscathed.data.source import Source
@@ -61,8 +61,8 @@ def worst_case(
     data = as_source(X, y)
     chosen = as_task(data, task, measure)
     _, training, scored = rows_to_choose_on(model, data, split_seed, classes=chosen.has_labels)
-    scanner = Scanner(one_fault(fault), model, at_most(training, _SEARCH_ROWS), chosen, device)
-    return _search(scanner, scored, faults, only, margin, seed, Execution(jobs, device))
+    job = ScanJob(one_fault(fault), model, at_most(training, _SEARCH_ROWS), chosen, device)
+    return _search(job, scored, faults, only, margin, seed, Execution(jobs, device))
 
 
 def add_worst_case(
@@ -84,9 +84,9 @@ def add_worst_case(
         raise other_work(out, "the rows that its worst case was searched and scored on, as another --split-seed gives")
     if "worst case" in notes and found.worst_case is not None and len(found.worst_case) == faults + 1:
         return found
-    scanner = Scanner(one_fault(settings["fault"]), model, at_most(training, _SEARCH_ROWS), chosen, execution.device)
+    job = ScanJob(one_fault(settings["fault"]), model, at_most(training, _SEARCH_ROWS), chosen, execution.device)
     what = patterns(settings["only"][0]), settings["margin"], settings["seed"]
-    found = replace(found, worst_case=_search(scanner, scored, faults, *what, execution))
+    found = replace(found, worst_case=_search(job, scored, faults, *what, execution))
     with locked(out):
         found.write(out)
         notes["worst case"] = searched
@@ -95,7 +95,7 @@ def add_worst_case(
 
 
 def _search(
-    scanner: Scanner,
+    job: ScanJob,
     scored: ScoredRows,
     faults: int,
     only: str | Sequence[str] | None,
@@ -105,9 +105,9 @@ def _search(
 ) -> pd.DataFrame:
     check_count("the number of faults", faults, 1, 10_000)
     scored.announce()
-    found, kind = scan_rows(scanner, scanner.data, {}, only, margin, seed, execution), scanner.fault
-    with threads.limited(execution.jobs, scanner.model.network.work * len(scanner.data)):
-        search, test = scanner.evaluator, replace(scanner, data=scored.data).evaluator
+    found, kind = scan_rows(job, job.data, {}, only, margin, seed, execution), job.fault
+    with threads.limited(execution.jobs, job.model.network.work * len(job.data)):
+        search, test = job.evaluator, replace(job, data=scored.data).evaluator
         sites = search.logical_sites(kind)
 
         def damage_of(singles: Sequence[Single]) -> Damage:

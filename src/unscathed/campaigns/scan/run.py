@@ -54,7 +54,7 @@ class Block(NamedTuple):
 
 
 @dataclass
-class Scanner:
+class ScanJob:
     """What all blocks of a scan share. It travels to a worker unprepared, and is prepared there once."""
 
     fault: Fault
@@ -100,12 +100,12 @@ def scan(
     fault, execution, data = one_fault(fault), Execution(jobs, device, scheduler, shard), as_source(X, y)
     chosen = as_task(data, task, measure)
     rows = rows_to_score([model], data, classes=chosen.has_labels).announce()
-    scanner = Scanner(fault, model, rows.data, chosen, device)
-    return scan_rows(scanner, data, rows.notes, only, margin, seed, execution, Path(out) if out else None)
+    job = ScanJob(fault, model, rows.data, chosen, device)
+    return scan_rows(job, data, rows.notes, only, margin, seed, execution, Path(out) if out else None)
 
 
 def scan_rows(
-    scanner: Scanner,
+    job: ScanJob,
     data: Source,
     notes: dict[str, Any],
     only: str | Sequence[str] | None,
@@ -114,13 +114,13 @@ def scan_rows(
     execution: Execution,
     out: Path | None = None,
 ) -> Scan:
-    """`scan`, on the scanner's rows of the `data`, which the `notes` describe."""
+    """`scan`, on the job's rows of the `data`, which the `notes` describe."""
     check_count("seed", seed, 0)
     if margin is not None:
         check_number("margin", margin, 1e-5, 0.5)
-    fault, model = scanner.fault, scanner.model
-    with threads.limited(execution.jobs, model.network.work * len(scanner.data)):
-        evaluator = scanner.evaluator
+    fault, model = job.fault, job.model
+    with threads.limited(execution.jobs, model.network.work * len(job.data)):
+        evaluator = job.evaluator
         check_scannable(evaluator)
         of_task, task_notes = task_record(evaluator)
         groups = fault.groups(evaluator.logical_sites(fault).select(only))
@@ -155,7 +155,7 @@ def scan_rows(
                 # A folder that was merged from some of the shards goes on from what they found.
                 for name, each in stored.groups.items() if stored else ():
                     parts.append((name, each.positions(), each.changed, each.gained))
-                found = _scan_groups(groups, shapes, scanner, margin, seed, execution, parts)
+                found = _scan_groups(groups, shapes, job, margin, seed, execution, parts)
             critical = [_critical(fault, group, found[group.name], critical_columns(run)) for group in groups]
             result = Scan(found, most_critical(critical), run, model.network.diagram)
             if out:
@@ -167,14 +167,14 @@ def scan_rows(
 def _scan_groups(
     groups: list[Group],
     shapes: dict[str, tuple[int, ...]],
-    scanner: Scanner,
+    job: ScanJob,
     margin: float | None,
     seed: int,
     execution: Execution,
     parts: Parts,
 ) -> dict[str, GroupScan]:
     """Scan what `parts` lacks. A group whose results whole runs contradict is scanned again, the plain way."""
-    fault, evaluator = scanner.fault, scanner.evaluator
+    fault, evaluator = job.fault, job.evaluator
 
     def work_on(chosen: list[Group], plain: bool) -> dict[str, GroupScan]:
         blocks = [
@@ -184,7 +184,7 @@ def _scan_groups(
                 group.name, shapes[group.name], margin, stream(seed, "scan", groups.index(group)), execution, parts
             )
         ]
-        _work_through(blocks, shapes, scanner, execution, parts)
+        _work_through(blocks, shapes, job, execution, parts)
         return {group.name: _gathered(fault, group, shapes[group.name], parts) for group in chosen}
 
     found = work_on(groups, plain=False)
@@ -240,7 +240,7 @@ def _to_do(
 def _work_through(
     blocks: list[Block],
     shapes: dict[str, tuple[int, ...]],
-    scanner: Scanner,
+    job: ScanJob,
     execution: Execution,
     parts: Parts,
 ) -> None:
@@ -253,7 +253,7 @@ def _work_through(
         while len(block.sites) and block.group not in pace:
             size = size if size < row else size // row * row
             began = time.perf_counter()
-            parts.add(_run_block(scanner, block._replace(sites=block.sites[:size])))
+            parts.add(_run_block(job, block._replace(sites=block.sites[:size])))
             took, count = time.perf_counter() - began, len(block.sites[:size])
             block = block._replace(sites=block.sites[size:])
             # The first call also compiles kernels and runs the undamaged network, so it tells nothing.
@@ -269,16 +269,16 @@ def _work_through(
         wait = f"{expected / 3600:.1f} hours" if expected > 5400 else f"{expected / 60:.1f} minutes"
         log.warning(f"This scan will take about {wait}. --margin samples the faults instead; --only selects groups.")
     if pieces:
-        network = scanner.model.network
+        network = job.model.network
         spread: Spread = "threads" if network.thread_safe else "inline"
-        with execution.executor(scanner, spread, network.work * len(scanner.data)) as executor:
+        with execution.executor(job, spread, network.work * len(job.data)) as executor:
             for number, part in enumerate(executor.map(_run_block, pieces), 1):
                 parts.add(part)
                 advance("Scanning", number, len(pieces))
 
 
-def _run_block(scanner: Scanner, block: Block) -> Part:
-    fault, evaluator = scanner.fault, scanner.evaluator
+def _run_block(job: ScanJob, block: Block) -> Part:
+    fault, evaluator = job.fault, job.evaluator
     group = evaluator.logical_sites(fault)[block.group]
     variants = fault.single(group, block.sites)
     chosen = np.arange(len(variants)) if block.variant is None else np.array([block.variant])
