@@ -96,6 +96,15 @@ def test_padding_is_neither_scored_nor_changed():
         us.sweep(model, short, measure=lambda outputs, y: 0.0)
 
 
+def test_neurons_that_come_and_go_with_the_length_are_refused_and_others_are_not():
+    layers = lambda: nn.Conv1d(1, 2, 3), nn.ReLU, lambda: nn.AdaptiveAvgPool1d(2), nn.Flatten
+    model = wrapped(*layers, lambda: nn.Linear(4, 5), nn.Tanh, lambda: nn.Linear(5, 3))
+    batches = [(torch.randn(4, 1, length), torch.arange(4) % 3) for length in (6, 9)]
+    with pytest.raises(us.InputError, match='"0" differ in number'):
+        us.sweep(model, batches, fault="neuron-dead", rates=[0], trials=1)
+    assert us.sweep(model, batches, fault="neuron-dead", only="4", rates=[1], trials=1).trials["faulted"][0] == 5
+
+
 def test_an_error_measure_mirrors_accuracy():
     model, data = example("module")
     plain = us.sweep(model, data, trials=40)

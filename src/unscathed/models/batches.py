@@ -1,6 +1,6 @@
 """The batches of a data source, as a network's engine reads them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -91,6 +91,7 @@ class PreparedBatches:
             for name in dict.fromkeys([*groups, *(group.name for group in sites)]):
                 if name not in groups or name not in sites or sites[name].shape != groups[name].shape:
                     unsteady.append(name)
+                    groups[name] = groups.get(name) or sites[name]
                 elif groups[name].kind.is_signal:
                     groups[name] = replace(groups[name], values=np.maximum(groups[name].values, sites[name].values))
         return Sites(groups.values()), unsteady
@@ -98,13 +99,16 @@ class PreparedBatches:
     @property
     def sites(self) -> Sites:
         """All of the network's sites, with each neuron's highest output over all batches."""
-        sites, unsteady = self._merged
-        if unsteady:
+        return self._merged[0]
+
+    def check_steady(self, names: Iterable[str]) -> None:
+        """Refuse damage to any of these groups that is not the same in all batches."""
+        unknown = [name for name in names if name not in self._network.sites]
+        for name in (name for name in unknown if name in self._merged[1]):
             raise InputError(
-                f'the neurons of "{unsteady[0]}" differ in number from batch to batch, so a fault cannot name one. '
-                "Pad all batches to one length."
+                f'the neurons of "{name}" differ in number from batch to batch, so a fault cannot name one. '
+                "Pad all batches to one length, or select other groups."
             )
-        return sites
 
     def sites_for(self, damages: list[Damage]) -> Sites:
         """`sites` or, where the damages hit only stored values that are known without data, just those."""
@@ -118,4 +122,5 @@ class PreparedBatches:
         if stop - start == len(self._data):
             return damages
         sites = self.sites_for(damages)
+        self.check_steady({edit.group for damage in damages for edit in damage.edits})
         return [damage.for_batch(start, sites) for damage in damages]

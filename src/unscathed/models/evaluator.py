@@ -23,6 +23,8 @@ from unscathed.support.errors import InputError
 
 # A measure that needs all outputs at once gets those of so many damages in one pass over the data.
 _GATHERED_BYTES = 2**27
+# A network of more work than this runs all kept batches under one damage, before the next is applied to it.
+_DEAR_TO_DAMAGE = 10**6
 
 
 class Scores(NamedTuple):
@@ -137,7 +139,10 @@ class Evaluator:
 
     def sites(self, fault: Fault | None = None, only: str | Sequence[str] | None = None) -> Sites:
         """The physical sites that `only` selects."""
-        return self.model.physical(self.logical_sites(fault)).select(only)
+        sites = self.model.physical(self.logical_sites(fault)).select(only)
+        if fault and (self._scored is None or len(self._scored) > 1):
+            self._prepared.check_steady(group.spare_of or group.name for group in fault.groups(sites))
+        return sites
 
     def check(self, damage: Damage) -> None:
         """Refuse a physical damage that does not fit the model's sites."""
@@ -163,6 +168,8 @@ class Evaluator:
         places = np.flatnonzero([with_safety or bool(damage.edits) for damage in logical])
         scores, safety = Scores(*(np.repeat(each, len(damages)) for each in self.undamaged)), np.zeros(len(damages))
         size = max(1, _GATHERED_BYTES // self._output_bytes if self.task.needs_all_outputs else len(places))
+        if len(self._scored or ()) > 1 and self.model.network.work > _DEAR_TO_DAMAGE:
+            size = 1
         for part in (places[start : start + size] for start in range(0, len(places), size)):
             found, safety[part] = self._run([logical[place] for place in part], with_safety)
             for column, values in zip(scores, found, strict=True):

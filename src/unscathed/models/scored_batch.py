@@ -1,6 +1,5 @@
 """One prepared batch under a task: its targets, its undamaged answers, and how damaged outputs compare."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ class ScoredBatch:
     """
 
     def __init__(self, prepared: PreparedBatch, model: Model, task: Task, reference: "ScoredBatch | None") -> None:
-        self._prepared, self._model, self._task, self.inputs = prepared, model, task, prepared.inputs
+        self._prepared, self._task, self.inputs = prepared, task, prepared.inputs
         self._reference = reference
         self.start, self.stop = prepared.batch.start, prepared.batch.stop
         outputs = prepared.undamaged()
@@ -40,6 +39,7 @@ class ScoredBatch:
             raise InputError(f"sample_scores must give one number a sample, not shape {scores.shape}.")
         self.clean_scores = scores.astype(np.int64 if scores.dtype.kind in "biu" else np.float64)
         self.truth = task.class_numbers(self.targets)
+        self._owner = None if self.truth is None else model.owners(outputs.shape[-1])
 
     @property
     def clean(self) -> np.ndarray:
@@ -63,12 +63,11 @@ class ScoredBatch:
         scores = np.asarray(scores)
         return np.asarray(changed), scores.astype(np.float64, copy=False) if scores.dtype.kind == "f" else scores
 
-    @cached_property
+    @property
     def scorer(self) -> Scorer:
         def effects(outputs: np.ndarray, rows: Any) -> tuple[np.ndarray, np.ndarray]:
             changed, scores = self.compare(outputs, rows)
             return changed, scores - self.clean_scores[rows]
 
         whole = self.clean_scores.dtype.kind == "i"
-        owner = None if self.truth is None else self._model.owners(self.clean.shape[-1])
-        return Scorer(effects, np.int32 if whole else np.float64, owner, self.clean_answers, self.targets)
+        return Scorer(effects, np.int32 if whole else np.float64, self._owner, self.clean_answers, self.targets)
