@@ -46,7 +46,7 @@ class Layer(NamedTuple):
         """Apply edits of the neurons to their `outputs`, in place. `samples` are the columns' places in the data."""
         for edit in edits:
             index = torch.tensor(as_indices(edit.index), dtype=torch.int64, device=signals.device)
-            old = signals[index[:0] if edit.operation in FORCING else index].cpu().numpy().T + float(self.offset)
+            old = np.empty((0, 0)) if edit.operation in FORCING else signals[index].cpu().numpy().T + float(self.offset)
             new = self.nearest(edited_outputs(old, edit, self.neurons, samples)) - self.offset
             signals[index] = torch.from_numpy(new).to(signals).T
 

@@ -12,10 +12,11 @@ import torch
 from unscathed.data.spike_trains import SpikeTrains
 from unscathed.engines.layered.slayer.kernels import Alpha, delay, fire
 from unscathed.engines.network import Chain, Differentiable, Network, Outputs, Size, chunks
+from unscathed.engines.tensors import substitute
 from unscathed.faults.damage import Damage, Edit, spans
 from unscathed.faults.editing import count_altered, damaged
 from unscathed.faults.sampling import as_indices
-from unscathed.faults.signals import edited_outputs
+from unscathed.faults.signals import FORCING, edited_outputs
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits
@@ -309,22 +310,21 @@ def _damaged_spikes(
     """Neuron edits on whole spike trains. They act on the axon: the neuron itself goes on as before."""
     if not any(edits):
         return spikes
-    damaged_trains = []
+    sent = np.array(spikes.detach().cpu().expand(len(edits), -1, -1, -1).numpy(), order="C")
+    slope = np.ones_like(sent) if spikes.requires_grad else None
     for place, each in enumerate(edits):
-        trains, samples = spikes[place % len(spikes)], rows[place % len(rows)]
+        samples = rows[place % len(rows)]
         for edit in each:
             index, window = as_indices(edit.index), slice(*edit.window or (None,))
-            if not (steps := range(trains.shape[1])[window]):
-                continue
-            old = trains[index, window].permute(2, 1, 0)
-            if edit.operation == "drop":
-                # Each step loses other spikes. One mask for all steps keeps the backward pass short.
-                ones = np.ones((len(samples), len(index)), np.float32)
-                passed = np.stack([edited_outputs(ones, edit, group, samples, step) for step in steps], axis=1)
-                new = old * torch.from_numpy(passed).to(old.device)
-            else:
-                new = edited_outputs(old, edit, group, samples)
-            trains = trains.clone()
-            trains[index, window] = new.permute(2, 1, 0)
-        damaged_trains.append(trains)
-    return torch.stack(damaged_trains)
+            if edit.operation != "drop":
+                old = sent[place][index[:0] if edit.operation in FORCING else index, window]
+                sent[place][index, window] = edited_outputs(old.T, edit, group, samples).T
+                if slope is not None and edit.operation in FORCING:
+                    slope[place][index, window] = 0
+            elif steps := range(sent.shape[2])[window]:
+                spike, edit = np.ones((1, 1), np.float32), replace(edit, index=index)
+                passed = np.transpose([edited_outputs(spike, edit, group, samples, step) for step in steps], (2, 0, 1))
+                for array in (sent,) if slope is None else (sent, slope):
+                    array[place][index, window] *= passed
+    slopes = None if slope is None else torch.from_numpy(slope).to(spikes.device)
+    return substitute(spikes, torch.from_numpy(sent).to(spikes.device), slopes)
