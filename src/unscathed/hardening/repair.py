@@ -57,7 +57,7 @@ def repair(
         network = model.network if model.hardware.pins_sites else placed(original, model.logical(defects))
         moved = model if network is model.network else better(model, replace(model, network=network))
         unfolded = Evaluator(replace(moved, fold={}), training, task=chosen, device=device)
-        retrained = retrain(unfolded, moved.logical(defects), Checkpointer(seed), device)
+        retrained = retrain(unfolded, moved.logical(defects), Checkpointer(seed))
         if retrained is None and network is model.network:
             raise InputError(
                 "this network can neither be rearranged nor retrained. If it was made from a PyTorch module, as a NIR "

@@ -12,12 +12,12 @@ from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.hill_climb import climb
 
 
-def retrain(evaluator: Evaluator, damage: Damage, checkpointer: Checkpointer, device: str = "cpu") -> Model | None:
+def retrain(evaluator: Evaluator, damage: Damage, checkpointer: Checkpointer) -> Model | None:
     """The evaluator's model, trained on its data to do its task on a chip with the logical `damage`.
 
     A classifier's linear readout is refitted. Otherwise the network's values are changed, by gradient descent if it is
     `differentiable` and else by a search within its `value_ranges`. Every site keeps its place, so the damage
-    addresses the result as it did the original. `device` is the evaluator's.
+    addresses the result as it did the original.
 
     Returns
     -------
@@ -31,9 +31,9 @@ def retrain(evaluator: Evaluator, damage: Damage, checkpointer: Checkpointer, de
     if differentiable := network.differentiable(evaluator.inputs):
         from unscathed.training.gradient.defects import descend_around
 
-        return replace(model, network=descend_around(evaluator, differentiable.groups, damage, checkpointer, device))
+        return replace(model, network=descend_around(evaluator, differentiable.groups, damage, checkpointer))
     if ranges := network.value_ranges():
-        return replace(model, network=network.with_values(climb(evaluator, ranges, damage, checkpointer, device)))
+        return replace(model, network=network.with_values(climb(evaluator, ranges, damage, checkpointer)))
     return None
 
 

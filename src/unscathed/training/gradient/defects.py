@@ -30,15 +30,13 @@ _SPREAD = 5.0
 _SHARPNESS = "#sharpness"
 
 
-def descend_around(
-    evaluator: Evaluator, groups: list[Group], damage: Damage, checkpointer: Checkpointer, device: str
-) -> Network:
+def descend_around(evaluator: Evaluator, groups: list[Group], damage: Damage, checkpointer: Checkpointer) -> Network:
     """The network after descent on the task's loss, on a chip with the logical `damage`.
 
     A weight stays within its group's span, since the chip's cells reach no further, and a defective site keeps the
     value that it had.
     """
-    trainable = _DefectiveChip(evaluator, groups, damage, device)
+    trainable = _DefectiveChip(evaluator, groups, damage)
     length = sum(ceil((batch.stop - batch.start) / trainable.batch_size) for batch in evaluator.batches())
     fewest = _FEWEST_STEPS * np.clip(_LITTLE_WORK / max(1.0, evaluator.model.network.work), 1, 3)
     steps = length * max(_EPOCHS, ceil(fewest / length))
@@ -50,7 +48,8 @@ def descend_around(
 class _DefectiveChip(TrainableNetwork):
     """Each parameter is in units of its group's largest value, so that one learning rate suits all."""
 
-    def __init__(self, evaluator: Evaluator, groups: list[Group], damage: Damage, device: str) -> None:
+    def __init__(self, evaluator: Evaluator, groups: list[Group], damage: Damage) -> None:
+        device = evaluator.device
         self.evaluator, self.groups, self.edits = evaluator, groups, damage.by_group()
         self.batch_size = _BATCH // 2 if len(evaluator) < _SMALL_DATA else _BATCH
         self.units = {group.name: _unit(group) for group in groups}
