@@ -69,6 +69,10 @@ def test_aware_training_loses_less(fault):
     assert accuracy(aware, fault, 0.3) > accuracy(trained(epochs=24), fault, 0.3) + 0.02
 
 
+def test_a_float_network_learns_under_flipped_exponents():
+    assert accuracy(trained(stage="float", aware="bit-flip:0.002")) > 0.8
+
+
 @pytest.mark.parametrize("fault", ["bit-flip", "weight-random & neuron-random", "neuron-saturated"])
 def test_training_computes_what_the_engine_does(fault):
     model, rng = trained(), np.random.default_rng(0)

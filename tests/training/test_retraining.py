@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import unscathed as us
 from tests.engines.event.reference import any_network, any_spikes
 from tests.examples import example
 from unscathed.data.dataset import Dataset
+from unscathed.data.source import Batch, Source
 from unscathed.engines.network import Network
 from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.base import as_fault
@@ -149,3 +151,33 @@ def test_a_regression_moves_a_dead_weight_to_its_twin(kind):
     damage = us.Damage((us.Edit(group.name, np.array([0]), "remove"),))
     repaired = retrain(Evaluator(model, Dataset(X, X @ weights[0]), task=Regression()), damage, Checkpointer(0))
     np.testing.assert_allclose(repaired.network.sites[group.name].flat[1:3], [1, -2], atol=0.02)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_descent_reads_data_in_several_batches(streams):
+    rows, labels = (each[np.random.default_rng(0).permutation(150)] for each in IRIS)
+
+    class Batches(Source):
+        name, test_rows, fold, y = "batches", None, MappingProxyType({}), labels
+
+        def __len__(self):
+            return len(labels)
+
+        def batches(self):
+            return (Batch(rows[at : at + 50], labels[at : at + 50], at, at + 50) for at in (0, 50, 100))
+
+        def take(self, chosen):
+            raise NotImplementedError
+
+        fingerprint = "batches"
+
+    Batches.streams, model = streams, trained("fixed-point")
+    (damage,) = as_fault("weight-stuck & neuron-random").draw(model.network.sites, 0.3, np.random.default_rng(0))
+    repaired = retrain(Evaluator(model, Batches()), damage, Checkpointer(0))
+    assert accuracy(model, rows, labels, damage) < 0.8 < 0.9 < accuracy(repaired, rows, labels, damage)
+
+
+def test_a_weights_defect_within_a_window_is_refused():
+    damage = us.Damage((us.Edit("fc1.weight", np.arange(3), "remove", window=(2, 5)),))
+    with pytest.raises(us.InputError, match="Leave the window out"):
+        retrained(trained("slayer"), *IRIS, damage)

@@ -230,6 +230,12 @@ def test_a_decoder_without_owners_takes_the_plain_path():
     assert found.changed.any()
 
 
+def test_the_tables_are_part_of_the_fingerprint():
+    network = random_network(np.random.default_rng(0), [6, 5, 3])
+    shifted = replace(network, thresholds=(network.thresholds[0] + 1,))
+    assert replace(network).fingerprint() == network.fingerprint() != shifted.fingerprint()
+
+
 def test_the_model_file_keeps_the_network(tmp_path):
     rng = np.random.default_rng(0)
     network, inputs = random_network(rng, [6, 5, 3], 7, 2, "sign-magnitude"), rng.integers(-128, 128, (9, 6))

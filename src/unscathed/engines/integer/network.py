@@ -21,6 +21,7 @@ from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support.devices import check_device
+from unscathed.support.identity import digest
 
 _BATCH = 1024
 # The most memory that prepared inputs spend on the undamaged signals.
@@ -211,6 +212,9 @@ class FixedNetwork(Network):
     @property
     def output_width(self) -> int:
         return len(self.weights[-1])
+
+    def fingerprint(self) -> str:
+        return digest(super().fingerprint(), *self.thresholds)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from unscathed.training.gradient.descent import (
     parameter,
     shuffled_batches,
 )
-from unscathed.training.gradient.layers import as_array
+from unscathed.training.gradient.layers import as_array, under_bounded
 from unscathed.training.gradient.optimisers import Adam, Momentum
 
 _WARM_UP = 0.05
@@ -67,7 +67,7 @@ class Backpropagation(TrainableNetwork):
         name, grid = f"{self.names[depth]}.{part}", self.grid
         master = self.parameters[name]
         if grid is None:
-            return under_edits(master, sites[name], [edits[name]]).squeeze(0) if name in edits else master
+            return under_bounded(master, sites[name], [edits[name]]).squeeze(0) if name in edits else master
         step, high = (grid.units[depth], grid.bias_high) if part == "bias" else (grid.steps[depth], grid.levels // 2)
         codes = master.detach().div(step).round_().clamp_(-float(high), float(high))
         if name not in edits:

@@ -1,4 +1,4 @@
-"""What Whetstone and SLAYER share: their layers' widths, and descent under any damage."""
+"""What trainers of dense layers share: the layers' widths, and weights under any damage."""
 
 from collections.abc import Sequence
 from typing import Any
