@@ -35,6 +35,7 @@ class BitFault(Fault):
 
     operation: ClassVar[str]
     needs = "stored weights with those bits"
+    hits_bits = True
     default_rates = (0.0, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
     count: str = "binomial"
@@ -44,10 +45,6 @@ class BitFault(Fault):
         super().__post_init__()
         if self.bits is not None and not re.fullmatch(r"\d\d?(-\d\d?)?(\+\d\d?(-\d\d?)?)*", str(self.bits)):
             raise InputError(f'write bit positions as 7, 23-30 or 0+31, not "{self.bits}".')
-
-    @property
-    def hits_bits(self) -> bool:
-        return True
 
     def bit_positions(self, group: Group) -> tuple[int, ...]:
         return tuple(self.positions(group).tolist())
@@ -76,7 +73,6 @@ class BitFault(Fault):
         return [self._on_bits(group, index, np.uint64(1 << int(bit))) for bit in self.positions(group)]
 
 
-@dataclass(frozen=True, kw_only=True)
 class BitFlip(BitFault):
     """The bit is inverted."""
 
@@ -84,7 +80,6 @@ class BitFlip(BitFault):
     operation = "xor"
 
 
-@dataclass(frozen=True, kw_only=True)
 class BitStuckAtZero(BitFault):
     """The bit reads 0."""
 
@@ -92,7 +87,6 @@ class BitStuckAtZero(BitFault):
     operation = "and"
 
 
-@dataclass(frozen=True, kw_only=True)
 class BitStuckAtOne(BitFault):
     """The bit reads 1."""
 

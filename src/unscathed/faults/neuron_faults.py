@@ -13,13 +13,11 @@ from unscathed.faults.storage import Integer
 from unscathed.support.errors import check_choice, check_number
 
 
-@dataclass(frozen=True, kw_only=True)
 class _NeuronFault(Fault):
     kind = Kind.NEURON
     needs = "hidden neurons"
 
 
-@dataclass(frozen=True, kw_only=True)
 class NeuronDead(_NeuronFault):
     """The neuron outputs 0."""
 
@@ -30,7 +28,6 @@ class NeuronDead(_NeuronFault):
         return Edit(group.name, index, "remove")
 
 
-@dataclass(frozen=True, kw_only=True)
 class NeuronSaturated(_NeuronFault):
     """The neuron outputs its maximum; a spiking neuron fires at every step."""
 
@@ -76,7 +73,6 @@ class _ParameterShift(Fault):
         return Edit(group.name, index, "scale", float(self.factor))
 
 
-@dataclass(frozen=True, kw_only=True)
 class ThresholdShift(_ParameterShift):
     """The neuron's threshold is multiplied by `factor`."""
 
@@ -85,7 +81,6 @@ class ThresholdShift(_ParameterShift):
     needs = "hidden spiking neurons"
 
 
-@dataclass(frozen=True, kw_only=True)
 class LeakShift(_ParameterShift):
     """The parameter that sets the neuron's leak (τ in NIR, β in snnTorch) is multiplied by `factor`."""
 
@@ -94,7 +89,6 @@ class LeakShift(_ParameterShift):
     needs = "hidden spiking neurons with a gradual leak"
 
 
-@dataclass(frozen=True, kw_only=True)
 class SpikeDrop(_NeuronFault):
     """Each spike of every neuron is lost with the rate as its probability."""
 

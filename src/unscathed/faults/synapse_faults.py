@@ -16,7 +16,6 @@ _MOST_SCANNED_VALUES = 1024
 _LARGE_MASK = 10_000
 
 
-@dataclass(frozen=True, kw_only=True)
 class SynapseDead(Fault):
     """The synapse is removed: it carries no event and weighs 0."""
 
@@ -27,7 +26,6 @@ class SynapseDead(Fault):
         return Edit(group.name, index, "remove")
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightRandom(Fault):
     """The weight takes any other storable value; a float, any value in its group's range."""
 
@@ -88,7 +86,6 @@ class WeightStuck(Fault):
         return [Edit(group.name, index, "set", level) for level in self._levels(group)]
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightNoise(Fault):
     """Gaussian noise on every weight. The rate is its deviation over the group's largest magnitude."""
 
@@ -99,7 +96,6 @@ class WeightNoise(Fault):
         return Edit(group.name, index, "noise", rate * max(map(abs, group.span)), key=key)
 
 
-@dataclass(frozen=True, kw_only=True)
 class DelayShift(Fault):
     """The delay is one step shorter or longer. At an end of its range it moves inward."""
 
@@ -163,7 +159,6 @@ class _LineDead(Fault):
         raise self.unscannable(group)
 
 
-@dataclass(frozen=True, kw_only=True)
 class RowDead(_LineDead):
     """A row, which carries one source neuron's signal into a tile, is dead."""
 
@@ -172,7 +167,6 @@ class RowDead(_LineDead):
     runs_along = 0
 
 
-@dataclass(frozen=True, kw_only=True)
 class ColumnDead(_LineDead):
     """A column, which collects a tile's sum for one target neuron, is dead."""
 
