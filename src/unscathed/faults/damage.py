@@ -82,10 +82,6 @@ class Damage:
         )
         return replace(self, edits=tuple(edits))
 
-    @property
-    def windowed(self) -> bool:
-        return any(edit.window for edit in self.edits)
-
     def check(self, sites: Sites) -> None:
         """Refuse damage that addresses sites which are not there, or asks what they cannot do."""
         for edit in self.edits:

@@ -50,11 +50,6 @@ class Packed:
             self._typed[lane] = self.amounts.astype(lane)
         return self._typed[lane]
 
-    def amounts_from(self, block: int, lane: type) -> np.ndarray:
-        """The amounts that go with `masks[block:]`."""
-        amounts = self.amounts_as(lane)
-        return amounts if len(amounts) == 1 else amounts[block * (len(amounts) // len(self.masks)) :]
-
 
 @njit(cache=True, nogil=True)
 def _pack_bits(bits: np.ndarray) -> tuple[np.ndarray, np.uint64, np.uint64]:

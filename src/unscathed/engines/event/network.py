@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.engines.event import kernel
+from unscathed.engines.event import kernel, wiring
 from unscathed.engines.event.circuit import Circuit
 from unscathed.engines.event.full_run import EventRun, EventState, run_in_full
 from unscathed.engines.event.graph import EventGraph
@@ -146,7 +146,7 @@ class EventNetwork(EventGraph, Network):
         bytes_each = 16 * inputs.samples * len(self.outputs) + 32 * (len(self.weights) + len(self.thresholds))
         for batch in chunks(damages, bytes_each):
             counts = np.empty((len(batch), inputs.samples, len(self.outputs)), np.int32)
-            if any(damage.windowed for damage in batch):
+            if any(edit.window for damage in batch for edit in damage.edits):
                 counts[:] = [run_in_full(self._circuit, inputs, length, damage).counts for damage in batch]
                 yield Outputs(counts, np.array([damage.altered(self.sites) for damage in batch]))
                 continue
@@ -181,6 +181,7 @@ class EventNetwork(EventGraph, Network):
         return {}
 
     def _ready(self, packed: Packed, steps: int | None) -> tuple:
+        """All that `run` needs for an undamaged run, after the network and the `steps` for which it holds."""
         self._check_inputs(packed)
         length = self._length(packed, steps)
         key = (length, packed.largest, packed.whole)
@@ -196,8 +197,9 @@ class EventNetwork(EventGraph, Network):
 
 
 def _count_on_threads(table: np.ndarray, numbers: np.ndarray, packed: Packed, steps: int, out: np.ndarray) -> None:
+    amounts, healthy = packed.amounts_as(numbers.dtype.type), np.empty(0, wiring.EFFECT)
+
     def run_blocks(start: int, stop: int) -> None:
-        masks, amounts = packed.masks[start:stop], packed.amounts_from(start, numbers.dtype.type)
-        kernel.count_spikes(table, numbers, masks, amounts, steps, out[start * LANES : stop * LANES])
+        kernel.run_plan(table, numbers, packed.masks, amounts, steps, healthy, start, out[start * LANES : stop * LANES])
 
     threads.spread(run_blocks, len(packed.masks))

@@ -1,6 +1,6 @@
 """The parameters of a RISP processor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from math import ceil, floor, isfinite
 from typing import NamedTuple
@@ -64,13 +64,7 @@ class Processor:
         check_choice("leak_mode", self.leak_mode, ("none", "all", "configurable"))
         check_choice("encoding", self.encoding, ENCODINGS)
         check_count("max_delay", self.max_delay, 1, limits.DELAY)
-        for name in (
-            "discrete",
-            "threshold_inclusive",
-            "run_time_inclusive",
-            "fire_like_ravens",
-            "inputs_from_weights",
-        ):
+        for name in (each.name for each in fields(self) if each.type is bool):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         top = _LARGEST_DISCRETE if self.discrete else 1e100
