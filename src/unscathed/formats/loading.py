@@ -1,9 +1,7 @@
 """MODEL, whichever of its forms it has; and models written for other tools."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import singledispatch
-from inspect import signature
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import numpy as np
 from unscathed.data.dataset import Dataset, take
 from unscathed.data.outliers import find_limits, held_within
 from unscathed.engines.event.network import EventNetwork
-from unscathed.engines.network import Network
+from unscathed.engines.layered.nir.nodes import NirRules
 from unscathed.formats.model_file import read_header, read_model
 from unscathed.formats.recognition import ModelForm, form_of
 from unscathed.formats.tennlab import is_unchanged_tennlab, read_tennlab, write_tennlab
@@ -40,9 +38,8 @@ def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> 
     """
     form = form_of(source)
     if form is ModelForm.MODULE:
-        from unscathed.formats.modules import from_torch, read_module
+        from unscathed.formats.modules import read_module
 
-        _check_options(options, "a module", ["weights", *_keywords(from_torch)])
         return read_module(str(source), **options)
     if form is None and Path(source).suffix.lower() in (".py", ".pt", ".pth", ".pkl"):
         raise InputError(
@@ -51,7 +48,7 @@ def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> 
     if form is ModelForm.NIR:
         from unscathed.formats.nir import read_nir
 
-        _check_options(options, "a NIR graph", _keywords(read_nir))
+        _check_options(options, "a NIR graph", [*(rule.name for rule in fields(NirRules)), "classes"])
         path = files.existing(source)
         with reading(path, "NIR graph"):
             return read_nir(path, **options)
@@ -62,29 +59,17 @@ def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> 
     return configured(model, data, options)
 
 
-def _keywords(function: Any) -> list[str]:
-    return [name for name, each in signature(function).parameters.items() if each.kind == each.KEYWORD_ONLY]
-
-
 def _check_options(options: Mapping[str, Any], what: str, known: list[str]) -> None:
     for name in options:
         check_choice(f"option for {what}", name, known)
 
 
 def configured(model: Model, data: Dataset | None, options: Mapping[str, Any]) -> Model:
-    """A model that was read from a file, with the `data` and `options` of `load` for what the file does not hold."""
-    return _configured(model.network, model, data, options)
-
-
-@singledispatch
-def _configured(network: Network, model: Model, data: Dataset | None, options: Mapping[str, Any]) -> Model:
-    _check_options(options, "this model", [])
-    return model
-
-
-@_configured.register
-def _(network: EventNetwork, model: Model, data: Dataset | None, options: Mapping[str, Any]) -> Model:
-    """A TENNLab file holds no number of steps, no class names and no encoder."""
+    """Apply the `data` and `options` of `load`. A TENNLab file holds no number of steps, class names or encoder."""
+    network = model.network
+    if not isinstance(network, EventNetwork):
+        _check_options(options, "this model", [])
+        return model
     _check_options(options, "this model", ["steps", "classes", "encoding", *(() if model.encoder else _ENCODER)])
     if "steps" in options or "encoding" in options:
         processor = replace(network.processor, encoding=options.get("encoding", network.processor.encoding))
@@ -107,12 +92,13 @@ def _(network: EventNetwork, model: Model, data: Dataset | None, options: Mappin
         with reading("low and high", "range, one number or one for each feature"):
             rows[0], rows[1] = low, high
     elif data is not None and data.y is not None:
-        rows = take(data.X, data.split()[0])
+        training = data.split()[0]
+        rows = take(data.X, training)
         if hasattr(rows, "columns"):
             model = replace(model, columns=Columns.fit(rows))
             rows = model.numbers(rows)
         rows = np.asarray(rows).reshape(len(rows), -1)
-        rows = held_within(rows, find_limits(rows, data.y[data.split()[0]]))
+        rows = held_within(rows, find_limits(rows, data.y[training]))
         log.info(f"The encoder's ranges come from {len(rows):,} training rows (split seed 0).")
     else:
         raise InputError(

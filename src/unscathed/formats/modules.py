@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from inspect import getfullargspec
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,6 @@ from unscathed.models.model import Model
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, listing, reading, unknown
 from unscathed.support.identity import digest
-
-OPTIONS = ("classes", "storage", "steps", "stepwise", "time_first", "batch_size", "output")
 
 
 def from_torch(
@@ -61,13 +60,13 @@ def from_torch(
     return Model(network, "module", None if classes is None else tuple(np.asarray(classes).tolist()))
 
 
-def read_module(spec: str, weights: str | Path | None = None, **options: Any) -> Model:
+def read_module(spec: str, /, weights: str | Path | None = None, **options: Any) -> Model:
     """The module that `file.py:function` returns, with the tensors in `weights`. This runs the file.
 
     `options` are those of `from_torch`.
     """
     for name in options:
-        check_choice("option of a module", name, OPTIONS)
+        check_choice("option for a module", name, ["weights", *getfullargspec(from_torch).kwonlyargs])
     if not (parts := module_parts(spec)):
         raise InputError(f'name a module as file.py:function, not "{spec}".')
     file, function = parts

@@ -11,7 +11,6 @@ import numpy as np
 
 from unscathed.engines.layered.nir.network import NirNetwork
 from unscathed.engines.layered.nir.nodes import ARRAYS, OPTIONS, NirNode, NirRules
-from unscathed.engines.layered.nir.sites import arrays_of
 from unscathed.engines.layered.nir.wiring import MOST_NODES, Edge
 from unscathed.formats.model_file import KEY
 from unscathed.formats.nir_export import as_nir
@@ -34,29 +33,19 @@ _DEFAULTS = {"v_reset": 0.0, "w_in": 1.0, "start_dim": 1, "end_dim": -1, "groups
 _DEEPEST = 64
 
 
-def read_nir(
-    path: str | Path,
-    *,
-    framework: str | None = None,
-    step: float | None = None,
-    firing: str | None = None,
-    reset: str | None = None,
-    floor: bool | None = None,
-    steps: int | None = None,
-    readout: str | None = None,
-    classes: Any = None,
-) -> Model:
+def read_nir(path: str | Path, *, framework: str | None = None, classes: Any = None, **options: Any) -> Model:
     """Read a NIR graph. A file that another tool wrote needs `framework` or `step`.
 
     Parameters
     ----------
     framework
-        "snntorch", "norse", "spikingjelly" or "sinabs": sets the rules that the others then override.
-    step, firing, reset, floor, steps, readout
-        As in `NirRules`.
+        "snntorch", "norse", "spikingjelly" or "sinabs": sets the rules that the `options` then override.
     classes
         The label of each output.
+    options
+        `step`, `firing`, `reset`, `floor`, `steps` and `readout`, as in `NirRules`.
     """
+    given = {name: value for name, value in options.items() if value is not None}
     with h5py.File(files.existing(path), "r") as file:
         graph = _Reader().tree(file)["node"]
     if graph.get("type") != "NIRGraph":
@@ -69,7 +58,7 @@ def read_nir(
         framework = str(framework).lower()
         check_choice("framework", framework, FRAMEWORKS)
         rules = replace(FRAMEWORKS[framework], framework=framework)
-    elif ours or step is not None or not any(node.timed for node in nodes):
+    elif ours or "step" in given or not any(node.timed for node in nodes):
         rules = NirRules(**ours.get("rules", {}))
     else:
         raise InputError(
@@ -77,19 +66,11 @@ def read_nir(
             f"framework=snntorch (or {', '.join(list(FRAMEWORKS)[1:])}), or give the step, such as "
             "--set step=1e-4."
         )
-    if rules.framework == "snntorch" and reset == "subtract":
-        reset = "subtract-snntorch"
-    if framework == "snntorch" and reset is None:
+    if rules.framework == "snntorch" and given.get("reset") == "subtract":
+        given["reset"] = "subtract-snntorch"
+    if framework == "snntorch" and "reset" not in given:
         log.info("Neurons reset to zero. For snn.Leaky's default, a subtraction, set reset=subtract-next-step.")
-    given: dict[str, Any] = {
-        "step": step,
-        "firing": firing,
-        "reset": reset,
-        "floor": floor,
-        "steps": steps,
-        "readout": readout,
-    }
-    rules = replace(rules, **{name: value for name, value in given.items() if value is not None})
+    rules = replace(rules, **given)
     if framework == "norse" and not ours:
         nodes = [_as_norse_runs(node, rules.step) for node in nodes]
     parts = {"method": "nir", **from_fields(ours.get("model", {}))}
@@ -170,11 +151,7 @@ def write_nir(model: Model, path: str | Path) -> None:
     wiring, nodes = network.wiring, {}
     for node in network.nodes:
         taken, given = np.array(wiring.taken[node.name]), wiring.given[node.name]
-        parts: dict[str, Any] = {
-            key: np.array(node.spread(key, given)) for key in node.arrays if "weight" not in node.arrays
-        }
-        if "weight" in node.arrays:
-            parts = {key: values.copy() for key, values in arrays_of(node, wiring, network.rules).items()}
+        parts: dict[str, Any] = {key: np.array(values) for key, values in node.spread_arrays(given).items()}
         for key, value in node.options.items():
             single = key in ("groups", "start_dim", "end_dim") or node.kind == "Conv1d"
             parts[key] = value if isinstance(value, str) else value[0] if single else value

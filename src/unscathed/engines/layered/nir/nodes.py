@@ -148,8 +148,13 @@ class NirNode:
             raise self.error(f"has a {key} of {len(value)} numbers for {axes} axes")
         return value * (axes // len(value))
 
-    def spread(self, key: str, shape: Shape) -> np.ndarray:
-        """An array with one value for each of the node's elements. Files often hold one for a whole layer."""
+    def spread_arrays(self, shape: Shape) -> dict[str, np.ndarray]:
+        """Its weights, and its other arrays with one value for each output. Files often hold one for a whole layer."""
+        if (weight := self.arrays.get("weight")) is not None:
+            shape = weight.shape[:1] if self.kind.startswith("Conv") else weight.shape[:-1]
+        return {key: array if key == "weight" else self._spread(key, shape) for key, array in self.arrays.items()}
+
+    def _spread(self, key: str, shape: Shape) -> np.ndarray:
         array = self.arrays[key]
         if array.size == prod(shape):
             return array.reshape(shape)

@@ -37,10 +37,7 @@ class Sparse(NamedTuple):
 
 def arrays_of(node: NirNode, wiring: Wiring, rules: NirRules) -> dict[str, np.ndarray]:
     """A node's checked arrays, with a value for each element, and delays in steps."""
-    if (weight := node.arrays.get("weight")) is not None:
-        outputs = weight.shape[:1] if node.kind.startswith("Conv") else weight.shape[:-1]
-        return {key: weight if key == "weight" else node.spread(key, outputs) for key in node.arrays}
-    arrays = {key: node.spread(key, wiring.given[node.name]) for key in node.arrays}
+    arrays = node.spread_arrays(wiring.given[node.name])
     for key, values in node.arrays.items():
         # Single precision leaves a τ of exactly one step a hair below it.
         if key.startswith("tau") and values.min() < rules.step * (1 - 1e-5):
