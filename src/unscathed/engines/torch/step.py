@@ -3,8 +3,6 @@
 import torch
 from torch import nn
 
-THRESHOLD = 0.5
-
 
 class BinaryStep(nn.Module):
     """1 where the input reaches the neuron's threshold, and else 0. Gradients take a sigmoid's way."""
@@ -13,7 +11,7 @@ class BinaryStep(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.register_buffer("threshold", torch.full((width,), THRESHOLD))
+        self.register_buffer("threshold", torch.full((width,), 0.5))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         spikes = (inputs >= self.threshold).to(inputs.dtype)

@@ -49,20 +49,18 @@ class _Applied(NamedTuple):
     tensor: torch.Tensor
 
 
+@dataclass(eq=False, repr=False)
 class WorkingModule:
     """A module with its weights, on one device. Giving its `neurons` spares the run that finds them."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        handles: dict[str, WeightHandle],
-        calling: Calling,
-        ranges: Mapping[str, tuple[float, float]],
-        device: torch.device,
-        neurons: Neurons | None = None,
-    ) -> None:
-        self.module, self.handles, self.calling, self.ranges = module, handles, calling, ranges
-        self.device, self.neurons = device, neurons
+    module: nn.Module
+    handles: dict[str, WeightHandle]
+    calling: Calling
+    ranges: Mapping[str, tuple[float, float]]
+    device: torch.device
+    neurons: Neurons | None = None
+
+    def __post_init__(self) -> None:
         # The first batch shows the form, and the first batch of each shape the profile.
         self.form: InputForm | None = None
         self.profiles: dict[tuple, CallProfile] = {}
@@ -74,8 +72,8 @@ class WorkingModule:
         # Moving a module to a device leaves behind the references that it keeps in lists.
         self._resting = [
             (handle, self.tensor(handle, handle.group.flat))
-            for handle in handles.values()
-            if handle.differs or (handle.like.device != device and any(home.keys for home in handle.homes))
+            for handle in self.handles.values()
+            if handle.differs or (handle.like.device != self.device and any(home.keys for home in handle.homes))
         ]
         self.snapshot: ModuleSnapshot | None = None
         self._clean: ModuleState = []

@@ -1,7 +1,6 @@
 """Finding a module's neurons by watching it run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -188,16 +187,20 @@ def find_neurons(
         name = (names[layer] or "output") + _suffix(layer, shape, shapes)
         role = "output" if (layer, shape) == last else "hidden"
         routes = tuple(path.route if path in paths else None for path in calls[layer])
-        hook = _hook(name, role, shape, routes, axes[layer])
+        spiking, sequence = adapter_of(layer).spikes(layer), is_cell(layer) and axes[layer] == 1
+        storage = Integer(0, 1) if spiking else Float()
+        timed = len(paths) > 1 or sequence
+        group = Group(name, Kind.NEURON, np.zeros(shape, np.float32), storage, role, spiking, timed)
+        order = RowOrder.BY_SAMPLE
         if compared and len(others.get(layer, ())) == len(routes):
             twin = others[layer][calls[layer].index(paths[0])]
-            hook = replace(hook, order=_row_order(paths[0], twin, axes[layer], samples))
+            order = _row_order(paths[0], twin, axes[layer], samples)
         elif compared:
             # How often the layer runs depends on the samples, as for an expert or in a loop over them.
-            hook = replace(hook, order=RowOrder.UNKNOWN)
-        hooks[name] = hook
+            order = RowOrder.UNKNOWN
+        hooks[name] = ActivationHook(group, routes, axes[layer], sequence, order)
         if is_cell(layer) and len(shapes) == 1:
-            constants |= {handle.group.name: handle for handle in _constants(names[layer], layer, hook.group)}
+            constants |= {handle.group.name: handle for handle in _constants(names[layer], layer, group)}
     repeated = [layer for layer, paths in calls.items() if len(paths) > 1]
     return Neurons(hooks, constants, frozenset(each for layer in repeated for each in layer.modules()))
 
@@ -242,19 +245,3 @@ def _suffix(layer: nn.Module, shape: torch.Size, shapes: list[torch.Size]) -> st
     if is_cell(layer) and len(widths) == len(shapes) > 1:
         return f":{shape[-1]}"
     return "" if shape == shapes[0] else ":" + "x".join(map(str, shape))
-
-
-def _hook(name: str, role: str, shape: torch.Size, routes: tuple[Route | None, ...], batch_axis: int) -> ActivationHook:
-    own = list(filter(None, routes))
-    layer = own[0].layer
-    spiking, sequence = adapter_of(layer).spikes(layer), is_cell(layer) and batch_axis == 1
-    group = Group(
-        name,
-        Kind.NEURON,
-        np.zeros(shape, np.float32),
-        Integer(0, 1) if spiking else Float(),
-        role,
-        spiking=spiking,
-        timed=len(own) > 1 or sequence,
-    )
-    return ActivationHook(group, routes, batch_axis, sequence)

@@ -35,10 +35,6 @@ class Route(NamedTuple):
     calls: tuple[Call, ...]
     in_place: bool = False
 
-    @property
-    def layer(self) -> Any:
-        return self.calls[0]
-
 
 class RowOrder(Enum):
     """How the rows along a layer's batch axis belong to the samples."""
@@ -69,8 +65,8 @@ class ActivationHook:
     order: RowOrder = RowOrder.BY_SAMPLE
 
     @cached_property
-    def layer(self) -> nn.Module:
-        return next(route.layer for route in self.routes if route)
+    def layer(self) -> Any:
+        return next(route.calls[0] for route in self.routes if route)
 
     def damage(self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int) -> torch.Tensor:
         """The outputs under the edits. `samples` holds the place in its batch of each sample in this call."""

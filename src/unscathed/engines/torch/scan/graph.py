@@ -3,7 +3,6 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,14 +28,6 @@ RESHAPES = frozenset({"flatten", "view", "reshape"})
 _POOLS = tuple(f"{adaptive}{kind}pool" for adaptive in ("", "adaptive") for kind in ("max", "avg"))
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-
-
-@dataclass(frozen=True)
-class ChannelPath:
-    """From a node, the calls that keep its neurons or channels apart; then the one layer that reads them."""
-
-    nodes: list[fx.Node]
-    reader: fx.Node | None
 
 
 class TracedGraph:
@@ -179,16 +170,17 @@ class TracedGraph:
             if self.kind(user) not in ("size", "dim") and not (user.target is getattr and user.args[1] == "shape")
         ]
 
-    def channel_path(self, start: fx.Node) -> ChannelPath:
+    def channel_path(self, start: fx.Node) -> tuple[list[fx.Node], fx.Node | None]:
+        """The calls after `start` that keep its neurons or channels apart, and the one layer that then reads them."""
         nodes: list[fx.Node] = []
         node = start
         while len(readers := self.readers(node)) == 1 and readers[0].args[:1] == (node,):
             if readers[0] in self.layers:
-                return ChannelPath(nodes, readers[0])
+                return nodes, readers[0]
             if not self._keeps_apart(readers[0], flattened=self.example[node].shape[1] != self.example[start].shape[1]):
                 break
             nodes.append(node := readers[0])
-        return ChannelPath(nodes, None)
+        return nodes, None
 
     def _keeps_apart(self, node: fx.Node, flattened: bool) -> bool:
         kind, module = self.kind(node), self.modules.get(node)
@@ -208,9 +200,9 @@ class TracedGraph:
 
     def chains(self) -> Iterator[Chain]:
         for node in self.layers:
-            path = self.channel_path(node)
-            if path.reader is not None:
-                nodes, reader = [node, *path.nodes], self.modules[path.reader]
+            path, end = self.channel_path(node)
+            if end is not None:
+                nodes, reader = [node, *path], self.modules[end]
                 owners = list(map(self.modules.get, nodes))
                 rows = [name for name, handle in self.handles.items() if handle.owner in owners]
                 columns = [name for name, handle in self.handles.items() if handle.homes[0][:2] == (reader, "weight")]

@@ -20,7 +20,7 @@ from unscathed.engines.torch.scan.graph import NORMS, RESHAPES, TracedGraph, gra
 from unscathed.engines.torch.scan.undamaged import UndamagedBlock, blocks
 from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.handles import WeightHandle
-from unscathed.faults.damage import Edit
+from unscathed.faults.edit import KEYED_OPERATIONS, Edit
 from unscathed.faults.editing import damaged_at
 from unscathed.faults.signals import FORCING, edited_outputs
 from unscathed.faults.sites import Group
@@ -36,7 +36,7 @@ UnitOutputs = Callable[[UndamagedBlock, int, np.ndarray], torch.Tensor]
 
 def scan(runner: Runner, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects | None:
     """The effects on the lent module, or None where only the plain way finds them."""
-    if any(edit.window or edit.operation in ("random", "noise", "drop") for edit in variants):
+    if any(edit.window or edit.operation in KEYED_OPERATIONS for edit in variants):
         return None
     graph = graph_of(runner)
     if graph is None:
@@ -133,7 +133,7 @@ class _PartialRuns:
 
     def by_unit(self, start: fx.Node, units: np.ndarray, outputs_of: UnitOutputs) -> None:
         """`units` holds the neuron or channel of `start` that each fault changes."""
-        path = self.graph.channel_path(start)
+        path, reader = self.graph.channel_path(start)
         order = np.flatnonzero(units >= 0)
         runs = np.split(order, np.flatnonzero(np.diff(units[order])) + 1) if len(order) else []
         for block in blocks(self.runner, self.graph, self.scorer.owner is not None):
@@ -142,9 +142,9 @@ class _PartialRuns:
                 for faults in (run[at : at + size] for at in range(0, len(run), size)):
                     unit = int(units[faults[0]])
                     damaged = self.graph.clipped(start, outputs_of(block, unit, faults)).flatten(0, 1)[:, None]
-                    for node in path.nodes:
+                    for node in path:
                         damaged = self._through(node, unit, damaged)
-                    self._spread(block, [start, *path.nodes][-1], path.reader, unit, damaged, faults)
+                    self._spread(block, [start, *path][-1], reader, unit, damaged, faults)
 
     def _through(self, node: fx.Node, unit: int, damaged: torch.Tensor) -> torch.Tensor:
         """One neuron or channel through a call that keeps them apart."""
@@ -215,11 +215,7 @@ class _PartialRuns:
                 if not len(keep):
                     return
                 if len(keep) < len(samples):
-                    live[source], faults, samples = (
-                        live[source].index_select(0, keep),
-                        faults[keep],
-                        samples[keep],
-                    )
+                    live[source], faults, samples = live[source].index_select(0, keep), faults[keep], samples[keep]
             live[node] = graph.compute(node, partial(block.value_of, live=live, samples=samples))
             for each in graph.last_used_by[node]:
                 live.pop(each, None)
