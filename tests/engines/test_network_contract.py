@@ -231,3 +231,19 @@ def test_mistakes_in_an_own_network_are_named():
         Damage().outputs(network.hidden, X)
     with pytest.raises(us.InputError, match="store nothing"):
         Damage().values(network.hidden)
+
+
+def test_input_neurons_are_counted_once():
+    class Fed(Perceptron):
+        input_width = 4
+
+        @property
+        def sites(self):
+            return [us.Group("input", "neuron", np.ones(4), role="input"), *super().sites]
+
+    assert Fed(np.ones((3, 4)), np.ones((2, 3))).size() == (4 + 3, 12 + 6, 4)
+
+
+def test_an_event_network_refuses_values_for_an_unknown_group():
+    with pytest.raises(us.InputError, match='Did you mean "synapses"'):
+        example("event")[0].network.with_values({"synapse": np.zeros(1)})

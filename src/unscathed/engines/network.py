@@ -156,7 +156,8 @@ class Network(ABC):
 
     def size(self, inputs: Any = None) -> Size:
         """How large the network is. A module needs prepared `inputs` to count its neurons."""
-        neurons, width = sum(group.size for group in self.sites if group.kind.is_signal), self.input_width or 0
+        width = self.input_width or 0
+        neurons = sum(g.size for g in self.sites if g.kind.is_signal and not (width and g.role == "input"))
         return Size(width + neurons, sum(group.size for group in self.sites.synapses()), width)
 
     @property

@@ -19,7 +19,7 @@ from unscathed.engines.single_faults import Effects, Scorer, one_by_one
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sites import Group
 from unscathed.support import limits, threads
-from unscathed.support.errors import InputError, check_count
+from unscathed.support.errors import InputError, check_choice, check_count
 
 # Visits to a synapse or neuron that take some ten times as long as starting a thread.
 _WORTH_A_THREAD = 1_000_000
@@ -33,6 +33,8 @@ class EventNetwork(EventGraph, Network):
     thread_safe = True
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "EventNetwork":
+        for name in values:
+            check_choice("group", name, ["synapses", "synapses.delay", *(f"{role}.threshold" for role in self.members)])
         thresholds = self.thresholds.copy()
         for role, neurons in self.members.items():
             thresholds[neurons] = values.get(f"{role}.threshold", thresholds[neurons])
