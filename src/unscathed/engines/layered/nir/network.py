@@ -23,7 +23,7 @@ from unscathed.engines.layered.nir.sites import (
 )
 from unscathed.engines.layered.nir.steps import Memory, NodeStep, Signal, StepBuilder, dense
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
-from unscathed.engines.network import Network, Size
+from unscathed.engines.network import Network
 from unscathed.faults.damage import Damage, Edit, spans
 from unscathed.faults.editing import damaged
 from unscathed.faults.signals import damage_outputs
@@ -148,11 +148,6 @@ class NirNetwork(Network):
             arrays = nodes[owner].arrays | {key: self._whole(name, array, self._arrays[owner][key])}
             nodes[owner] = replace(nodes[owner], arrays=arrays)
         return replace(self, nodes=tuple(nodes.values()))
-
-    def size(self, inputs: Any = None) -> Size:
-        neurons = sum(self.wiring.size(node.name) for node in self.nodes if node.is_neuron)
-        synapses = sum(group.size for group in self.sites.synapses())
-        return Size(self.input_width + neurons, synapses, self.input_width)
 
     @property
     def work(self) -> float:
