@@ -19,7 +19,7 @@ _NO_SAMPLES = np.empty(0, np.int64)
 
 
 class DamagedCircuits(NamedTuple):
-    """A batch of damages. Each of the `values` has a row a damage, or one row for all."""
+    """A circuit under several damages. Each of the `values` has a row for each damage, or one row for all."""
 
     weights: np.ndarray
     delays: np.ndarray
@@ -55,7 +55,7 @@ class Circuit:
         self._whole = processor.discrete and not any(v % 1 for v in (processor.min_potential, *processor.weights))
 
     def wire(self, chip: DamagedCircuits, whole: int, lane: type) -> tuple[np.ndarray, np.ndarray]:
-        """The plan under the first damage."""
+        """The plan that the kernel runs under the first damage. `wiring.wire` explains `whole`."""
         values = tuple(rows[0] for rows in chip.values)
         return wiring.wire(self.layout, values, chip.effects[0], whole, np.empty(0, lane))
 
@@ -68,6 +68,7 @@ class Circuit:
         return lane_type(max(bound, length), self._whole and packed.whole)
 
     def damaged(self, damages: Sequence[Damage]) -> DamagedCircuits:
+        """The circuit's values under each damage. Only the kinds of site that some damage hits are copied."""
         network, processor = self.network, self.network.processor
         sites, count = network.sites, len(damages)
         kinds = {sites[name].kind for name in {edit.group for damage in damages for edit in damage.edits}}

@@ -86,7 +86,7 @@ class Wiring:
                 raise self.nodes[name].error(f"cannot add inputs of different sizes: {shapes}")
 
     def _feedback(self) -> set[Edge]:
-        """A cycle through several neurons lags once, where it turns back towards the input."""
+        """The lagged edges. A cycle through several neurons has one, where it turns back towards the input."""
         neurons = {name: rank for rank, name in enumerate(self._nearest_first) if self.nodes[name].is_neuron}
         lagged = set()
         for name, rank in neurons.items():

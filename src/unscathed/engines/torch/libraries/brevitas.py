@@ -17,7 +17,7 @@ class Brevitas(Adapter):
     classes = ("brevitas.*",)
 
     def is_site(self, layer: Any, attribute: str) -> bool:
-        """Nothing inside a quantiser is."""
+        """A quantiser's own tensors, such as its scale, are not sites."""
         return not type(layer).__module__.startswith(("brevitas.core", "brevitas.proxy"))
 
     def handle(self, name: str, layer: Any, attribute: str, tensor: torch.Tensor) -> WeightHandle | None:

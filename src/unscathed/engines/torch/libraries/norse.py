@@ -10,7 +10,7 @@ class Norse(Adapter):
     is_cell = True
 
     def spikes(self, layer: Any) -> bool:
-        """Its leaky integrators never do."""
+        """All of Norse's cells spike, except its leaky integrators."""
         return type(layer).__name__ not in ("LI", "LICell", "LIBoxCell")
 
     def is_site(self, layer: Any, attribute: str) -> bool:

@@ -120,18 +120,18 @@ def function_name(function: Any) -> str:
 
 
 class CallListener(EagerMode):
-    """Hears the calls of some submodules, each as a whole, and of the torch functions between them."""
+    """Intercepts the calls of some submodules and of the torch functions between them, but none inside those."""
 
     def __init__(self) -> None:
         super().__init__()
         self._depth = 0
 
     def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
-        """Told before a call. Returns the tensor to give to it."""
+        """Runs before each call. Returns the tensor to give to it."""
         raise NotImplementedError
 
     def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
-        """Told after a call. Returns the tensor to go on with."""
+        """Runs after each call. Returns the tensor to go on with."""
         raise NotImplementedError
 
     def _pass_on(self, value: Any, tell: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -129,7 +129,7 @@ class TracedGraph:
         self._in_place = writes.nodes
 
     def kind(self, node: fx.Node) -> str:
-        """What a node does; nothing that we know, if the user has a hook on it."""
+        """The name of what a node does, such as "relu". Empty for a user's function, or a module with a hook."""
         module = self.modules.get(node)
         if module is not None:
             return "" if module._forward_hooks or module._forward_pre_hooks else kind_of(module)

@@ -81,7 +81,7 @@ def _of_neurons(start: fx.Node, group: Group, variants: Sequence[Edit]) -> tuple
 def _of_weights(
     graph: TracedGraph, start: fx.Node, handle: WeightHandle, variants: Sequence[Edit]
 ) -> tuple[np.ndarray, UnitOutputs]:
-    """A unit of −1 marks a fault that leaves its weight as it is."""
+    """The neuron or channel that each fault changes, or −1 if its weight stays as it is; and its new outputs."""
     group, layer = handle.group, graph.modules[start]
     sites = np.repeat(variants[0].index, len(variants))
     with np.errstate(invalid="ignore", over="ignore"):

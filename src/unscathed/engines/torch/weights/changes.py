@@ -10,7 +10,7 @@ from unscathed.engines.torch.weights.references import attributes, has_memory, h
 
 
 def versions_of(module: nn.Module) -> list[tuple]:
-    """Shows an optimiser's step, or a parameter that was replaced or moved. It reads none of their numbers."""
+    """A record that changes when a parameter is written to, replaced or moved. It reads none of their numbers."""
     return [
         (id(each), each.layout == torch.strided and each.data_ptr(), writes_to(each))
         for each in module.parameters()

@@ -81,7 +81,7 @@ def check_reach(runner: Runner) -> None:
 
 @contextmanager
 def checking_reach(module: nn.Module, handles: Mapping[str, WeightHandle]) -> Iterator[None]:
-    """Make the same check on the calls of `module` within the block, where the tensors of `handles` are replaced."""
+    """`check_reach` for the calls of `module` within the block, where the tensors of `handles` are replaced."""
     handles = {name: handle for name, handle in handles.items() if _is_replaced(handle)}
     flow, held = DataFlow(handles), _named_tensors(module)
     found: list[tuple[set[str], list[torch.Tensor]]] = []
