@@ -93,7 +93,7 @@ def test_a_readout_is_refitted_on_rows_that_lack_a_class():
 
 @pytest.mark.parametrize("kind", ["module", "int8", "softmax", "step"])
 def test_descent_wins_back_what_defects_took(kind, monkeypatch):
-    monkeypatch.setattr(defects, "_FEWEST_STEPS", 70)
+    monkeypatch.setattr(defects, "_FEWEST_STEPS", 100)
     X, y = WINE
     X, rng = (X - X.mean(0)) / X.std(0), np.random.default_rng(0)
     torch.manual_seed(0)

@@ -17,11 +17,10 @@ from unscathed.support.errors import InputError
 from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.gradient.descent import Schedule, TrainableNetwork, descend, parameter, shuffled_batches
 
-_EPOCHS = 6
 # Data of fewer samples gets batches of half the size.
 _BATCH, _SMALL_DATA = 128, 10_000
-# Small data gets more epochs, to make up so many steps. A network with less `work` gets up to three times as many.
-_FEWEST_STEPS, _LITTLE_WORK = 500, 30_000
+# Small data gets more epochs, to make up so many steps.
+_FEWEST_STEPS = 500
 # Adam's first steps, as a share of the largest weight of their group.
 _RATE = 0.02
 # A task may learn a factor on the outputs. It is held to what gives the undamaged outputs this deviation, since a
@@ -38,8 +37,10 @@ def descend_around(evaluator: Evaluator, groups: list[Group], damage: Damage, ch
     """
     trainable = _DefectiveChip(evaluator, groups, damage)
     length = sum(ceil((batch.stop - batch.start) / trainable.batch_size) for batch in evaluator.batches())
-    fewest = _FEWEST_STEPS * np.clip(_LITTLE_WORK / max(1.0, evaluator.model.network.work), 1, 3)
-    steps = length * max(_EPOCHS, ceil(fewest / length))
+    # Longer descent gains a little, which is worth its time only where a sample takes little work.
+    work = max(1.0, evaluator.model.network.work)
+    epochs, fewest = round(np.clip(2.6e6 / work, 6, 25)), _FEWEST_STEPS * np.clip(3e4 / work, 1, 2)
+    steps = length * max(epochs, ceil(fewest / length))
     with torch.enable_grad():
         descend(trainable, Schedule("repair", steps, length, _RATE), checkpointer)
     return trainable.network()
