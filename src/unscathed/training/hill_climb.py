@@ -31,12 +31,13 @@ def climb(
     values, sizes = np.concatenate([group.flat for group in groups], dtype=np.float64), [g.size for g in groups]
     low, high = np.repeat(list(ranges.values()), sizes, axis=0).T
     whole = [isinstance(g.storage, Integer) or all(isinstance(end, int) for end in ranges[g.name]) for g in groups]
-    rounded, cuts = np.repeat(whole, sizes), np.cumsum(sizes)[:-1]
+    rounded = np.repeat(whole, sizes)
+    places = dict(zip(ranges, np.split(np.arange(len(values)), np.cumsum(sizes)[:-1]), strict=True))
 
     def on_chip(candidate: np.ndarray) -> Damage:
         """A candidate is written as edits before the defects, so that many run in one batch."""
-        parts = zip(ranges, np.split(candidate, cuts), strict=True)
-        return Damage(tuple(Edit(name, np.arange(len(part)), "set", part) for name, part in parts)) + damage
+        edits = (Edit(name, np.arange(len(at)), "set", candidate[at]) for name, at in places.items())
+        return Damage(tuple(edits)) + damage
 
     for _, rng in checkpointer.rounds("repair", _ROUNDS, {"values": values}):
         candidates = np.repeat(values[None], 1 + _CANDIDATES, axis=0)
@@ -48,8 +49,7 @@ def climb(
             candidates[rows, at] = np.where(rounded[at], np.rint(moved), moved).clip(low[at], high[at])
         # The first candidate is unchanged and wins a tie, so nothing moves without a gain.
         values[:] = candidates[merit([on_chip(candidate) for candidate in candidates]).argmax()]
-    found = zip(groups, np.split(values, cuts), strict=True)
-    return {group.name: part.astype(group.values.dtype).reshape(group.shape) for group, part in found}
+    return {g.name: values[places[g.name]].astype(g.values.dtype).reshape(g.shape) for g in groups}
 
 
 def _counts_spikes(evaluator: Evaluator) -> bool:
