@@ -234,9 +234,10 @@ class Results:
 
     def plot(self) -> "Figure":
         """The resilience curves with their intervals, as a matplotlib figure."""
-        from unscathed.analysis.figures.curves import resilience
+        from unscathed.analysis.figures.curves import against_rate
 
-        return resilience(self.summary, self._networks["baseline"].mean(), self.scale)
+        baseline = self._networks["baseline"].mean()
+        return against_rate(self.summary, "score", self.scale.name, baseline, percent=self.scale.is_share)
 
     def write_tables(self, folder: Path) -> None:
         files.write_if_changed(folder / "networks.csv", tables.to_csv(self.networks))

@@ -41,12 +41,9 @@ def costs(results: Results) -> pd.DataFrame:
     return _who(table).assign(**{name.replace("_", " "): [number(v, ",.0f") for v in table[name]] for name in names})
 
 
-def _most_lost(scale: Scale) -> str:
-    return f"most {scale.name} {'lost' if scale.greater_is_better else 'added'}"
-
-
 def scan_answer(scan: Scan) -> pd.DataFrame:
-    table = scan.table()
+    table, scale = scan.table(), scan.scale
+    most_lost = f"most {scale.name} {'lost' if scale.greater_is_better else 'added'}"
     return pd.DataFrame(
         {
             "group": table["group"],
@@ -56,7 +53,7 @@ def scan_answer(scan: Scan) -> pd.DataFrame:
                 interval(mean, low, high, ".2%") for mean, low, high in table[["critical", "low", "high"]].to_numpy()
             ],
             "mean predictions changed": [number(share, ".3%") for share in table["mean_changed"]],
-            _most_lost(scan.scale): [number(share, score_form(scan.scale)) for share in table["most_lost"]],
+            most_lost: [number(share, score_form(scale)) for share in table["most_lost"]],
         }
     )
 
@@ -79,9 +76,7 @@ def critical_sites(scan: Scan, count: int) -> pd.DataFrame:
 
 def repair_answer(outcome: pd.DataFrame, scale: Scale) -> pd.DataFrame:
     outcome = outcome.rename(columns={scale.column: scale.name})
-    forms = {scale.name: score_form(scale), "share_of_clean": ".1%"} | dict.fromkeys(
-        ("neurons", "synapses", "bits"), ","
-    )
+    forms = {scale.name: score_form(scale), "share_of_clean": ".1%", "neurons": ",", "synapses": ",", "bits": ","}
     forms = {name: form for name, form in forms.items() if name in outcome}
     columns = {name.replace("_", " "): [format(value, form) for value in outcome[name]] for name, form in forms.items()}
     return outcome[["model"]].assign(**columns)

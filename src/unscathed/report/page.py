@@ -41,17 +41,11 @@ def write_report(results: Results | Scan, folder: str | Path) -> Path:
     """Write the page and the figures of a sweep, a comparison or a scan into `folder`. Returns the page's path."""
     settings = results.run["settings"]
     if isinstance(results, Scan):
-        title, sections = (
-            f"Every single {settings['fault']} fault of {listing(settings['methods'])}",
-            scans.sections(results),
-        )
+        title = f"Every single {settings['fault']} fault of {listing(settings['methods'])}"
+        sections = scans.sections(results)
     elif results.trials.empty:
         raise InputError("there are no trials to report yet. Run the command again to finish it.")
     else:
         title, sections = f"Resilience to {settings['fault']}", sweeps.sections(results)
-    return write_page(
-        Path(folder),
-        f"{title} on {listing(settings['data'])}",
-        [*sections, settings_section(results.run)],
-        results.warnings,
-    )
+    title += f" on {listing(settings['data'])}"
+    return write_page(Path(folder), title, [*sections, settings_section(results.run)], results.warnings)

@@ -11,11 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle, FancyArrowPatch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from unscathed.analysis.figures.style import COLOURS, legend, look, panels, styled, text
+from unscathed.analysis.figures.style import COLOURS, legend, line, look, name_rows, panels, styled, text
 
 # Light for harmless and dark for critical, which survives printing in grey.
 _HEAT = ListedColormap(colormaps["magma_r"](np.linspace(0.0, 0.92, 256)))
-_CHANGED = "predictions changed by the worst value"
 _CRITICAL = "faults that change a prediction"
 _MOST_PIXELS = 256
 _MOST_ARROWS = 600
@@ -26,9 +25,7 @@ def by_layer(table: pd.DataFrame) -> Figure:
     figure, (axes,) = panels(height=0.9 + 0.3 * len(table))
     reach = (table["critical"] - table["low"], table["high"] - table["critical"])
     axes.barh(range(len(table)), table["critical"], 0.6, xerr=reach if np.nansum(reach) else None, color=COLOURS[0])
-    axes.set_yticks(range(len(table)), [text(name) for name in table["group"]])
-    axes.invert_yaxis()
-    axes.grid(axis="y", visible=False)
+    name_rows(axes, list(table["group"]))
     axes.set(xlabel=_CRITICAL, xlim=(0, None))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     return figure
@@ -37,17 +34,22 @@ def by_layer(table: pd.DataFrame) -> Figure:
 @styled
 def by_bit(table: pd.DataFrame) -> Figure:
     figure, (axes,) = panels()
-    groups = list(table.groupby("group", sort=False))
-    handles = [axes.plot(rows["bit"], rows["critical"], **look(n))[0] for n, (_, rows) in enumerate(groups)]
+    for number, (_, rows) in enumerate(table.groupby("group", sort=False)):
+        line(axes, number, rows["bit"], rows["critical"])
     axes.set(xlabel="bit position (0 is the least significant)", ylabel=_CRITICAL)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    legend(figure, handles, [name for name, _ in groups])
+    legend(axes, list(table["group"].unique()))
     return figure
 
 
 def _scale(largest: float) -> Normalize:
     return PowerNorm(0.5, 0, max(1, largest))
+
+
+def _colour_bar(figure: Figure, axes: Any, scale: Normalize, shrink: float) -> None:
+    label, ticks = "predictions changed by the worst value", MaxNLocator(6, integer=True)
+    figure.colorbar(ScalarMappable(scale, _HEAT), ax=axes, label=label, ticks=ticks, shrink=shrink)
 
 
 @styled
@@ -65,13 +67,7 @@ def heat_maps(layers: dict[str, np.ndarray]) -> Figure:
         panel.grid(visible=False)
         for ticks in (panel.xaxis, panel.yaxis):
             ticks.set_major_locator(MaxNLocator(5, integer=True))
-    figure.colorbar(
-        ScalarMappable(scale, _HEAT),
-        ax=axes,
-        label=_CHANGED,
-        ticks=MaxNLocator(6, integer=True),
-        shrink=min(1.0, 2.4 / len(layers)),
-    )
+    _colour_bar(figure, axes, scale, min(1.0, 2.4 / len(layers)))
     return figure
 
 
@@ -118,7 +114,5 @@ def graph(wiring: dict[str, np.ndarray], changed: np.ndarray) -> Figure:
     axes.set(xlim=(-1.95, 1.95), ylim=(-1.25, 1.25), aspect="equal")
     axes.set_axis_off()
     figure.legend(handles, roles, loc="outside lower center", ncols=3)
-    figure.colorbar(
-        ScalarMappable(scale, _HEAT), ax=axes, label=_CHANGED, ticks=MaxNLocator(6, integer=True), shrink=0.8
-    )
+    _colour_bar(figure, axes, scale, 0.8)
     return figure

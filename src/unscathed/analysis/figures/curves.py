@@ -10,14 +10,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterSciNotation, LogLocator, MaxNLocator, PercentFormatter
 
 from unscathed.analysis.curves import axis_of
-from unscathed.analysis.figures.style import GREY, legend, look, panels, styled, text
+from unscathed.analysis.figures.style import GREY, legend, line, look, name_rows, panels, styled, text
 from unscathed.models.tasks.scale import Scale
 
 
-def curve_names(table: pd.DataFrame) -> pd.Series:
-    """What tells each row's curve from the others: those of its data, method, fault and selection that vary."""
+def _curves(table: pd.DataFrame) -> dict[Any, pd.DataFrame]:
+    """Each curve's rows, named by what tells it from the others: its data, method, fault or selection."""
     varying = [name for name in ("data", "method", "fault", "only") if name in table and table[name].nunique() > 1]
-    return table[varying or ["method"]].astype(str).agg(", ".join, axis=1)
+    names = table[varying or ["method"]].astype(str).agg(", ".join, axis=1)
+    return dict(list(table.groupby(names, sort=False)))
 
 
 def rate_axis(axes: Axes, rates: Sequence[float] | pd.Series, axis: str = "rate") -> None:
@@ -38,39 +39,33 @@ def rate_axis(axes: Axes, rates: Sequence[float] | pd.Series, axis: str = "rate"
 
 @styled
 def against_rate(
-    table: pd.DataFrame,
-    column: str,
-    label: str,
-    baseline: float = np.nan,
-    *,
-    percent: bool = True,
-    constant: str = "majority class",
+    table: pd.DataFrame, column: str, label: str, baseline: float = np.nan, *, percent: bool = True
 ) -> Figure:
-    """One line a curve of `table[column]` against rate, in a band from "low" to "high" where the table has those."""
+    """One line a curve of `table[column]` against rate, in a band from "low" to "high".
+
+    `baseline` is what the best constant answer scores.
+    """
     figure, (axes,) = panels()
-    handles, names, axis = [], [], axis_of(table)
-    for number, (name, rows) in enumerate(table.groupby(curve_names(table), sort=False)):
-        handles += axes.plot(rows[axis], rows[column], **look(number))
-        names.append(name)
-        if "low" in rows:
-            axes.fill_between(rows[axis], rows["low"], rows["high"], color=look(number)["color"], alpha=0.15, lw=0)
+    curves, axis = _curves(table), axis_of(table)
+    for number, rows in enumerate(curves.values()):
+        line(axes, number, rows[axis], rows[column], rows["low"], rows["high"])
+    names = list(curves)
     if np.isfinite(baseline):
-        handles.append(axes.axhline(baseline, color=GREY, linestyle=":", linewidth=1.2))
-        names.append(constant)
+        axes.axhline(baseline, color=GREY, linestyle=":", linewidth=1.2)
+        names.append("majority class" if percent else "a constant answer")
     rate_axis(axes, table[axis], axis)
-    axes.set_ylabel(text(label))
-    if not percent:
-        _score_axis(axes, table[column])
-    if percent:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    legend(figure, handles, names)
+    _score_axis(axes, table[column], label, percent)
+    legend(axes, names)
     return figure
 
 
-def _score_axis(axes: Axes, scores: pd.Series) -> None:
-    """An error can grow by many decades, and a linear scale would then show only the last point."""
+def _score_axis(axes: Axes, scores: pd.Series, label: str, percent: bool) -> None:
+    axes.set_ylabel(text(label))
+    # An error can grow by many decades, and a linear scale would then show only the last point.
     positive = scores[(scores > 0) & np.isfinite(scores)]
-    if len(positive) and positive.max() > 100 * positive.min() and not (scores < 0).any():
+    if percent:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    elif len(positive) and positive.max() > 100 * positive.min() and not (scores < 0).any():
         if (scores == 0).any():
             axes.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(positive.min())))
             axes.set_ylim(bottom=0)
@@ -79,34 +74,20 @@ def _score_axis(axes: Axes, scores: pd.Series) -> None:
             axes.set_ylim(bottom=positive.min() / 2)
 
 
-def resilience(summary: pd.DataFrame, baseline: float, scale: Scale) -> Figure:
-    """The score against the rate."""
-    constant = "majority class" if scale.is_share else "a constant answer"
-    return against_rate(summary, "score", scale.name, baseline, percent=scale.is_share, constant=constant)
-
-
 @styled
 def spread(areas: pd.DataFrame, label: str) -> Figure:
     """Each curve's values of "area": a box of the quartiles, and a dot for each of the first 200."""
-    groups = list(areas.groupby(curve_names(areas), sort=False)["area"])
-    figure, (axes,) = panels(height=0.9 + 0.36 * len(groups))
-    for number, (_, values) in enumerate(groups):
-        values, style = values.dropna().to_numpy(), look(number, linestyle="none")
-        lines: Any = {part: {"color": GREY} for part in ("boxprops", "whiskerprops", "medianprops")}
+    curves = _curves(areas)
+    figure, (axes,) = panels(height=0.9 + 0.36 * len(curves))
+    for number, rows in enumerate(curves.values()):
+        values, style = rows["area"].dropna().to_numpy(), look(number, linestyle="none")
+        box: Any = {part: {"color": GREY} for part in ("boxprops", "whiskerprops", "medianprops")}
         axes.boxplot(
-            values,
-            positions=[number],
-            orientation="horizontal",
-            widths=0.6,
-            whis=(0, 100),
-            showcaps=False,
-            **lines,
+            values, positions=[number], orientation="horizontal", widths=0.6, whis=(0, 100), showcaps=False, **box
         )
         jitter = np.random.default_rng(0).uniform(-0.18, 0.18, len(values[:200]))
         axes.plot(values[:200], number + jitter, alpha=0.75, markeredgewidth=0, **style)
-    axes.set_yticks(range(len(groups)), [text(name) for name, _ in groups])
-    axes.invert_yaxis()
-    axes.grid(axis="y", visible=False)
+    name_rows(axes, list(curves))
     axes.set_xlabel(label)
     return figure
 
@@ -118,36 +99,32 @@ def pareto_front(size: np.ndarray, merit: np.ndarray) -> np.ndarray:
 
 
 @styled
-def size_against_area(networks: pd.DataFrame, label: str, size: str = "synapses", sign: int = 1) -> Figure:
+def size_against_area(networks: pd.DataFrame, label: str, size: str, sign: int) -> Figure:
+    """Each network's "area" against its column `size`. `sign` is −1 where a lower area is better."""
     figure, (axes,) = panels()
-    handles, names = [], []
-    for number, (name, rows) in enumerate(networks.groupby(curve_names(networks), sort=False)):
-        handles += axes.plot(rows[size], rows["area"], alpha=0.8, **look(number, linestyle="none", markersize=5))
-        names.append(name)
+    curves = _curves(networks)
+    for number, rows in enumerate(curves.values()):
+        axes.plot(rows[size], rows["area"], alpha=0.8, **look(number, linestyle="none", markersize=5))
     front = networks.iloc[pareto_front(networks[size].to_numpy(), sign * networks["area"].to_numpy())]
     reach = np.append(front[size], networks[size].max()), np.append(front["area"], front["area"].iloc[-1])
-    handles += axes.step(*reach, where="post", color=GREY, linewidth=1, zorder=1)
+    axes.step(*reach, where="post", color=GREY, linewidth=1, zorder=1)
     if networks[size].max() > 10 * networks[size].min():
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=8))
         axes.xaxis.set_minor_formatter("")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set(xlabel=size, ylabel=label)
-    legend(figure, handles, [*names, "Pareto front"])
+    legend(axes, [*curves, "Pareto front"])
     return figure
 
 
 @styled
 def worst_against_random(table: pd.DataFrame, scale: Scale) -> Figure:
     figure, (axes,) = panels()
-    handles = axes.plot(table["faults"], table["random"], **look(0))
-    handles += axes.plot(table["faults"], table[scale.column], **look(1))
-    axes.fill_between(table["faults"], table["low"], table["high"], color=look(0)["color"], alpha=0.15, lw=0)
-    axes.set(xlabel="faults", ylabel=text(f"{scale.name} on held-out rows"))
+    line(axes, 0, table["faults"], table["random"], table["low"], table["high"])
+    line(axes, 1, table["faults"], table[scale.column])
+    axes.set_xlabel("faults")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if scale.is_share:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    else:
-        _score_axis(axes, table[scale.column])
-    legend(figure, handles, ["random faults", "worst found"])
+    _score_axis(axes, table[scale.column], f"{scale.name} on held-out rows", scale.is_share)
+    legend(axes, ["random faults", "worst found"])
     return figure

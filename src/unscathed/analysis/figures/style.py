@@ -1,9 +1,8 @@
 """One look for all figures: sized for a paper, and told apart by marker and dash as well as colour."""
 
 import io
-from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -30,19 +29,8 @@ _RC: Any = {
     "svg.hashsalt": "unscathed",
     "text.usetex": False,
 }
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-def styled(draw: Callable[P, R]) -> Callable[P, R]:
-    """Draw in our style without changing the caller's."""
-
-    @wraps(draw)
-    def within(*args: P.args, **kwargs: P.kwargs) -> R:
-        with matplotlib.rc_context(_RC):
-            return draw(*args, **kwargs)
-
-    return within
+# A decorator for whatever draws: it does so in our style, without changing the caller's.
+styled = matplotlib.rc_context(_RC)
 
 
 def panels(
@@ -64,15 +52,30 @@ def look(number: int, **changes: Any) -> dict[str, Any]:
     return {name: each[number % len(each)] for name, each in choices.items()} | changes
 
 
+def line(axes: Axes, number: int, x: Any, y: Any, low: Any = None, high: Any = None) -> None:
+    """Draw the `number`-th series, in a band from `low` to `high` if those are given."""
+    axes.plot(x, y, **look(number))
+    if low is not None:
+        axes.fill_between(x, low, high, color=look(number)["color"], alpha=0.15, lw=0)
+
+
 def text(name: object) -> str:
     """A user's name for something, kept from being read as mathematics."""
     return "".join(letter if letter.isprintable() else " " for letter in str(name)).replace("$", r"\$")
 
 
-def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[object]) -> None:
+def name_rows(axes: Axes, names: Sequence[object]) -> None:
+    """Label the horizontal bars or boxes at the heights 0, 1, ..., with the first at the top."""
+    axes.set_yticks(range(len(names)), [text(name) for name in names])
+    axes.invert_yaxis()
+    axes.grid(axis="y", visible=False)
+
+
+def legend(axes: Axes, names: Sequence[object]) -> None:
+    """Name a panel's first 24 lines, in the order that they were drawn, beside its figure."""
     # matplotlib hides a label that starts with an underscore, unless something comes before it.
-    shown = [text(label) for label in labels]
-    figure.legend(handles[:24], [f" {s}" if s.startswith("_") else s for s in shown[:24]], loc="outside right upper")
+    labels = [f" {label}" if label.startswith("_") else label for label in map(text, names[:24])]
+    axes.figure.legend(axes.lines[:24], labels, loc="outside right upper")
 
 
 @styled

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from unscathed.analysis.figures.style import COLOURS, GREY, legend, look, panels, styled
+from unscathed.analysis.figures.style import COLOURS, GREY, legend, line, panels, styled
 from unscathed.campaigns.merge import merged
 from unscathed.campaigns.store import written
 from unscathed.campaigns.store.folder import holds_a_run, unfinished
@@ -39,15 +39,12 @@ def _curves(findings: Findings, faults: tuple[str, ...], networks: Mapping[str, 
     """A panel a fault and a line a network, in a band from its best trial to its worst."""
     figure, every = panels(len(faults), height=2.7, across=2, sharey=True)
     for place, (axes, fault) in enumerate(zip(every, faults, strict=True)):
-        handles = []
         for number, network in enumerate(networks.values()):
             errors = findings.curve(fault, *network)
-            rates, style = 100 * errors.columns, look(number)
-            handles += axes.plot(rates, errors.mean(), **style)
-            axes.fill_between(rates, errors.min(), errors.max(), color=style["color"], alpha=0.15, lw=0)
-        handles.append(axes.axhline(100 * (1 - findings.baseline), color=GREY, linestyle=":", linewidth=1.2))
+            line(axes, number, 100 * errors.columns, errors.mean(), errors.min(), errors.max())
+        axes.axhline(100 * (1 - findings.baseline), color=GREY, linestyle=":", linewidth=1.2)
         axes.set(title=fault, xlabel="fault rate (%)", ylabel="" if place % 2 else "frame error (%)")
-    legend(figure, handles, [*networks, "majority class"])
+    legend(every[-1], [*networks, "majority class"])
     return figure
 
 
@@ -111,16 +108,12 @@ def write_report(folders: Sequence[Path], out: Path, run: dict[str, Any]) -> Pat
     def measured(name: str) -> Any:
         return next(filter(None, (read_measured(folder, name) for folder in folders)), None)
 
-    errors = {entry: measured(entry.errors_file) for entry in entries(study) if entry.stage == "retrained"}
+    errors = [measured(entry.errors_file) for entry in entries(study) if entry.stage == "retrained"]
     parts = ([folder / fault for folder in folders if holds_a_run(folder / fault)] for fault in FAULTS)
     sweeps: list[Any] = [merged(paths) for paths in parts if paths]
-    absent = sum(each is None for each in errors.values())
-    if absent or len(sweeps) < len(FAULTS) or any(each.missing for each in sweeps):
-        left = (
-            (absent, len(errors), "networks")
-            if absent
-            else (len(FAULTS) - sum(not s.missing for s in sweeps), len(FAULTS), "sweeps")
-        )
+    absent, unswept = errors.count(None), len(FAULTS) - sum(not each.missing for each in sweeps)
+    if absent or unswept:
+        left = (absent, len(errors), "networks") if absent else (unswept, len(FAULTS), "sweeps")
         log.warning(warning := unfinished(run, *left))
         return write_page(out, title, [settings_section(run)], [warning])
     trials = pd.concat([each.trials for each in sweeps])

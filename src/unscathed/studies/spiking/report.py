@@ -1,6 +1,7 @@
 """Tables I–III and Figures 1–13 of Schuman et al. 2020, from our own runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +53,9 @@ def _best_table(best: pd.DataFrame, methods: list[str], label: str) -> pd.DataFr
     return rows[["data", "method"]].assign(**columns, **{label: [number(g, ".2f") for g in rows["g"]]}, **sizes)
 
 
-def _mean_curves(results: Results) -> Figure:
+def _mean_curves(results: Results, methods: list[str]) -> Figure:
     """The mean over networks, in a band of one standard deviation."""
+    results = results.where(method=methods)
     means = results.trials.groupby(["method", "network", "rate"], observed=True, sort=False)["score"].mean()
     table = means.groupby(["method", "rate"], observed=True, sort=False).agg(["mean", "std"]).reset_index()
     table = table.assign(low=table["mean"] - table["std"], high=(table["mean"] + table["std"]).clip(upper=1))
@@ -61,17 +63,16 @@ def _mean_curves(results: Results) -> Figure:
 
 
 @styled
-def _gaussians(results: Results, methods: list[str], label: str) -> Figure:
+def _gaussians(results: Results, methods: list[str]) -> Figure:
     areas = results.network_areas(results.area_rate).groupby("method", observed=True)["area"].agg(["mean", "std"])
     areas = areas.reindex(methods).dropna(subset="mean").fillna(0).clip(lower=1e-3)
     figure, (axes,) = panels(height=2.8)
     grid = np.linspace((areas["mean"] - 4 * areas["std"]).min(), min(1, (areas["mean"] + 4 * areas["std"]).max()), 400)
-    handles = []
     for place, (mean, deviation) in enumerate(areas.to_numpy()):
         density = np.exp(-0.5 * ((grid - mean) / deviation) ** 2) / (deviation * np.sqrt(2 * np.pi))
-        handles += axes.plot(grid, density, markevery=[int(density.argmax())], **look(place))
-    axes.set(xlabel=label, ylabel="density of the fitted Gaussian")
-    legend(figure, handles, list(areas.index))
+        axes.plot(grid, density, markevery=[int(density.argmax())], **look(place))
+    axes.set(xlabel=f"g_{results.area_rate:g}", ylabel="density of the fitted Gaussian")
+    legend(axes, list(areas.index))
     return figure
 
 
@@ -94,11 +95,13 @@ def _sections(results: Results) -> Iterator[Section]:
     sets, methods = (list(dict.fromkeys(results.networks[name])) for name in ("data", "method"))
     resilient = [name for name in methods if name.startswith(_RESILIENT)]
     plain = [name for name in methods if name not in resilient]
-    figures = iter(range(1, 1000))
+    places = count(1)
 
-    def figure(title: str, words: str, drawn: Figure) -> Section:
-        place = next(figures)
-        return Section(f"Figure {place}. {title}", words, figures={f"figure-{place:02}": drawn})
+    def figures(title: str, words: str, draw: Callable, shown: list[str], on: list[str] = sets) -> Iterator[Section]:
+        """A numbered figure of the methods `shown`, for each data set."""
+        for name in on:
+            place, figure = next(places), draw(results.where(data=name), shown)
+            yield Section(f"Figure {place}. {title} on {name}", words, figures={f"figure-{place:02}": figure})
 
     yield sweeps.opening(results)
     shapes = pd.DataFrame(results.run["notes"]["shapes"]).T.reset_index(names="data")
@@ -109,26 +112,14 @@ def _sections(results: Results) -> Iterator[Section]:
     )
     yield Section("Table II. The best networks", rule, _best_table(best, plain, label))
     band = "The mean over networks, in a band of one standard deviation."
-    for name in sets:
-        yield figure(f"Resilience on {name}", band, _mean_curves(results.where(data=name, method=plain)))
-    for name in sets:
-        yield figure(f"{label} on {name}", "", _gaussians(results.where(data=name), plain, label))
+    yield from figures("Resilience", band, _mean_curves, plain)
+    yield from figures(label, "", _gaussians, plain)
     words = "A line a network: one draw a rate for Whetstone and SLAYER, and the mean of all draws for the others."
-    yield figure(f"Every network on {sets[-1]}", words, _every_network(results.where(data=sets[-1]), plain))
+    yield from figures("Every network", words, _every_network, plain, on=sets[-1:])
     if resilient:
-        for name in sets:
-            yield figure(
-                f"Resilient EONS on {name}",
-                band,
-                _mean_curves(results.where(data=name, method=["eons", *resilient])),
-            )
+        yield from figures("Resilient EONS", band, _mean_curves, ["eons", *resilient])
         shown = [name for name in plain if name != "reservoir"] + resilient[-1:]
-        for name in sets:
-            yield figure(
-                f"{label} with resilient EONS on {name}",
-                "",
-                _gaussians(results.where(data=name), shown, label),
-            )
+        yield from figures(f"{label} with resilient EONS", "", _gaussians, shown)
         yield Section("Table III. The best resilient networks", rule, _best_table(best, ["eons", resilient[-1]], label))
     yield sweeps.fault_domain(results)
     yield settings_section(results.run)
