@@ -9,7 +9,7 @@ import numpy as np
 
 from unscathed.data import arrays
 from unscathed.data.arrays import LazyArray, byte_count, is_small, map_parts
-from unscathed.data.dataset import Dataset, as_dataset
+from unscathed.data.dataset import Dataset, as_dataset, as_rows
 from unscathed.data.loaders.forms import (
     as_inputs,
     as_targets,
@@ -29,6 +29,9 @@ def as_source(X: Any, y: Any = None) -> Source:
 
     Data that fits in memory is read once, and is a Dataset if its inputs are one array. Larger data streams.
     """
+    if isinstance(X, np.ndarray) and y is None and X.nbytes <= arrays.MEMORY_BYTES:
+        # Every prediction comes through here, so the usual case skips the questions below.
+        return Dataset(as_rows(X))
     if isinstance(X, str | PathLike):
         raise InputError(f'X is the name "{X}", not data. Read it with load_data first.')
     if isinstance(X, Dataset):
