@@ -96,7 +96,7 @@ def network_areas(trials: pd.DataFrame, upto: float) -> pd.Series:
 def _points(rows: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
     """One curve's trials by rate, each time with the rate and any count."""
     for rate, at in rows.groupby("rate"):
-        yield {name: at[name].iloc[0] for name in ("count",) if name in at} | {"rate": rate}, at
+        yield {"count": at["count"].iloc[0], "rate": rate} if "count" in at else {"rate": rate}, at
 
 
 def summary(trials: pd.DataFrame, scale: Scale = SHARE) -> pd.DataFrame:

@@ -56,10 +56,8 @@ def merged(paths: list[Path]) -> Results | Scan:
         return table.iloc[tables.order(table, names)].reset_index(drop=True)
 
     who = list(Subject._fields)
-    networks, trials = (
-        joined("networks.csv", tables.network_columns(run), who),
-        joined("trials.csv", tables.trial_columns(run), ["task"]),
-    )
+    networks = joined("networks.csv", tables.network_columns(run), who)
+    trials = joined("trials.csv", tables.trial_columns(run), ["task"])
     if len(trials[who].drop_duplicates().merge(networks[who])) < len(trials[who].drop_duplicates()):
         raise InputError(
             f"networks.csv in {paths[0]} lacks a network that has trials. Run the command again to mend it."

@@ -94,6 +94,7 @@ def page_for(results: Any, folder: Path) -> Path:
 
 
 def present(results: Any, page: Path | None, as_json: bool) -> None:
+    """Print the answer of a sweep or a scan, its warnings, and where its page is. A speech study has no `results`."""
     from unscathed.campaigns.scan.result import Scan
     from unscathed.report import answers
 
@@ -107,8 +108,8 @@ def present(results: Any, page: Path | None, as_json: bool) -> None:
         tables = [] if results.trials.empty else [answers.answer(results)]
     if as_json:
         show_json(**content, warnings=warnings, report=page)
-    for table in tables if not as_json else ():
-        if len(table):
+    else:
+        for table in filter(len, tables):
             show(table)
     for warning in warnings:
         log.warning(warning)

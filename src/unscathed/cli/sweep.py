@@ -43,9 +43,8 @@ def sweep(
     models = {first.method: first}
     for source in against or ():
         other = saved.get(source) or read_model(source, foreign, rows)
-        models[
-            next(name for name in (other.method, Path(source).stem, source, f"{source} again") if name not in models)
-        ] = other
+        names = other.method, Path(source).stem, source, f"{source} again"
+        models[next(name for name in names if name not in models)] = other
     with writing(force, model, data, foreign.weights, *(against or ())):
         results = campaign.sweep(
             models,

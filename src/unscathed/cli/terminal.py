@@ -86,14 +86,12 @@ class _Progress:
         from rich import progress
         from rich.console import Console
 
-        columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
-        columns += [
+        bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
             progress.MofNCompleteColumn(),
             progress.TimeRemainingColumn(),
-            progress.TextColumn("left"),
-        ]
-        bar = progress.Progress(
-            *columns,
+            "left",
             console=Console(stderr=True),
             transient=True,
             redirect_stdout=False,

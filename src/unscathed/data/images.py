@@ -160,7 +160,7 @@ def _pixels(paths: list[Path], options: ImageOptions) -> tuple[Any, list[str]]:
     if options.size is None and len(sizes) > 1:
         first, second = (f"{path} is {height} × {width}" for (height, width), path in list(sizes.items())[:2])
         raise InputError(f"the images differ in size: {first}, and {second}. Give the size that the model takes.")
-    read = _ImageReader.of(paths, options, next(iter(sizes)), 3 if counts["colour"] else 1)
+    read = _ImageReader(paths, options, next(iter(sizes)), 3 if counts["colour"] else 1)
     X = LazyArray(read, np.arange(len(paths)), read.shape, np.dtype(np.float32))
     notes = [read.in_words]
     notes += [f"turned {counts['turned']:,} upright by their EXIF tags"] * bool(counts["turned"])
@@ -168,20 +168,11 @@ def _pixels(paths: list[Path], options: ImageOptions) -> tuple[Any, list[str]]:
     return (X if X.nbytes > arrays.MEMORY_BYTES else np.asarray(X)), notes
 
 
-@dataclass(frozen=True, eq=False)
 class _ImageReader:
     """Reads images by their numbers, as (value from 0 to 1 − mean) / std in the `shape` (channels, height, width)."""
 
-    paths: list[Path]
-    modified: list[int]
-    shape: tuple[int, int, int]
-    crop: bool
-    mean: np.ndarray
-    std: np.ndarray
-    in_words: str
-
-    @classmethod
-    def of(cls, paths: list[Path], options: ImageOptions, size: tuple[int, int], channels: int) -> "_ImageReader":
+    def __init__(self, paths: list[Path], options: ImageOptions, size: tuple[int, int], channels: int):
+        """`size` and `channels` are the images' own, and serve where the options give none."""
         sides = np.ravel(size if options.size is None else options.size).tolist()
         if len(sides) not in (1, 2):
             raise InputError(f"size is one number, or a height and a width, not {options.size!r}.")
@@ -189,16 +180,17 @@ class _ImageReader:
             check_count("size", side, 1, _LONGEST_SIDE)
         channels = channels if options.channels is None else options.channels
         check_choice("number of channels", channels, (1, 3))
-        mean, std = _per_channel("mean", options.mean, 0, channels), _per_channel("std", options.std, 1, channels)
-        if np.any(std <= 0):
+        self.mean = _per_channel("mean", options.mean, 0, channels)
+        self.std = _per_channel("std", options.std, 1, channels)
+        if np.any(self.std <= 0):
             raise InputError(f"std must be above 0, not {options.std!r}.")
         words = f"{'grey' if channels == 1 else 'RGB'} images of {sides[0]} × {sides[-1]} pixels"
         if options.size is not None:
             words += " (scaled, and cropped at the centre)" if len(sides) == 1 else " (stretched to that size)"
-        words += " from 0 to 1" if options.mean is None and options.std is None else ", normalised"
-        paths = [path.absolute() for path in paths]
-        modified = [path.stat().st_mtime_ns for path in paths]
-        return cls(paths, modified, (channels, sides[0], sides[-1]), len(sides) == 1, mean, std, words)
+        self.in_words = words + (" from 0 to 1" if options.mean is None and options.std is None else ", normalised")
+        self.shape, self.crop = (channels, sides[0], sides[-1]), len(sides) == 1
+        self.paths = [path.absolute() for path in paths]
+        self.modified = [path.stat().st_mtime_ns for path in paths]
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         values = np.empty((len(rows), *self.shape), np.float32)

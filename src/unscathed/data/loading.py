@@ -8,7 +8,7 @@ import numpy as np
 
 from unscathed.data import images
 from unscathed.data.dataset import Dataset, as_dataset
-from unscathed.data.speech.corpus import is_corpus, read_corpus
+from unscathed.data.speech.corpus import read_corpus
 from unscathed.data.tables.reading import Expected, read_table
 from unscathed.support import files, limits
 from unscathed.support.errors import InputError, listing, reading, unknown
@@ -57,7 +57,9 @@ def load_data(
     is_folder = not built_in and path.is_dir()
     is_table = not built_in and not is_folder and path.suffix.lower() != ".npz"
     inside = images.visible_files(path) if is_folder else []
-    has_images = any(each.suffix.lower() in images.SUFFIXES for each in inside) and not is_corpus(inside)
+    suffixes = {each.suffix.lower() for each in inside}
+    # A folder with phone labels is speech, whatever pictures lie in it too.
+    has_images = ".phn" not in suffixes and not suffixes.isdisjoint(images.SUFFIXES)
     if not is_table and (target or ignore or keep):
         raise InputError(f"{source} is not a table, so it takes no --target, --ignore or --keep.")
     if not has_images and any(each is not None for each in (size, channels, mean, std)):

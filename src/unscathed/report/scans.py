@@ -29,7 +29,14 @@ def sections(scan: Scan) -> Iterator[Section]:
         yield Section("The most critical sites", "No single fault that was tried changes a prediction.")
     else:
         yield from _critical(scan, whole)
-    yield from _worst_case(scan)
+    if scan.worst_case is not None:
+        rows = notes.get("worst case", {}).get("rows", "held-out rows")
+        words = (
+            f"The faults that together do most damage, found greedily on training rows and scored on {rows}, "
+            "beside as many random ones. The band is a 95% interval. worst_case.csv lists them."
+        )
+        figure = worst_against_random(scan.worst_case, scan.scale)
+        yield Section("The worst case", words, figures={"worst-case": figure})
 
 
 def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
@@ -52,15 +59,3 @@ def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
         if scan.graph and name in scan.run["notes"].get("groups in the graph", ["synapses", "synapses.delay"]):
             words = "Grey synapses change no prediction. Of a large network, only the most critical are drawn."
             yield Section("The network", words, figures={"graph": criticality.graph(scan.graph, sites)})
-
-
-def _worst_case(scan: Scan) -> Iterator[Section]:
-    if scan.worst_case is not None:
-        rows = scan.run["notes"].get("worst case", {}).get("rows", "held-out rows")
-        words = (
-            f"The faults that together do most damage, found greedily on training rows and scored on {rows}, "
-            "beside as many random ones. The band is a 95% interval. worst_case.csv lists them."
-        )
-        yield Section(
-            "The worst case", words, figures={"worst-case": worst_against_random(scan.worst_case, scan.scale)}
-        )

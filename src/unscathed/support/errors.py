@@ -35,13 +35,8 @@ def check_choice(what: str, value: object, known: Iterable[object]) -> None:
 
 def check_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> None:
     """Refuse anything but a number from `low` to `high`, both included."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral if whole else Real)
-        or not (
-            low <= value <= high  # type: ignore[operator]
-        )
-    ):
+    kind: type = Integral if whole else Real
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
         span = f"of at least {low:,}" if high == float("inf") else f"from {low:,} to {high:,}"
         raise InputError(f"{name} must be a {'whole ' if whole else ''}number {span}, not {value!r}.")
 

@@ -8,6 +8,7 @@ import threading
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -48,14 +49,7 @@ def _in_worker(task: Any, work: Work, name: str) -> Any:
     if not hasattr(plugin.copies, "shared"):
         plugin.copies.shared = pickle.loads(plugin.pickled)
     with threads.limited(1):
-        return work(plugin.copies.shared, task.content)
-
-
-class _Opaque:
-    """Keeps Dask from looking inside a task for keys and futures."""
-
-    def __init__(self, content: Any) -> None:
-        self.content = content
+        return work(plugin.copies.shared, task)
 
 
 class _Cluster:
@@ -63,7 +57,8 @@ class _Cluster:
         self._client, self._name = client, name
 
     def map(self, work: Work, tasks: Iterable[Any]) -> Iterator[Any]:
-        futures = (self._client.submit(_in_worker, _Opaque(task), work, self._name, pure=False) for task in tasks)
+        # Dask searches a call's arguments for keys and futures, but not those that are bound in a partial.
+        futures = (self._client.submit(partial(_in_worker, task, work, self._name), pure=False) for task in tasks)
         running = distributed.as_completed(list(islice(futures, _IN_FLIGHT)), loop=self._client.loop, with_results=True)
         for future, result in running:
             if future.cancelled():

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -67,11 +67,12 @@ class Execution:
 
         jobs = threads.count_jobs(self.jobs)
         local = _Local(shared, 1 if spread == "inline" else jobs, spread == "processes")
-        with threadpool_limits(1, "blas"), threads.limited(self.jobs if spread == "inline" else 1, work):
-            try:
-                yield local
-            finally:
-                local.close()
+        with (
+            threadpool_limits(1, "blas"),
+            threads.limited(self.jobs if spread == "inline" else 1, work),
+            closing(local),
+        ):
+            yield local
 
 
 class _Stopped(Exception):
@@ -102,10 +103,9 @@ class _Local:
             return
         finished: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         for job in range(min(self._jobs, count)):
-            serve = partial(
-                self._serve, work, waiting, finished, self._workers[job - 1] if self._workers and job else None
-            )
-            threading.Thread(target=copy_context().run, args=(serve,), daemon=True).start()
+            worker = self._workers[job - 1] if self._workers and job else None
+            serve = partial(copy_context().run, self._serve, work, waiting, finished, worker)
+            threading.Thread(target=serve, daemon=True).start()
         for _ in range(count):
             result, error = finished.get()
             if error:

@@ -34,7 +34,7 @@ class WorkerProcess:
 
     def wait_until_ready(self, work: Work) -> None:
         """Return once the process has started and has imported the module of `work`."""
-        self.run(_do_nothing, work)
+        self.run(lambda shared, task: None, work)
 
     def run(self, work: Work, task: Any) -> Any:
         """`work(shared, task)`, or its error."""
@@ -60,10 +60,6 @@ class WorkerProcess:
     def stop(self) -> None:
         self._process.terminate()
         self._process.join(1)
-
-
-def _do_nothing(shared: Any, task: Any) -> None:
-    pass
 
 
 def _serve(pipe: Any, parent: int) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -130,20 +131,19 @@ class TableLog:
         self.path, self.columns, self.listed = path, columns, listed
         self._memory = bytearray((",".join(columns) + "\n").encode())
         self._table: pd.DataFrame | None = None
-        if path and path.exists():
-            content = path.read_bytes()
-            header = content.partition(b"\n")[0].removeprefix(codecs.BOM_UTF8).strip()
-            if not self._memory.startswith(header) or (b"\n" in content and header != self._memory.strip()):
-                raise InputError(
-                    f"{path}: its columns are not as they were written, so no row can be added. Restore it."
-                )
-            if (whole := whole_lines(content)) and len(whole) < len(content):
-                with path.open("r+b") as file:
-                    file.truncate(len(whole))
-            if whole:
-                return
         if path:
+            self._prepare(path)
+
+    def _prepare(self, path: Path) -> None:
+        """Leave the file with our header and whole rows only, so that more can be appended."""
+        content = path.read_bytes() if path.exists() else b""
+        header = content.partition(b"\n")[0].removeprefix(codecs.BOM_UTF8).strip()
+        if not self._memory.startswith(header) or (b"\n" in content and header != self._memory.strip()):
+            raise InputError(f"{path}: its columns are not as they were written, so no row can be added. Restore it.")
+        if not (whole := whole_lines(content)):
             files.write(path, bytes(self._memory))
+        elif len(whole) < len(content):
+            os.truncate(path, len(whole))
 
     def append(self, rows: str) -> None:
         self._table = None

@@ -126,7 +126,8 @@ def split_targets(piece: Any) -> Samples:
     return as_inputs(piece), None if targets is None else _numbers(targets, "the target")
 
 
-def _named(samples: Samples) -> dict[str, np.ndarray]:
+def _shapes(samples: Samples) -> str:
+    """The shape of each array, in words."""
     inputs, targets = samples
     if isinstance(inputs, dict):
         named = {f'"{name}"': part for name, part in inputs.items()}
@@ -134,15 +135,12 @@ def _named(samples: Samples) -> dict[str, np.ndarray]:
         named = {f"input {place}": part for place, part in enumerate(inputs, 1)}
     else:
         named = {"the input": inputs}
-    return named if targets is None else {**named, "the target": targets}
+    named["the target"] = targets
+    return listing(f"{name} has shape {part.shape}" for name, part in named.items() if part is not None)
 
 
 def time_first_error(samples: Samples) -> InputError:
     return InputError(f"the data has time first, and its samples on the second axis: {_shapes(samples)}. {_TIME_FIRST}")
-
-
-def _shapes(samples: Samples) -> str:
-    return listing(f"{name} has shape {part.shape}" for name, part in _named(samples).items())
 
 
 def check_batch(samples: Samples, size: int | None = None) -> Samples:
@@ -167,13 +165,9 @@ def check_batch(samples: Samples, size: int | None = None) -> Samples:
     return samples
 
 
-def _copied(samples: Samples) -> Samples:
-    """A loader may fill the same memory again for its next batch."""
-    return map_parts(np.array, samples)
-
-
 def from_batch(batch: Any, size: int | None = None) -> Samples:
-    return _copied(check_batch(split_targets(batch), size))
+    """A checked copy of a batch. A loader may fill the same memory again for its next one."""
+    return map_parts(np.array, check_batch(split_targets(batch), size))
 
 
 def from_samples(items: Iterable[Any]) -> Iterator[Samples]:

@@ -50,10 +50,8 @@ def lazy_if_mapped(array: Any) -> Any:
     if not root.filename or not (stamp := _stamp(path := os.path.abspath(root.filename))):
         return array
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    read, ends = (
-        _MappedFile(path, stamp, offset, array.shape, array.strides, array.dtype),
-        np.array([0, len(array) - 1]),
-    )
+    read = _MappedFile(path, stamp, offset, array.shape, array.strides, array.dtype)
+    ends = np.array([0, len(array) - 1])
     if stamp[0] < root.offset + root.nbytes or checksum(read(ends)) != checksum(array[ends]):
         # Another file has taken its name.
         return array

@@ -49,11 +49,6 @@ def _difference(values: np.ndarray) -> np.ndarray:
     return (padded[3:-1] - padded[1:-3] + 2 * (padded[4:] - padded[:-4])) / 10
 
 
-def is_corpus(files: list[Path]) -> bool:
-    """Whether a folder with these files is meant as speech, whatever pictures lie in it too."""
-    return any(path.suffix.lower() == ".phn" for path in files)
-
-
 def _part(root: Path, name: str) -> Path:
     for pattern in ("*", "*/*", "*/*/*"):
         found = [path for path in root.glob(pattern) if path.name.lower() == name and path.is_dir()]

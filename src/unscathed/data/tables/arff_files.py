@@ -22,10 +22,6 @@ _TYPES = {
 _WEIGHT = re.compile(r",\s*\{\s*[\d.eE+-]+\s*\}$")
 
 
-def is_arff(path: Path) -> bool:
-    return path.suffix.lower() == ".arff"
-
-
 def _attribute(number: int, line: str) -> tuple[str, Declared, str]:
     """An attribute's name, its type, and that type as liac-arff can take it.
 

@@ -158,12 +158,11 @@ class Column:
         """
         if not trusted and not self.is_categorical:
             nature = "is continuous" if self._all_numbers else "looks like a row id"
+            hint = " For a quantity, give --task regression." if self._all_numbers else ""
             raise InputError(
                 f'the label column "{self.name}" {nature}: it has {len(self._levels):,} values in '
                 f"{len(self.cells):,} rows. Name a column of classes with --target, "
-                "or this one in --keep too if it does hold classes."
-                + " For a quantity, give --task regression."
-                * self._all_numbers
+                f"or this one in --keep too if it does hold classes.{hint}"
             )
         codes, distinct = self._distinct
         names = [from_cell(" ".join(cell.split())) for cell in distinct]

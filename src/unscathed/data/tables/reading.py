@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from unscathed.data.dataset import Dataset
-from unscathed.data.tables.arff_files import is_arff, read_arff
+from unscathed.data.tables.arff_files import read_arff
 from unscathed.data.tables.categories import why_no_categories
 from unscathed.data.tables.cells import LABEL_NAMES, Cells, Declared, filled, plain, read_cells
 from unscathed.data.tables.columns import Column, decimal_marks
@@ -51,13 +51,11 @@ def _find(name: str, names: list[str]) -> str:
     raise unknown("column", name, names)
 
 
-def _columns(cells: Cells, names: list[str], keep: Sequence[int] | None = None) -> dict[str, Column]:
-    rows = cells.rows if keep is None else [cells.rows[place] for place in keep]
-    lines = cells.lines if keep is None else [cells.lines[place] for place in keep]
-    sample = [cell for row in rows[: 1 + 5000 // len(names)] for cell in row]
+def _columns(cells: Cells, names: list[str]) -> dict[str, Column]:
+    sample = [cell for row in cells.rows[: 1 + 5000 // len(names)] for cell in row]
     marks = {"."} if cells.declared else decimal_marks(sample)
-    found = zip(names, zip(*rows, strict=True), cells.declared or [None] * len(names), strict=True)
-    return {name: Column(name, column, lines, marks, declared) for name, column, declared in found}
+    found = zip(names, zip(*cells.rows, strict=True), cells.declared or [None] * len(names), strict=True)
+    return {name: Column(name, column, cells.lines, marks, declared) for name, column, declared in found}
 
 
 def _guess_quantity(columns: list[Column]) -> str:
@@ -108,17 +106,17 @@ def _names(cells: Cells, expected: Expected) -> list[str]:
 
 def read_table(
     path: Path,
-    target: str | None = None,
-    ignore: Sequence[str] = (),
-    keep: Sequence[str] = (),
-    expected: Expected | None = None,
-    labelled: bool = True,
-    continuous: bool = False,
+    target: str | None,
+    ignore: Sequence[str],
+    keep: Sequence[str],
+    expected: Expected | None,
+    labelled: bool,
+    continuous: bool,
 ) -> Dataset:
     """Read a table, whose targets are labels or `continuous`. Without `labelled`, it keeps every row and has none."""
     expected = expected or Expected()
     known = {plain(name) for name in (target or "", *expected.features) if name}
-    cells = read_arff(path) if is_arff(path) else read_cells(path, known)
+    cells = read_arff(path) if path.suffix.lower() == ".arff" else read_cells(path, known)
     names = _names(cells, expected)
     own_name = dict(zip(cells.names, names, strict=True))
     ignored, kept = ({own_name[_find(name, cells.names)] for name in given} for given in (ignore, keep))
@@ -149,7 +147,8 @@ def read_table(
         if len(rows) < len(cells.rows):
             marks = "".join(f' ("{cell}" is no label)' for cell in sorted({gap.strip() for gap in gaps} - {""}))
             notes.append(f"left out {len(cells.rows) - len(rows):,} rows without a label or without features{marks}")
-            columns = _columns(cells, names, rows)
+            cells = replace(cells, rows=[cells.rows[n] for n in rows], lines=[cells.lines[n] for n in rows])
+            columns = _columns(cells, names)
         trusted = target in kept or target == expected.target
         labels = columns[target].quantities() if continuous else columns[target].labels(trusted, expected.classes)
 

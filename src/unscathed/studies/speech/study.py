@@ -20,8 +20,6 @@ from unscathed.support import threads
 from unscathed.support.errors import InputError
 from unscathed.support.progress import log
 
-__all__ = ["SpeechStudy", "merge", "run"]
-
 
 def run(study: SpeechStudy, out: Path, execution: Execution) -> Path:
     """Train, sweep and report whatever of the study `out` lacks. Returns the report's path."""
