@@ -30,7 +30,7 @@ def axis_of(table: pd.DataFrame) -> str:
 
 
 def by_unit(rows: pd.DataFrame, axis: str = "rate") -> pd.DataFrame:
-    """One curve's scores with a column a rate or count, and a row a network or, for one network, a trial.
+    """One curve's scores, with a column for each rate or count. Each row is a network or, with only one, a trial.
 
     NaN stands for a trial that was not run. One that scored NaN is −inf here, so that no mean passes it over.
     """

@@ -1,4 +1,4 @@
-"""How many trials or faults a wanted precision takes."""
+"""How many trials or faults are needed for a given precision."""
 
 from math import ceil
 

@@ -54,7 +54,7 @@ class ToleratedRate(Estimate):
 
 
 def tolerated_rate(table: pd.DataFrame, scale: Scale, *, pooled: bool = False) -> ToleratedRate:
-    """From scores as `by_unit` gives them, which include those of rate 0.
+    """Find the tolerated rate in a `table` from `by_unit`, whose first column must be that of rate 0.
 
     With `pooled`, the rates were chosen by `next_rates`, and lie so close that their means are smoothed first.
     """

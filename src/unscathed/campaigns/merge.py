@@ -39,7 +39,7 @@ def read_results(*folders: str | Path) -> Results | Scan:
 
 
 def merged(paths: list[Path]) -> Results | Scan:
-    """`read_results`, without a word of what is unfinished."""
+    """Like `read_results`, but it logs no warning that the results are unfinished."""
     run = common_run(paths)
     with reading(paths[0], "result folder"):
         if run["settings"]["command"] == "scan":

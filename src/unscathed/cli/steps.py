@@ -50,7 +50,7 @@ def read_both(
 ) -> tuple["Model", "Dataset"]:
     """A model and its data. A model says how to read a table, but a bare TENNLab network needs the data first.
 
-    The columns that the `others` take are read too.
+    `others` are further models to be run on this data, whose columns are read too.
     """
     from unscathed.formats.loading import configured, load
 

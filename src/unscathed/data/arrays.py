@@ -104,7 +104,7 @@ def loaded(inputs: Any) -> Any:
 
 
 def is_small(size: float) -> bool:
-    """Whether so many bytes, taken from data that streams, may be kept. A sweep of it is to stay small in all."""
+    """Whether `size` bytes picked from streaming data may stay in memory, and leave room for its batches."""
     return size <= MEMORY_BYTES / 4
 
 
@@ -128,7 +128,7 @@ def cut(inputs: Any) -> Iterator[Any]:
 
 
 def recut(pieces: Iterable[Any]) -> Iterator[Any]:
-    """`cut` for each run of pieces that have one shape, as if that run had been joined."""
+    """Pieces of any size as batches of about BATCH_BYTES. Only neighbours of one shape are joined."""
     for _, run in groupby(pieces, row_shapes):
         waiting: list[Any] = []
         count = size = 0

@@ -1,4 +1,4 @@
-"""DATA, whichever of its forms it has."""
+"""Reading the data that a name or a path stands for: a built-in set, a table, arrays, images or speech."""
 
 from collections.abc import Sequence
 from dataclasses import replace

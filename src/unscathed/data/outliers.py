@@ -1,11 +1,11 @@
-"""Training values that lie far from all others, such as −999 for "not measured"."""
+"""Finding "wild" training values, which lie far from all the "tame" others, such as −999 for "not measured"."""
 
 from typing import Any
 
 import numpy as np
 
 _SAMPLE = 4000
-# Wild is what lies beyond a gap of so many times the other values' range, or so many ranges away without one.
+# A value is wild beyond a gap of _GAP times the other values' range or, without a gap, _REACH such ranges away.
 _GAP, _REACH = 2.5, 10
 # A feature with few levels, such as a rare count, has a small range by nature.
 _STEPS = 20

@@ -123,7 +123,7 @@ class Source(ABC):
         """All samples, in order, in batches that each fit in memory. Batches may differ in all their axes."""
 
     def take(self, rows: np.ndarray) -> "Source":
-        """The samples with these distinct numbers, renumbered from 0. One that streams may put them in its order."""
+        """The samples with these distinct numbers, renumbered from 0. A source that streams may sort them."""
         return Selection(self, rows)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""How long work tells whoever watches that it advances."""
+"""The library's logger, and progress reports from long work to a watcher such as a progress bar."""
 
 import logging
 from collections.abc import Callable, Iterator

@@ -38,7 +38,7 @@ def available() -> int:
 
 
 def for_torch(jobs: int | None, work: float = inf) -> int:
-    """The threads for torch calls of `work` operations. Unasked, it gets no more than it was set to."""
+    """How many threads suit a torch call of `work` operations. Without `jobs`, at most torch's own setting."""
     torch = sys.modules.get("torch")
     if work < _WORTH_TORCH_THREADS or not torch:
         return 1

@@ -53,7 +53,7 @@ def new_run(settings: dict[str, Any], notes: dict[str, Any], sketches: dict[str,
 
 
 def pool_models(runs: list[dict[str, Any]]) -> None:
-    """Where shards divide the models, each run has only the names of the others'. Tell each what the others know."""
+    """A shard records None for the models of other shards. Fill those in from the other `runs`, in place."""
     held = {name: each for run in runs for name, each in run["settings"]["methods"].items() if each is not None}
     sketches = {name: each for run in runs for name, each in run.get("sketches", {}).items()}
     for run in runs:
@@ -113,7 +113,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def claimed(out: str | Path | None, run: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Hold a folder for one run, and yield the run as the folder knows it: an earlier one's notes stand."""
+    """Lock a folder for `run`, and refuse one that holds other work. Yields `run` with the notes saved there."""
     if out is None:
         yield run
         return

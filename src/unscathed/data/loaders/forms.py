@@ -192,7 +192,7 @@ def _is_one_sample(piece: Any) -> bool:
 
 
 def from_either(pieces: Iterable[Any]) -> Iterator[Samples]:
-    """Batches from what gives batches, or else what can only be single samples."""
+    """Batches from `pieces`. Those count as batches already, unless the first can only be a single sample."""
     pieces = iter(pieces)
     for first in pieces:
         if _is_one_sample(first):

@@ -24,7 +24,7 @@ def share_more_than_chance(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _log_odds(one: np.ndarray, two: np.ndarray, most: int) -> float:
-    """Chernoff's bound on the odds of so large an overlap, where a key counts at `most` so many times."""
+    """The log of Chernoff's bound on the odds of so large an overlap. A shared key counts up to `most` times."""
     share, overlap = one.sum() / (one.sum() + two.sum()), np.minimum(one, two).clip(max=most).sum()
     bound = -_SLOPES[:, 0] * overlap
     for total, keys in zip(*np.unique(one + two, return_counts=True), strict=True):
