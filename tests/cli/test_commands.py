@@ -178,3 +178,11 @@ def test_bad_input_gets_one_message_and_harms_nothing(run, home, line, message):
     assert message in said.err and said.err.count("Error:") == 1 and not said.out
     assert before == {path: path.read_bytes() for path in home.iterdir() if path.is_file()}
     assert not (home / "new/run.json").exists()
+
+
+def test_running_out_of_memory_is_named(run, monkeypatch):
+    def exhausted(*arguments, **options):
+        raise MemoryError
+
+    monkeypatch.setattr("unscathed.data.loading.load_data", exhausted)
+    assert run("info iris", status=1).err.startswith("Error: out of memory. ")

@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return FAILED
     except (OSError, MemoryError) as error:
-        say(f"Error: {error or 'out of memory'}. {_GO_ON}")
+        say(f"Error: {str(error) or 'out of memory'}. {_GO_ON}")
         return FAILED
     except KeyboardInterrupt:
         say(f"Stopped. {_GO_ON}")
