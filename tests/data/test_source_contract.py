@@ -213,6 +213,13 @@ def test_trainers_take_a_source_of_one_array():
             as_dataset(SOURCES[name][0](None))
 
 
+def refilled():
+    row = X[:1].copy()
+    for at in range(N):
+        row[:] = X[at]
+        yield Batch(row, None, at, at + 1)
+
+
 def shuffled():
     order = RNG.permutation(N)
     return [Batch(X[order], Y[order], 0, N)]
@@ -227,6 +234,7 @@ def shuffled():
         (lambda: [Batch(X[:9], Y[:9], 0, 9), Batch(X[9:], None, 9, N)], "not built alike"),
         (lambda: [(X, Y)], "must give Batch"),
         (lambda: [Batch([X, MASK], Y, 0, N)], "must give Batch"),
+        (refilled, "fills the same arrays again"),
         (shuffled, "other data when it was read again"),
     ],
 )

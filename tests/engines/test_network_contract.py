@@ -218,6 +218,24 @@ def test_a_group_that_an_own_network_forgets_to_damage_is_refused():
             us.sweep(forgetful, data, fault=fault, rates=[0.5], trials=1)
 
 
+def test_an_own_network_that_does_not_repeat_itself_is_refused():
+    class Greedy(Perceptron):
+        def forward(self, inputs, damage):
+            inputs *= 2
+            return super().forward(inputs, damage)
+
+    with pytest.raises(us.InputError, match="when it is called again"):
+        us.sweep(us.Model(Greedy(np.eye(3, 4), np.eye(2, 3))), X.copy(), rates=[0.5], trials=1)
+
+
+def test_damage_that_differs_by_step_needs_the_step():
+    group = us.Group("g", "neuron", np.ones(2), timed=True)
+    damage = Damage((Edit("g", np.arange(1), "remove", window=(1, 2)),))
+    assert [damage.outputs(group, np.ones((1, 2)), step).tolist() for step in (0, 1)] == [[[1, 1]], [[0, 1]]]
+    with pytest.raises(us.InputError, match="needs step="):
+        damage.outputs(group, np.ones((1, 2)))
+
+
 def test_mistakes_in_an_own_network_are_named():
     with pytest.raises(us.InputError, match="such as int8"):
         us.Group("w", "synapse", np.arange(3))
@@ -244,6 +262,7 @@ def test_input_neurons_are_counted_once():
     assert Fed(np.ones((3, 4)), np.ones((2, 3))).size() == (4 + 3, 12 + 6, 4)
 
 
-def test_an_event_network_refuses_values_for_an_unknown_group():
-    with pytest.raises(us.InputError, match='Did you mean "synapses"'):
-        example("event")[0].network.with_values({"synapse": np.zeros(1)})
+@pytest.mark.parametrize("kind", ["event", "fixed"])
+def test_values_for_an_unknown_group_are_refused(kind):
+    with pytest.raises(us.InputError, match='unknown group "synapse"'):
+        example(kind)[0].network.with_values({"synapse": np.zeros(1)})

@@ -144,4 +144,5 @@ def differences(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
     """`by_unit` of the second curve's scores less the first's, over the trials that both have."""
     keys = [*NETWORK, axis_of(first), "trial"]
     both = first[[*keys, "score"]].merge(second[[*keys, "score"]], on=keys)
-    return by_unit(both.assign(score=both["score_y"] - both["score_x"]), axis_of(first))
+    with np.errstate(invalid="ignore", over="ignore"):
+        return by_unit(both.assign(score=both["score_y"] - both["score_x"]), axis_of(first))

@@ -1,5 +1,6 @@
 """The tolerated rate: where a curve's mean score has first got worse by a given drop."""
 
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -66,6 +67,11 @@ def tolerated_rate(table: pd.DataFrame, scale: Scale, *, pooled: bool = False) -
         return ToleratedRate(np.nan)
     floor = _floor(means, drop)
     before, after = _bracket(means > floor)
+    if np.isinf(scale.high - scale.low):
+        # No number of trials pins down a mean that one wild trial can move, so for the interval a loss has a limit.
+        ends = max(scale.low, means.iloc[0] - scale.range), min(scale.high, means.iloc[0] + scale.range)
+        table = table.clip(*ends) if table.index.name == "trial" else table.clip(table[0] - scale.range, axis=0)
+        scale = replace(scale, low=ends[0], high=min(ends[1], table.max(axis=None)))
     if table.index.name == "trial":
         scores = [at_rate(table, rate, scale) for rate in table]
     else:

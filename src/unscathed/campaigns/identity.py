@@ -45,7 +45,8 @@ def sweep_sketch(evaluator: Evaluator, injection: InjectionPlan, subject: Subjec
 
 def task_record(*evaluators: Evaluator) -> tuple[dict[str, Any], dict[str, Any]]:
     """What a run's settings and its notes say of the task. Accuracy needs no setting."""
-    task, scale = evaluators[0].task, evaluators[0].scale
+    # Models that are swept together are held to one drop, the smallest.
+    task, scale = evaluators[0].asked, min((each.scale for each in evaluators), key=lambda scale: scale.drop)
     if len(names := {each.scale.name for each in evaluators}) > 1:
         raise InputError(f"models can be swept together only on one score, and these have {listing(sorted(names))}.")
     function = getattr(task, "function", None)
@@ -58,6 +59,9 @@ def task_record(*evaluators: Evaluator) -> tuple[dict[str, Any], dict[str, Any]]
         # Every lambda has the same name, and `paired` must tell them apart.
         constants = [each for each in code.co_consts if np.isscalar(each)]
         notes["measure's code"] = digest(code.co_code.hex(), code.co_names, constants)
+    elif not type(task).__module__.startswith("unscathed."):
+        own = {name: repr(value) for name, value in vars(task).items() if np.isscalar(value) and name != "drop"}
+        notes["measure's code"] = digest(type(task).__qualname__, own)
     return settings, notes
 
 

@@ -47,7 +47,9 @@ class ScoredRows:
     def announce(self) -> "ScoredRows":
         """Log which rows are scored."""
         if self.left_out:
-            log.warning(f"The model has learned from {self.left_out:,} of these rows, so only {self.words} are scored.")
+            log.warning(
+                f"{self.left_out:,} of these rows serve for training or tuning, so only {self.words} are scored."
+            )
         for warning in self.warnings:
             log.warning(warning)
         return self
@@ -135,7 +137,8 @@ def _usable(models: list[Model], data: Source, classes: bool) -> np.ndarray:
     for model in models:
         if not isinstance(model, Model):
             raise InputError(
-                f"this needs a model, not a {type(model).__name__}. Pass a trainer's model_, or from_torch(module)."
+                f"this needs a model, not a {type(model).__name__}. "
+                "Pass a trainer's model_, from_torch(module) or us.Model(network)."
             )
     if not classes or not _has_labels(data):
         return np.arange(len(data))

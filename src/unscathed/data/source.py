@@ -167,14 +167,16 @@ class Source(ABC):
                     f"after {survey.length:,} samples, {name} gives a batch numbered from {batch.start:,} up to "
                     f"{batch.stop:,} whose arrays have {lengths} rows. Number the samples in order from 0."
                 )
-            first = checksum(batch[:2]) if first is None else first
+            first = first or (batch[:2], checksum(batch[:2]))
             survey.add(batch[:2])
         if survey.length != len(self) or not survey.length:
             raise InputError(
                 f"{name} has the length {len(self):,}, and a pass over its batches gives {survey.length:,} samples. "
                 "Both must be the number of samples, at least 1."
             )
-        if [checksum(batch[:2]) for batch in islice(self.batches(), 1)] != [first]:
+        if first and checksum(first[0]) != first[1]:
+            raise InputError(f"{name} fills the same arrays again for each batch, but batches are kept. Give copies.")
+        if first and [checksum(batch[:2]) for batch in islice(self.batches(), 1)] != [first[1]]:
             raise changed_error(name, 0)
         return survey
 

@@ -138,7 +138,18 @@ class Network(ABC):
                     f'{type(self).__name__}.forward never applies the damage to "{missed[0]}", so faults there would '
                     "seem to do nothing. In every call, pass each group to damage.values or damage.outputs."
                 )
+            if not vars(self).get("_repeats"):
+                self._check_repeats(inputs, damage, outputs.copy())
             yield Outputs(outputs[None], np.array([damage.altered(sites)]))
+
+    def _check_repeats(self, inputs: Any, damage: Damage, outputs: np.ndarray) -> None:
+        room = 1e-5 * np.abs(np.nan_to_num(outputs * 1.0, posinf=0, neginf=0)).max()
+        if not np.allclose(self.forward(inputs, damage), outputs, 1e-4, room, equal_nan=True):
+            raise InputError(
+                f"{type(self).__name__}.forward gives other outputs when it is called again, which would look like "
+                "a fault. It must keep no state, leave its inputs as they are, and seed its random numbers."
+            )
+        vars(self)["_repeats"] = True
 
     def respond(self, inputs: Any, damage: Damage | None = None) -> np.ndarray:
         """`forward`, undamaged by default."""

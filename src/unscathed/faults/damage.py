@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.faults.edit import Edit
+from unscathed.faults.edit import KEYED_OPERATIONS, Edit
 from unscathed.faults.editing import count_altered, damaged
 from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Sites
@@ -35,14 +35,14 @@ class Damage:
             groups.setdefault(edit.group, []).append(edit)
         return groups
 
-    def values(self, group: Group, step: int = 0) -> np.ndarray:
+    def values(self, group: Group, step: int | None = None) -> np.ndarray:
         """A copy of a group's values as this chip stores them, at `step` in a network that has time steps."""
         if group.kind.is_signal:
             raise InputError(f'the neurons of "{group.name}" store nothing. Pass what they compute to damage.outputs.')
-        edits = [edit for edit in self._edits_of(group) if edit.holds_at(step)]
+        edits = [edit for edit in self._edits_of(group, step) if edit.holds_at(step or 0)]
         return damaged(group, edits).reshape(group.shape)
 
-    def outputs(self, group: Group, signals: Any, step: int = 0) -> Any:
+    def outputs(self, group: Group, signals: Any, step: int | None = None) -> Any:
         """What a group's neurons put out on this chip, at `step` in a network that has time steps.
 
         `signals` is what they computed for the whole batch: a NumPy array or a torch tensor of shape
@@ -55,18 +55,22 @@ class Damage:
                 f'the outputs of "{group.name}" must have shape {("samples", *group.shape)}, not '
                 f"{tuple(signals.shape)}. A network with time steps passes one step at a time."
             )
-        if not (edits := self._edits_of(group)):
+        if not (edits := self._edits_of(group, step)):
             return signals
         # Whole numbers would cut an operand such as 0.5 short.
-        flat = damage_outputs(signals.reshape(len(signals), -1) * 1.0, group, edits, step=step).reshape(signals.shape)
+        flat = signals.reshape(len(signals), -1) * 1.0
+        flat = damage_outputs(flat, group, edits, step=step or 0).reshape(signals.shape)
         if not isinstance(group.storage, Integer):
             return flat
         return flat.astype(signals.dtype) if isinstance(flat, np.ndarray) else flat.to(signals.dtype)
 
-    def _edits_of(self, group: Group) -> list[Edit]:
+    def _edits_of(self, group: Group, step: int | None) -> list[Edit]:
         if self.asked is not None:
             self.asked.add(group.name)
-        return sorted((edit for edit in self.edits if edit.group == group.name), key=_removes)
+        edits = sorted((edit for edit in self.edits if edit.group == group.name), key=_removes)
+        if step is None and group.timed and any(edit.window or edit.operation in KEYED_OPERATIONS for edit in edits):
+            raise InputError(f'this damage to "{group.name}" differs from step to step, so it needs step= as well.')
+        return edits
 
     def altered(self, sites: Sites) -> int:
         """How many of the sites it changes. A neuron that is hit always counts."""

@@ -137,7 +137,7 @@ def _candidates(found: Scan, evaluator: Evaluator, count: int) -> list[Single]:
     ranked, known = [], evaluator.model.network.sites
     for name, group in found.groups.items():
         sites, variants = np.divmod(group.positions(), group.shape[-1])
-        size = np.abs(known[name].flat[sites]) if name in known else np.zeros(len(sites))
+        size = np.abs(known[name].flat[sites] * 1.0) if name in known else np.zeros(len(sites))
         for place in np.lexsort((-size, -group.changed, group.gained))[:count]:
             rank = (group.gained[place], -group.changed[place], -size[place] / (size.max() or 1))
             ranked.append((rank, (name, int(sites[place]), int(variants[place]))))

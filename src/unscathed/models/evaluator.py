@@ -1,6 +1,7 @@
 """A model and its data, prepared once and scored under many damages."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -47,8 +48,8 @@ class Evaluator:
     ----------
     data
         The samples that the task can score.
-    task, scale
-        The task, fitted to this model, and what its score is like.
+    asked, task, scale
+        The task as it was given, the same fitted to this model, and what its score is like.
     weight
         The number of answers over all samples.
     undamaged
@@ -64,7 +65,7 @@ class Evaluator:
         device: str = "cpu",
         reference: "Evaluator | None" = None,
     ) -> None:
-        self._asked = task = task or as_task(data)
+        self.asked = task = task or as_task(data)
         self.model, self.data, self.device, self._reference = model, task.usable(model, data), device, reference
         self._prepared = PreparedBatches(model.network, model.encode, self.data, device)
         reads_alike = reference and reference.model.decoder is model.decoder
@@ -93,11 +94,11 @@ class Evaluator:
         else:
             score = self.overall(np.array([total]))[0]
         self.undamaged = Scores(*(np.array([each]) for each in (0, total, 0, nonfinite, score)))
-        self.scale: Scale = reference.scale if reference else Scale.of(self.task, score)
+        self.scale: Scale = reference.scale if reference else Scale.of(self.task, abs(score or self._silent_score()))
 
     def with_model(self, model: Model) -> "Evaluator":
         """For a changed copy of the model. Without targets, it is held against this model's undamaged outputs."""
-        return Evaluator(model, self.data, task=self._asked, device=self.device, reference=self)
+        return Evaluator(model, self.data, task=self.asked, device=self.device, reference=self)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -207,15 +208,24 @@ class Evaluator:
         return _joined([batch.given_targets for batch in self.batches()])
 
     def _of_all_outputs(self, parts: list[np.ndarray]) -> float:
-        score = self.task.of_all_outputs(_joined(parts), self._all_targets)
+        score = self.task.of_all_outputs(_joined(parts), self._all_targets.copy())
         return self.task.worst if np.isnan(score) else score
+
+    def _silent_score(self) -> float:
+        """The score of outputs that are all 0. It is NaN for a task that cannot score those."""
+        with suppress(Exception), np.errstate(all="ignore"):
+            if self.task.needs_all_outputs:
+                return self._of_all_outputs([np.zeros_like(batch.clean) for batch in self.batches()])
+            total = sum(batch.compare(np.zeros_like(batch.clean), batch.rows(1))[1].sum() for batch in self.batches())
+            return self.overall(np.array([total]))[0]
+        return np.nan
 
     def chance_score(self) -> float:
         """The score with each sample's outputs given to the next one, on the first batch alone."""
         batch = next(self.batches())
         outputs = np.roll(batch.clean, 1, axis=0)
         if self.task.needs_all_outputs:
-            return self.task.of_all_outputs(outputs, self._all_targets[: len(outputs)])
+            return self.task.of_all_outputs(outputs, self._all_targets[: len(outputs)].copy())
         return float(self.overall(batch.compare(outputs, batch.rows(1))[1].sum(keepdims=True))[0])
 
     def costs(self) -> dict[str, Any]:
@@ -241,4 +251,5 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
             "a measure gets the outputs and the targets of all samples as one array each, and these batches differ in "
             "shape. Pad them to one length, or write a us.Task, which scores sample by sample."
         )
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    # Always a copy, since a user's function may write to what it gets.
+    return np.concatenate(parts)

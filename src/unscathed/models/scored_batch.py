@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from unscathed.data.arrays import checksum
 from unscathed.engines.single_faults import Scorer
 from unscathed.models.batches import PreparedBatch
 from unscathed.models.model import Model
@@ -34,7 +35,10 @@ class ScoredBatch:
         self.output_bytes, self.nonfinite = outputs.nbytes, int(any_in_row(~np.isfinite(outputs)).sum())
         self.targets: np.ndarray = reference.targets if reference else np.asarray(task.targets(prepared.batch, outputs))
         self.clean_answers = task.answers(outputs)
-        scores = np.asarray(task.sample_scores(outputs, self.targets))
+        given = (outputs, self.targets) if self.start else (outputs.copy(), self.targets.copy())
+        scores = np.asarray(task.sample_scores(*given))
+        if not self.start and checksum(given) != checksum((outputs, self.targets)):
+            raise InputError("sample_scores writes to its arguments, which later trials need. Work on a copy.")
         if scores.shape != (len(outputs),):
             raise InputError(f"sample_scores must give one number a sample, not shape {scores.shape}.")
         self.clean_scores = scores.astype(np.int64 if scores.dtype.kind in "biu" else np.float64)

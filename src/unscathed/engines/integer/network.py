@@ -21,6 +21,7 @@ from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support.devices import check_device
+from unscathed.support.errors import check_choice
 from unscathed.support.identity import digest
 
 _BATCH = 1024
@@ -108,6 +109,8 @@ class FixedNetwork(Network):
         return Sites(group for layer in self.layers for group in layer[:3])
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "FixedNetwork":
+        for name in values:
+            check_choice("group", name, (group.name for group in self.sites if not group.kind.is_signal))
         weights = tuple(values.get(layer.weight.name, layer.weight.values) for layer in self.layers)
         biases = tuple(values.get(layer.bias.name, layer.bias.values) for layer in self.layers)
         return replace(self, weights=weights, biases=biases)

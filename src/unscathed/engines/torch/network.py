@@ -130,7 +130,7 @@ class TorchNetwork(Network):
         """This network with each layer's outputs held to the range seen on `batches`, and NaN turned to 0."""
         ranges: dict[str, tuple[float, float]] = {}
         for inputs in batches:
-            for name, (low, high) in self.runner(inputs).extremes.items():
+            for name, (low, high, _) in self.runner(inputs).extremes.items():
                 before = ranges.get(name, (low, high))
                 ranges[name] = min(low, before[0]), max(high, before[1])
         return replace(self, ranges=ranges) if ranges else None  # type: ignore[type-var]

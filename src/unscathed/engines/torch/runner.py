@@ -220,22 +220,24 @@ class Runner:
             return self.working.neurons
         hooks = {}
         for name, hook in self.found.hooks.items():
-            highest = 1 if hook.group.spiking else self.extremes.get(name, (0, 0))[1]
+            highest = 1 if hook.group.spiking else self.extremes.get(name, (0, 0, 0))[2]
             hooks[name] = replace(hook, group=replace(hook.group, values=np.full_like(hook.group.values, highest)))
         return self.found._replace(hooks=hooks)
 
     @cached_property
-    def extremes(self) -> dict[str, tuple[float, float]]:
-        """The lowest and the highest output of each group of neurons, undamaged and unclipped."""
-        seen: dict[str, tuple[float, float]] = {}
+    def extremes(self) -> dict[str, tuple[float, float, float]]:
+        """Each group's lowest and highest output, undamaged and unclipped, and its highest outside any padding."""
+        seen: dict[str, tuple[float, float, float]] = {}
 
         def note(hook: ActivationHook, outputs: torch.Tensor, calls: int) -> torch.Tensor:
-            low, high = map(float, outputs.float().nan_to_num(0.0).aminmax())
-            before = seen.get(hook.group.name, (low, high))
-            seen[hook.group.name] = min(low, before[0]), max(high, before[1])
+            values = outputs.float().nan_to_num(0.0)
+            low, high = map(float, values.aminmax())
+            real = high if mask is None else float(hook.unpadded(values, mask[rows]).max())
+            before = seen.get(hook.group.name, (low, high, real))
+            seen[hook.group.name] = min(low, before[0]), max(high, before[1]), max(real, before[2])
             return outputs
 
-        hooks = self.found.hooks.values()
+        hooks, mask = self.found.hooks.values(), self.inputs.tensors.get("attention_mask")
         skips_padding = any(getattr(each, "use_nested_tensor", False) for each in self.module.modules())
         with self.lent():
             for rows in self.calls():

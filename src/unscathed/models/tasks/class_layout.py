@@ -7,7 +7,7 @@ import numpy as np
 from unscathed.data.source import Batch
 from unscathed.models.decoders import threshold_for
 from unscathed.models.tasks.task import Undamaged, padding_of
-from unscathed.support.errors import InputError
+from unscathed.support.errors import InputError, check_count
 
 OTHER_TASKS = 'For numbers, pass task="regression" (--task regression); for anything else, a measure of your own.'
 
@@ -34,8 +34,10 @@ def find_layout(
 ) -> Layout:
     """The one layout that fits every batch. `declared` says that the user has called this a classifier."""
     fitting: set[Layout] | None = None
-    low, high, count = np.inf, -np.inf, 0
+    low, high, count, blank = np.inf, -np.inf, 0, False
     for batch, outputs in scores:
+        if axis is not None:
+            check_count(f"for outputs of shape {outputs.shape}, the axis", axis, 1 - outputs.ndim, outputs.ndim - 1)
         here = _with_labels(outputs, batch.targets) if labelled else _without_labels(outputs, batch, declared, axis)
         if multi_label and not labelled:
             here = {Layout()}
@@ -46,6 +48,7 @@ def find_layout(
         if not (fitting := here if fitting is None else fitting & here):
             labels = f"labels of shape {getattr(batch.targets, 'shape', ())}" if labelled else "data without labels"
             raise InputError(f"outputs of shape {outputs.shape} and {labels} do not show classes. {_remedy(labelled)}")
+        blank |= any((np.asarray(batch.targets).sum(each.axis) == 0).any() for each in fitting if each.one_hot)
         if Layout() in fitting and len(finite := outputs[np.isfinite(outputs)]):
             low, high, count = min(low, finite.min()), max(high, finite.max()), count + len(finite)
     # Labels with a single 1 in every row are one-hot classes, and not several labels that happen to come alone.
@@ -54,6 +57,18 @@ def find_layout(
         raise InputError(
             f"the classes could lie along any of the axes {', '.join(str(each.axis) for each in found)} of the "
             "outputs. Say which, as in task=us.Classification(axis=1)."
+        )
+    if found and threshold is not None:
+        if Layout() not in (fitting or ()):
+            raise InputError(
+                "a threshold is for outputs that each say yes or no, and here the highest output is the class. "
+                "Leave it out, or pass output= a function that picks the one output."
+            )
+        found = []
+    if found and blank and multi_label is None:
+        raise InputError(
+            "the labels are one-hot but for some that are all 0. Pass task=us.Classification(multi_label=False) to "
+            "leave those out, or multi_label=True if each output says yes or no by itself."
         )
     return found[0] if found else Layout(threshold=threshold_for(low, high, count) if threshold is None else threshold)
 
@@ -78,7 +93,9 @@ def _with_labels(outputs: np.ndarray, labels: np.ndarray | None) -> set[Layout]:
 
 
 def _is_one_hot(labels: np.ndarray, axis: int) -> bool:
-    return bool(np.all(labels.sum(axis=axis) == 1) and np.all((labels == 0) | (labels == 1)))
+    """Whether there is at most a single 1 along the axis. Labels that are missing pass."""
+    known = np.nan_to_num(labels)
+    return bool(np.all(known.sum(axis=axis) <= 1) and np.all((known == 0) | (known == 1)))
 
 
 def _long_axes(array: np.ndarray) -> list[int]:

@@ -8,13 +8,14 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from unscathed.data.labels import has_label, label_names
+from unscathed.data.labels import label_names
 from unscathed.data.source import Batch, Source
 from unscathed.models.decoders import NO_ANSWER, yes_or_no
 from unscathed.models.model import Model
 from unscathed.models.tasks.class_layout import OTHER_TASKS, Layout, find_layout
-from unscathed.models.tasks.task import Task, Undamaged, any_in_row, padding_of, sum_of_row
+from unscathed.models.tasks.task import Task, Undamaged, any_in_row, padding_of, sum_of_row, with_labels
 from unscathed.support.errors import InputError, listing
+from unscathed.support.progress import log
 
 # Among targets: an answer that is not scored, and one that is wrong whatever it is.
 _IGNORED, _UNREACHABLE = -2, -3
@@ -38,7 +39,7 @@ class Classification(Task):
         Above this, a single or multi-label output says yes. By default 0.5 if all undamaged outputs lie from 0 to 1,
         and otherwise 0.
     ignore
-        The label of pixels or tokens that are not scored.
+        The label of samples, pixels or tokens that are not scored.
     """
 
     name = "accuracy"
@@ -61,12 +62,7 @@ class Classification(Task):
 
     def usable(self, model: Model, data: Source) -> Source:
         data = super().usable(model, data)
-        if not self.has_labels or data.y is None or data.y.ndim != 1:
-            return data
-        rows = np.flatnonzero(has_label(data.y))
-        if not len(rows):
-            raise InputError(f"no row of {data.name} has a label.")
-        return data if len(rows) == len(data) else data.take(rows)
+        return with_labels(data) if self.has_labels else data
 
     def fitted(self, model: Model, undamaged: Undamaged) -> Task:
         first, _ = next(iter(undamaged))
@@ -87,19 +83,22 @@ class Classification(Task):
         layout = find_layout(scores, labelled=self.has_labels, declared=declared, **settings)
         task = replace(self, model=model, layout=layout)
         labels: Counter[Any] = Counter()
-        squares = np.zeros(3)
+        squares, several, left_out = np.zeros(3), False, 0
         for batch, outputs in undamaged:
             finite = np.nan_to_num(decoded := model.decoder(outputs), posinf=0, neginf=0).ravel()[: 2**20].astype(float)
             squares += len(finite), finite.sum(), finite @ finite
             if self.has_labels:
                 given, ignored = task._labels(batch.targets)
+                several, left_out = given[0].size > 1, left_out + int(ignored.sum())
                 codes, distinct = pd.factorize(given[~ignored], use_na_sentinel=False)
                 labels.update(dict(zip(distinct.tolist(), np.bincount(codes).tolist(), strict=True)))
         task = replace(
             task, spread=float(np.sqrt(max(0, squares[2] / squares[0] - (squares[1] / squares[0]) ** 2))) or 1.0
         )
         task = replace(task, classes=2 if layout.axis is None else decoded.shape[layout.axis])
-        return task._checked(labels) if self.has_labels else task
+        if left_out and not several:
+            log.warning(f"Left out {left_out:,} rows without a label.")
+        return task._checked(labels, several) if self.has_labels else task
 
     def check(self, data: Source) -> None:
         if self.has_labels and len(data.numbered_classes) not in (0, self.classes):
@@ -110,23 +109,25 @@ class Classification(Task):
 
     def _labels(self, targets: Any) -> tuple[np.ndarray, np.ndarray]:
         """A label for each answer, and a mask of those that are not scored."""
-        labels = targets.argmax(axis=self.layout.axis) if self.layout.one_hot else targets
-        several = labels.ndim > 1 and labels.dtype.kind in "iuf"
-        return labels, (labels == self.ignore) | (labels != labels) if several else np.zeros(labels.shape, np.bool_)
+        if self.layout.one_hot:
+            return (targets == 1).argmax(axis=self.layout.axis), ~(targets == 1).any(axis=self.layout.axis)
+        return targets, (targets == self.ignore) | pd.isna(targets)
 
-    def _checked(self, labels: Counter[Any]) -> Self:
-        """This task with its baseline, given how often each label occurs."""
+    def _checked(self, labels: Counter[Any], several: bool) -> Self:
+        """This task with its baseline, given how often each label occurs, and whether a sample has `several`."""
         if not labels:
             raise InputError(f"every label is {self.ignore} or missing, so there is nothing to score.")
         model, classes = self.model, self.classes
         names, counts = np.array(list(labels), object), np.array(list(labels.values()))
-        if self.layout.one_hot or (self.layout.axis is None and len(model.classes or ()) != 2):
+        masks = several and not any(isinstance(name, str) for name in names)
+        masks = masks and all(isinstance(name, str) and not name.isdecimal() for name in model.classes or ())
+        if masks or self.layout.one_hot or (self.layout.axis is None and len(model.classes or ()) != 2):
             # Such labels are given by their place, whatever the classes are called.
             signs = self.layout.axis is None and set(labels) <= {-1, 1} and -1 in labels
             model = replace(model, classes=(-1, 1) if signs else None, fold={})
         truth = model.truth(names, classes)
         # A few rows of a class that training never saw are merely wrong; numbered outputs have no such excuse.
-        if counts[truth >= classes].sum() > (0.5 * counts.sum() if model.classes else 0):
+        if counts[truth >= classes].sum() > (0.5 * counts.sum() if model.classes and not several else 0):
             raise InputError(
                 f"the labels {listing(np.unique(label_names(names[truth >= classes])), 8)} are not among the model's "
                 f"classes: {listing(model.classes or range(classes), 8)}. "
@@ -165,7 +166,7 @@ class Classification(Task):
         return self.changed(answers, undamaged, targets), sum_of_row(answers == targets)
 
     def class_numbers(self, targets: np.ndarray) -> np.ndarray | None:
-        return targets if targets.ndim == 1 and self.layout.axis is not None else None
+        return targets if targets.ndim == 1 and self.layout.axis is not None and _IGNORED not in targets else None
 
     def safety(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         scores = np.nan_to_num(self.model.decoder(outputs).astype(np.float64), posinf=0, neginf=0)

@@ -42,7 +42,7 @@ class Regression(Task):
     uses_targets: bool = field(default=True, repr=False)
 
     def fitted(self, model: Model, undamaged: Undamaged) -> Task:
-        if np.ndim(self.tolerance) == 0 and self.tolerance is not None:
+        if self.tolerance is not None:
             check_number("tolerance", self.tolerance, 0, inf)
         task, origin, gaps = replace(self, decoder=model.decoder), None, 0
         sums: Any = 0
@@ -109,7 +109,7 @@ class Regression(Task):
         return np.sqrt(np.maximum(mean, 0))
 
     def changed(self, answers: np.ndarray, undamaged: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return any_in_row(~(np.abs(answers - undamaged) <= self.tolerance) & ~np.isnan(targets))
+        return any_in_row(~(np.abs(answers * 1.0 - undamaged) <= self.tolerance) & ~np.isnan(targets))
 
     def loss(self, outputs: Any, targets: Any, undamaged: Any, sharpness: Any) -> Any:
         errors = (self.decoder(outputs) - targets.nan_to_num().to(outputs)) * ~targets.isnan()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from math import inf, isfinite
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,17 @@ class Scale:
     column: str = "accuracy"
 
     @classmethod
-    def of(cls, task: Task, clean_score: float) -> "Scale":
+    def of(cls, task: Task, size: float) -> "Scale":
+        """`size` is that of the undamaged score, which sets the default drop of a score without bounds."""
+        if task.greater_is_better not in (True, False, None):
+            raise InputError(f"greater_is_better must be True or False, not {task.greater_is_better!r}.")
+        ends: Any = task.bounds
+        if np.shape(ends) != (2,) or not all(isinstance(end, Real) for end in ends) or not ends[0] < ends[1]:
+            raise InputError(f"bounds are the lowest and the highest score, as (0, math.inf), not {ends!r}.")
         low, high = map(float, task.bounds)
-        size = high - low if isfinite(high - low) else max(1.0, abs(clean_score) if isfinite(clean_score) else 0)
-        drop = _DROP * size if task.drop is None else task.drop
+        # A bare function is taken to be a share, unless it is larger.
+        size = max(size, task.greater_is_better is None) if 0 < size < inf else 1.0
+        drop = _DROP * (high - low if isfinite(high - low) else size) if task.drop is None else task.drop
         check_number("a task's drop", drop, 0, inf)
         if task.greater_is_better is None and task.counts_right_answers:
             low, high = 0.0, 1.0

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from unscathed.data.labels import has_label
 from unscathed.data.source import Batch, Source
 from unscathed.models.model import Model
+from unscathed.support.errors import InputError
 
 # Each batch of the data with the model's undamaged outputs on it. It can be gone through several times.
 Undamaged = Iterable[tuple[Batch, np.ndarray]]
@@ -31,7 +33,7 @@ class Task(ABC):
         The lowest and the highest score. A trial that scores NaN counts as the worse of the two.
     drop
         The loss of score that marks the tolerated rate. By default 5% of the width of finite `bounds`, and otherwise
-        5% of the undamaged score or of 1, whichever is larger.
+        5% of the undamaged score or, where that is 0, of what outputs of 0 score.
     baseline
         What the best constant answer scores, where that is known.
     change
@@ -87,8 +89,11 @@ class Task(ABC):
     def changed(self, answers: np.ndarray, undamaged: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Whether each sample's `answers` differ from its `undamaged` ones, shape (samples,)."""
         # Floats round otherwise in batches of another size, and that is no change.
-        close = np.isclose(answers, undamaged, 1e-4, 1e-5) if answers.dtype.kind == "f" else answers == undamaged
-        return any_in_row(~close)
+        if answers.dtype.kind != "f":
+            return any_in_row(answers != undamaged)
+        size = np.abs(np.nan_to_num(undamaged, posinf=0, neginf=0))
+        room = 1e-4 * size + 1e-5 * size.max(tuple(range(1, size.ndim)), keepdims=True)
+        return any_in_row(~(np.abs(answers - undamaged) <= room) & (answers != undamaged))
 
     # What follows is optional, and serves speed or hardening.
 
@@ -119,6 +124,15 @@ class Task(ABC):
     def worst(self) -> float:
         """What a trial that scores NaN counts as. Without a direction it stays NaN, and so does any mean of it."""
         return nan if self.greater_is_better is None else self.bounds[not self.greater_is_better]
+
+
+def with_labels(data: Source) -> Source:
+    """The samples that do not lack their one label."""
+    if data.y is None or data.y.ndim != 1 or (present := has_label(data.y)).all():
+        return data
+    if not present.any():
+        raise InputError(f"no row of {data.name} has a label.")
+    return data.take(np.flatnonzero(present))
 
 
 def any_in_row(flags: np.ndarray) -> np.ndarray:

@@ -86,6 +86,13 @@ class ActivationHook:
             return torch.stack(steps)
         return self._damage(outputs, self.batch_axis, edits, samples, step)
 
+    def unpadded(self, outputs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """The outputs at the tokens that an attention mask keeps, if they have a row for each token."""
+        rows = outputs.movedim(self.batch_axis, 0).reshape(-1, self.group.size)
+        if mask.ndim != 2 or len(rows) != mask.numel() or self.order is RowOrder.SHARED or not mask.any():
+            return outputs
+        return rows[(mask.T if self.order is RowOrder.BY_STEP else mask).flatten() != 0]
+
     def _damage(
         self, outputs: torch.Tensor, axis: int, edits: Sequence[Edit], samples: np.ndarray, step: int
     ) -> torch.Tensor:
