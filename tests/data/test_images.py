@@ -120,7 +120,6 @@ def test_a_class_may_be_called_train(tmp_path):
         (["1.png"], {"size": 0}, "size must be"),
         (["1.png"], {"size": (3, 4, 6)}, "a height and a width"),
         (["1.png"], {"std": 0}, "above 0"),
-        (["1.png"], {"task": "regression"}, "no quantities"),
         (["1.png"], {"target": "a"}, "not a table"),
         ([], {}, "A folder of images holds"),
     ],

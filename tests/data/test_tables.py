@@ -268,7 +268,6 @@ def test_arrays_with_any_targets_or_none(tmp_path):
     assert load("regression", y=np.arange(30)[:, None]).describe().endswith("targets from 0 to 29.")
     for options, message in (
         ({"labels": np.arange(30)}, "holds X, labels"),
-        ({"task": "regression"}, "X and y"),
         ({"task": "regression", "y": ["a"] * 30}, "needs numbers"),
         ({"task": "regression", "y": [np.inf] * 30}, "y is infinite"),
     ):

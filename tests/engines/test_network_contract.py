@@ -225,7 +225,7 @@ def test_an_own_network_that_does_not_repeat_itself_is_refused():
             return super().forward(inputs, damage)
 
     with pytest.raises(us.InputError, match="when it is called again"):
-        us.sweep(us.Model(Greedy(np.eye(3, 4), np.eye(2, 3))), X.copy(), rates=[0.5], trials=1)
+        us.sweep(us.Model(Greedy(np.ones((3, 4)) / 100, np.ones((2, 3)))), X.copy(), rates=[0.5], trials=1)
 
 
 def test_damage_that_differs_by_step_needs_the_step():
@@ -262,7 +262,7 @@ def test_input_neurons_are_counted_once():
     assert Fed(np.ones((3, 4)), np.ones((2, 3))).size() == (4 + 3, 12 + 6, 4)
 
 
-@pytest.mark.parametrize("kind", ["event", "fixed"])
+@pytest.mark.parametrize("kind", ["event", "fixed-point"])
 def test_values_for_an_unknown_group_are_refused(kind):
     with pytest.raises(us.InputError, match='unknown group "synapse"'):
         example(kind)[0].network.with_values({"synapse": np.zeros(1)})

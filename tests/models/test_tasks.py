@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from scipy import stats
 from torch import nn
 
@@ -203,6 +204,27 @@ def test_rows_that_protection_was_chosen_on_are_left_out_of_batches_of_unlike_le
     assert us.sweep(protected, list(batches(15))[::-1], rates=[0], trials=1).trials["samples"][0] == 20
 
 
+def test_data_without_targets_on_the_command_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "nets.py").write_text(
+        "from torch import nn\ndef dense():\n    return nn.Linear(4, 3)\ndef coder():\n    return nn.Conv2d(1, 1, 1)\n"
+    )
+    np.savez("rows.npz", X=X)
+    pd.DataFrame(X, columns=list("abcd")).assign(label=np.arange(40) % 3).to_csv("rows.csv", index=False)
+    (tmp_path / "pictures" / "cats").mkdir(parents=True)
+    for number in range(3):
+        Image.fromarray(RNG.integers(0, 255, (4, 4), np.uint8)).save(f"pictures/cats/{number}.png")
+    for net, data, task, clean in [
+        ("dense", "rows.npz", "regression", 0),
+        ("dense", "rows.csv", "agreement", 1),
+        ("coder", "pictures", "regression", 0),
+    ]:
+        given = ["--task", task, "--rates", "1", "--trials", "2", "--out", f"{data}.out", "--json"]
+        assert main(["sweep", f"nets.py:{net}", data, *given]) == 0
+        found = json.loads(capsys.readouterr().out)
+        assert found["table"][0]["score"] == clean != found["summary"][-1]["score"]
+
+
 def test_regression_on_the_command_line(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(
@@ -216,7 +238,8 @@ def test_regression_on_the_command_line(tmp_path, capsys, monkeypatch):
 
     assert main(["sweep", *given, "--counts", "1", "4", "--trials", "5", "--out", "sweep", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["table"][0]["score"] == pytest.approx(0.01, rel=1e-3)
-    assert main(["scan", *given, "--worst", "2", "--out", "scan"]) == 0 and "most RMSE added" in capsys.readouterr().out
+    assert main(["scan", *given, "--worst", "2", "--out", "scan"]) == 0
+    assert "most RMSE added" in (shown := capsys.readouterr().out) and "worst RMSE" in shown
     assert main(["protect", *given, "--budget", "1", "--rates", "0.1", "--out", "p.safetensors", "--report", "p"]) == 0
     assert main(["repair", *given, "--defects", "chip.csv", "--out", "r.safetensors", "--report", "r"]) == 0
     assert "clean RMSE" in capsys.readouterr().out

@@ -102,7 +102,7 @@ def present(results: Any, page: Path | None, as_json: bool) -> None:
     tables, warnings = [], results.warnings if results else []
     if isinstance(results, Scan):
         content = {"groups": results.table(), "critical": results.critical, "worst_case": results.worst_case}
-        tables = [answers.scan_answer(results), answers.critical_sites(results, 5)]
+        tables = [answers.scan_answer(results), answers.critical_sites(results, 5), answers.worst_faults(results)]
     elif results:
         content = {"table": results.table(), "summary": results.summary}
         tables = [] if results.trials.empty else [answers.answer(results)]

@@ -36,6 +36,7 @@ def load_data(
     ----------
     task
         With "regression" the targets are quantities, and "agreement" needs none. Otherwise they are labels.
+        Images have no quantities, so their regression is measured from the undamaged outputs.
     target
         A table's target column, by name or by number from 1.
     ignore, keep
@@ -64,7 +65,7 @@ def load_data(
         raise InputError(f"{source} is not a table, so it takes no --target, --ignore or --keep.")
     if not has_images and any(each is not None for each in (size, channels, mean, std)):
         raise InputError(f"{source} is not a folder of images, so it takes no size, channels, mean or std.")
-    if continuous and labelled and (built_in or is_folder):
+    if continuous and labelled and (built_in or (is_folder and not has_images)):
         raise InputError(f"{source} holds no quantities to predict. For regression, give a table or an .npz file.")
     if built_in:
         from sklearn import datasets
@@ -72,7 +73,8 @@ def load_data(
         bunch = getattr(datasets, BUILT_IN[str(source)])()
         return Dataset(bunch.data, bunch.target, str(source))
     if has_images:
-        return images.read_images(path, inside, options, labelled, expected is not None and not expected.classes)
+        numbered = expected is not None and not expected.classes
+        return images.read_images(path, inside, options, labelled and not continuous, numbered)
     if is_folder:
         return read_corpus(path)
     if not path.exists() and not path.suffix and len(path.parts) == 1:
@@ -88,13 +90,13 @@ def _arrays(path: Path, labelled: bool, continuous: bool) -> Dataset:
     files.check_unpacked_size(path, limits.ARRAY_BYTES)
     with np.load(path, allow_pickle=False) as arrays:
         # Targets under another name must not pass for data without any.
-        if "X" not in arrays or (labelled and "y" not in arrays and (continuous or len(arrays) > 1)):
+        if "X" not in arrays or (labelled and "y" not in arrays and len(arrays) > 1):
             raise InputError(f"it must hold arrays X and y, or X alone, but holds {listing(arrays) or 'none'}.")
         data = as_dataset(arrays["X"], arrays.get("y") if labelled else None)
     for name, values in (("X", data.X), ("y", data.y if continuous else None)):
         if isinstance(values, np.ndarray) and values.dtype.kind == "f" and np.isinf(values).any():
             row = np.argwhere(np.isinf(values))[0, 0] + 1
             raise InputError(f"{name} is infinite in row {row}. Mark a gap with NaN.")
-    if continuous and labelled and data.y.dtype.kind not in "biuf":
+    if continuous and data.y is not None and data.y.dtype.kind not in "biuf":
         raise InputError("regression needs numbers in y, but it holds text.")
     return replace(data, name=path.stem, continuous=continuous).labelled()

@@ -74,6 +74,23 @@ def critical_sites(scan: Scan, count: int) -> pd.DataFrame:
     return pd.DataFrame(columns).drop(columns=[] if any(bits) else ["bit"])
 
 
+def worst_faults(scan: Scan) -> pd.DataFrame:
+    """The score as the faults of the worst case are added one by one. Empty if there was no search for them."""
+    if scan.worst_case is None:
+        return pd.DataFrame()
+    found, form = scan.worst_case.iloc[1:], score_form(scan.scale)
+    return (
+        found[["faults", "group", "site"]]
+        .astype(str)
+        .assign(
+            **{
+                f"worst {scan.scale.name}": [number(score, form) for score in found[scan.scale.column]],
+                "with random faults": [number(score, form) for score in found["random"]],
+            }
+        )
+    )
+
+
 def repair_answer(outcome: pd.DataFrame, scale: Scale) -> pd.DataFrame:
     outcome = outcome.rename(columns={scale.column: scale.name})
     forms = {scale.name: score_form(scale), "share_of_clean": ".1%", "neurons": ",", "synapses": ",", "bits": ","}

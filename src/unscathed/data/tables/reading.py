@@ -134,6 +134,10 @@ def read_table(
         wanted = set(map(plain, expected.features))
         candidates = [columns[name] for name in usable if plain(name) not in wanted] or [columns[names[-1]]]
         target = _guess_quantity(candidates) if continuous else _guess_label(candidates)
+    elif not expected.features and expected.width is None:
+        # A module does not say how many features it takes, but such a name is not a feature's.
+        target = next((name for name in usable if plain(name) in LABEL_NAMES - {"y"} and name not in kept), None)
+        notes += [f'left out the labels in "{target}"'] if target else []
 
     labels = None
     if labelled and target is not None:
@@ -158,7 +162,7 @@ def read_table(
         features = _features([columns[name] for name in usable if name != target], names[0], kept, notes)
     X = pd.DataFrame(features)
     if missing := int(X.isna().sum().sum()):
-        notes.append(f"{missing:,} missing values, filled from training rows")
+        notes.append(f"{missing:,} missing values, which a model trained here fills from its training rows")
     target = target if labelled else None
     return Dataset(
         X, labels, path.stem, target=target, header=tuple(names), notes=tuple(notes), continuous=continuous

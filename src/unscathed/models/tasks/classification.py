@@ -89,7 +89,7 @@ class Classification(Task):
             squares += len(finite), finite.sum(), finite @ finite
             if self.has_labels:
                 given, ignored = task._labels(batch.targets)
-                several, left_out = given[0].size > 1, left_out + int(ignored.sum())
+                several, left_out = given.size > len(given), left_out + int(ignored.sum())
                 codes, distinct = pd.factorize(given[~ignored], use_na_sentinel=False)
                 labels.update(dict(zip(distinct.tolist(), np.bincount(codes).tolist(), strict=True)))
         task = replace(
