@@ -48,7 +48,8 @@ class ScoredRows:
         """Log which rows are scored."""
         if self.left_out:
             log.warning(
-                f"{self.left_out:,} of these rows serve for training or tuning, so only {self.words} are scored."
+                f"The model has learned from {self.left_out:,} of these rows, or is tuned on them, "
+                f"so only {self.words} are scored."
             )
         for warning in self.warnings:
             log.warning(warning)
