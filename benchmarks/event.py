@@ -1,5 +1,6 @@
 """The event engine, evolution and the event scan, against TENNLab's RISP."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -92,11 +93,13 @@ def cores(model, X, y):
         print("There is one core, so two are not timed.")
         return
     X, y = np.tile(X, (10, 1)), np.tile(y, 10)
-    one, two = (seconds(lambda jobs=jobs: us.sweep(model, X, y, trials=100, jobs=jobs)) for jobs in (1, 2))
+    rates = np.arange(11) / 10
+    one, two = (seconds(lambda jobs=jobs: us.sweep(model, X, y, rates=rates, trials=100, jobs=jobs)) for jobs in (1, 2))
     show(f"sweep, a reservoir, {len(y):,} samples, 100 trials, two cores", two, one, "one core")
 
 
 def main():
+    logging.getLogger("unscathed").setLevel(logging.ERROR)
     risp, rng = peer("benchmarks.risp_peer"), np.random.default_rng()
     X, y = load_iris(return_X_y=True)
     rows = np.random.default_rng(0).permutation(len(y))[:100]

@@ -10,7 +10,8 @@ from unscathed.faults.sites import Group
 from unscathed.models.evaluator import Evaluator
 from unscathed.support.progress import log
 
-_FEWEST, _MOST, _WORK = 8, 64, 1e10
+# How many faults of a group are run whole, at most what share of them, and for how many operations.
+_FEWEST, _MOST, _SHARE, _WORK = 8, 64, 0.04, 1e10
 _CANDIDATES = 4096
 # A shortcut adds in another order, so it may break a tie this close the other way.
 _NEAR_TIE, _NUDGES = 1e-5, 12
@@ -42,7 +43,8 @@ def is_confirmed(
     A fault's number is its site × the number of variants + its variant.
     """
     variants = len(fault.single(group, np.arange(1)))
-    count = int(np.clip(_WORK / (evaluator.model.network.work * len(evaluator) + 1), _FEWEST, most))
+    affordable = _WORK / (evaluator.model.network.work * len(evaluator) + 1)
+    count = int(np.clip(min(affordable, max(2 * _FEWEST, _SHARE * len(effects.changed))), _FEWEST, most))
     places = _telling_places(group, faults, variants, effects.changed, count)
     numbers = places if faults is None else faults[places]
     damages = [Damage((fault.single(group, np.array([n // variants]))[n % variants],)) for n in numbers.tolist()]
