@@ -91,7 +91,7 @@ class Dataset(Source):
 
 def blocks(X: Any) -> Iterator[np.ndarray]:
     """Rows as flat float arrays, a few at a time, so that lazy data never stands whole in memory."""
-    size = max(1, 2**21 // int(np.prod(X.shape[1:])))
+    size = max(1, 2**21 // prod(X.shape[1:]))
     for start in range(0, len(X), size):
         block = np.asarray(X[start : start + size], np.float64)
         yield block.reshape(len(block), -1)

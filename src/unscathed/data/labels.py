@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ def as_numbers(names: Sequence[str]) -> np.ndarray | None:
     return np.array(names, np.float64) if all(_SHORTEST.fullmatch(name) for name in names) else None
 
 
+@lru_cache(4096, typed=True)
 def meaning(label: Any) -> str:
     """What labels have in common if they differ only in letter case, spacing, or how a number is written."""
     text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)

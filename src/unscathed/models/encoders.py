@@ -89,9 +89,13 @@ class Columns:
         return pd.DataFrame(X)
 
     def __call__(self, X: Any) -> np.ndarray:
-        parts = []
+        table, parts = self._arranged(X), []
+        if set(self.categories) == {None} and set(table.dtypes) == {np.dtype(np.float64)}:
+            # Going through a wide table column by column takes longer than most sweeps of it.
+            numbers = table.to_numpy()
+            return np.ascontiguousarray(np.where(np.isnan(numbers), self.fill, numbers))
         for name, categories, fill, (_, values) in zip(
-            self.names, self.categories, self.fill, self._arranged(X).items(), strict=True
+            self.names, self.categories, self.fill, table.items(), strict=True
         ):
             if categories is not None:
                 codes = pd.Index(categories, dtype=str).get_indexer(_category_names(values).fillna(fill))

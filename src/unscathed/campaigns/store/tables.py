@@ -5,6 +5,7 @@ import csv
 import io
 import os
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -105,9 +106,16 @@ def _check_names(table: pd.DataFrame, listed: dict[str, Sequence[str]], source: 
             raise InputError(f'{source}: its {column} "{name}" is not one of this run. Was the file edited?')
 
 
+@cache
+def _without_rows(*columns: tuple[str, str]) -> pd.DataFrame:
+    return parse(",".join(dict(columns)).encode(), dict(columns), None)
+
+
 def read(content: bytes, columns: dict[str, str], listed: dict[str, Sequence[str]], source: object) -> pd.DataFrame:
     """The trials or the networks in a table's content, which may be cut short anywhere."""
-    table = parse(whole_lines(content) or ",".join(columns).encode(), columns, source)
+    if (content := whole_lines(content)).strip() in (b"", ",".join(columns).encode()):
+        return _without_rows(*columns.items()).copy()
+    table = parse(content, columns, source)
     _check_names(table, listed, source)
     return _distinct(table, source)
 
