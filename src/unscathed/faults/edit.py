@@ -16,7 +16,7 @@ KEYED_OPERATIONS = ("random", "noise", "drop")
 OPERATIONS = tuple(dict.fromkeys(operation for kind in Kind for operation in kind.operations))
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Edit:
     """One operation on some sites of one group. It acts on whatever they hold when it is applied.
 

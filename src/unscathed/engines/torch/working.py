@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 import torch
@@ -44,7 +44,8 @@ class CallProfile:
 class _Applied(NamedTuple):
     """The edits that a working copy holds now, how many sites they changed, and the tensor that it stands for."""
 
-    edits: tuple[Edit, ...]
+    # Held weakly, since an edit's mask is as long as its group.
+    edits: tuple[ref[Edit], ...]
     altered: int
     tensor: torch.Tensor
 
@@ -114,12 +115,12 @@ class WorkingModule:
         The very same edits as last time, as for a further batch, are not applied again.
         """
         applied = self._applied.pop(handle, None)
-        if applied is None or applied.edits != tuple(edits):
+        if applied is None or [edit() for edit in applied.edits] != list(edits):
             del applied
             if handle not in self._copies:
                 self._copies[handle] = WorkingCopy(handle.group)
             copy = self._copies[handle]
-            applied = _Applied(tuple(edits), copy.damage(edits), self.tensor(handle, copy.values))
+            applied = _Applied(tuple(map(ref, edits)), copy.damage(edits), self.tensor(handle, copy.values))
         self._applied[handle] = applied
         handle.install(applied.tensor)
         return applied.altered

@@ -86,7 +86,8 @@ class Classification(Task):
         squares, several, left_out = np.zeros(3), False, 0
         for batch, outputs in undamaged:
             finite = np.nan_to_num(decoded := model.decoder(outputs), posinf=0, neginf=0).ravel()[: 2**20].astype(float)
-            squares += len(finite), finite.sum(), finite @ finite
+            # A dot product would wake BLAS's threads, which then spin on the cores that the trials need.
+            squares += len(finite), finite.sum(), np.square(finite).sum()
             if self.has_labels:
                 given, ignored = task._labels(batch.targets)
                 several, left_out = given.size > len(given), left_out + int(ignored.sum())
