@@ -26,12 +26,24 @@ def test_an_area_rests_on_steps_of_a_tenth_alone():
         assert np.isnan(curves.area(table((1, 0.8, 0), rates=rates), upto))
 
 
+def one_trial_each(scores, rates=(0, 0.1, 0.2, 0.3)):
+    return pd.DataFrame({"split": 0, "network": 0, "trial": 0, "rate": rates, "score": scores})
+
+
+def test_a_wild_trial_counts_as_twenty_drops_towards_the_tolerated_rate():
+    trials = pd.concat(one_trial_each((1.0, 1.0, 1.0), (0, 0.1, 0.12)).assign(trial=n) for n in range(40))
+    trials.loc[(trials["rate"] > 0) & (trials["trial"] == 0), "score"] = 1e30
+    trials.loc[(trials["rate"] > 0.1) & trials["trial"].isin([1, 2]), "score"] = np.inf
+    # One wild trial in 40 costs half the drop, and three cost one and a half.
+    assert tolerated_rate(trials, Scale("error", False, 0, np.inf, drop=0.5)) == pytest.approx(0.11)
+
+
 def test_the_tolerated_rate_is_the_first_fall():
-    wide = tolerated_rate(table((0.9, 0.88, 0.82, 0.9)), Scale())
+    wide = tolerated_rate(one_trial_each((0.9, 0.88, 0.82, 0.9)), Scale())
     assert (wide, wide.bracket, wide.located, repr(wide)) == (0.1, (0.1, 0.2), False, "between 0.1 and 0.2")
-    narrow = tolerated_rate(table((0.9, 0.88, 0.82), rates=(0, 0.1, 0.12)), Scale())
+    narrow = tolerated_rate(one_trial_each((0.9, 0.88, 0.82), (0, 0.1, 0.12)), Scale())
     assert narrow == pytest.approx(0.11) and narrow.located
-    assert tolerated_rate(table((0.9, 0.9, 0.9, 0.89)), Scale()) == np.inf
+    assert tolerated_rate(one_trial_each((0.9, 0.9, 0.9, 0.89)), Scale()) == np.inf
 
 
 @pytest.mark.parametrize(("scale", "networks"), [(0.003, 1), (0.9, 1), (1e-9, 1), (0.003, 5)])
@@ -45,7 +57,7 @@ def test_the_search_finds_a_known_tolerated_rate_among_catastrophic_trials(scale
             new = new.to_frame(index=False, name=["split", "network", "rate", "trial"])
             new["score"] = 1 - 0.5 * (rng.random(len(new)) > np.exp(-new["rate"] / scale))
             rates = next_rates(trials := pd.concat([trials, new]), Scale())
-        found.append(tolerated_rate(curves.by_unit(trials), Scale(), pooled=True))
+        found.append(tolerated_rate(trials, Scale(), pooled=True))
     assert all(each.located for each in found)
     assert np.mean([0.75 < each / truth < 1.33 for each in found]) >= 0.8
     assert np.mean([each.low <= truth <= each.high for each in found]) >= 0.9

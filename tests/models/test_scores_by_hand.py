@@ -92,10 +92,11 @@ def test_tasks_of_other_settings_are_not_paired():
         us.paired(first, other)
 
 
-def test_intervals_of_the_tolerated_rate_overlap_although_single_trials_are_wild():
+def test_seeds_agree_on_the_tolerated_rate_although_single_trials_are_wild():
     model = wrapped(lambda: nn.Linear(4, 16), nn.ReLU, lambda: nn.Linear(16, 2))
     found = [us.sweep(model, X, task="regression", fault="bit-flip", seed=seed).tolerated_rate() for seed in range(4)]
     assert max(each.low for each in found) <= min(each.high for each in found) < 1
+    assert max(found) < 2 * min(found)
 
 
 @pytest.mark.parametrize(("gap", "options"), [(np.nan, {}), (0, {"task": us.Classification(multi_label=False)})])

@@ -54,24 +54,34 @@ class ToleratedRate(Estimate):
         return f"> {before:.3g}" if before > 0 else "–"
 
 
-def tolerated_rate(table: pd.DataFrame, scale: Scale, *, pooled: bool = False) -> ToleratedRate:
-    """Find the tolerated rate in a `table` from `by_unit`, whose first column must be that of rate 0.
+def _gains(trials: pd.DataFrame, scale: Scale, axis: str = "rate") -> tuple[pd.DataFrame, Scale]:
+    """One curve's trials, with a score of which more is better, which has bounds, and which is never NaN.
+
+    No number of trials pins down a mean that one wild trial can move. So where the score has no bounds, a trial
+    counts as at most `scale.range` from the undamaged network, as for accuracy, whose range is all of it.
+    """
+    sign = scale.sign(f"the tolerated {axis}")
+    scores, scale = (sign * trials["score"]).fillna(-np.inf), scale if sign > 0 else scale.negated()
+    if np.isinf(scale.high - scale.low):
+        clean = scores.where(trials[axis] == 0).groupby([trials[name] for name in NETWORK]).transform("first")
+        scores = scores.clip(clean - scale.range, clean + scale.range)
+        scale = replace(scale, low=max(scale.low, clean.min() - scale.range), high=scores.max())
+    return trials.assign(score=scores), scale
+
+
+def tolerated_rate(trials: pd.DataFrame, scale: Scale, axis: str = "rate", *, pooled: bool = False) -> ToleratedRate:
+    """From one curve's trials, which include those of rate 0.
 
     With `pooled`, the rates were chosen by `next_rates`, and lie so close that their means are smoothed first.
     """
-    if scale.sign("the tolerated rate") < 0:
-        table, scale = -table, scale.negated()
+    trials, scale = _gains(trials, scale, axis)
+    table = by_unit(trials, axis)
     drop = scale.drop
     means = _pooled(table.mean(), drop) if pooled else table.mean()
     if not np.isfinite(means.iloc[0]):
         return ToleratedRate(np.nan)
     floor = _floor(means, drop)
     before, after = _bracket(means > floor)
-    if np.isinf(scale.high - scale.low):
-        # No number of trials pins down a mean that one wild trial can move, so for the interval a loss has a limit.
-        ends = max(scale.low, means.iloc[0] - scale.range), min(scale.high, means.iloc[0] + scale.range)
-        table = table.clip(*ends) if table.index.name == "trial" else table.clip(table[0] - scale.range, axis=0)
-        scale = replace(scale, low=ends[0], high=min(ends[1], table.max(axis=None)))
     if table.index.name == "trial":
         scores = [at_rate(table, rate, scale) for rate in table]
     else:
@@ -91,7 +101,8 @@ def next_rates(trials: pd.DataFrame, scale: Scale) -> list[float]:
     if scale.greater_is_better is None:
         return []
     drop = scale.drop
-    means = _pooled(scale.sign("the tolerated rate") * by_unit(trials).mean(), drop)
+    trials, _ = _gains(trials, scale)
+    means = _pooled(by_unit(trials).mean(), drop)
     before, after = _bracket(means > _floor(means, drop))
     if before == 1 or after <= _LOWEST_RATE or not np.isfinite(means.iloc[0]):
         return []

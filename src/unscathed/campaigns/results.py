@@ -181,10 +181,7 @@ class Results:
         return scale if greater_is_better is None else replace(scale, greater_is_better=greater_is_better)
 
     def _tolerated(self, rows: pd.DataFrame, axis: str, scale: Scale) -> ToleratedRate:
-        # A trial that gave no number is the worst, in whichever direction that lies.
-        worst = -np.inf * scale.sign(f"the tolerated {axis}")
-        scores = curves.by_unit(rows.assign(score=rows["score"].fillna(worst)), axis)
-        return tolerated_rate(scores, scale, pooled=plan.ADDED in self.run["notes"])
+        return tolerated_rate(rows, scale, axis, pooled=plan.ADDED in self.run["notes"])
 
     def chip_yield(self, target: float | None = None, *, greater_is_better: bool | None = None) -> pd.DataFrame:
         """By rate, the share of chips that score as well as `target`; by default within the task's drop of undamaged.

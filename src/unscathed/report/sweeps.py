@@ -39,6 +39,8 @@ def opening(results: Results) -> Section:
         f"The tolerated {axis} is where the {scale.name} first {way} that of the undamaged network. "
         f"It is one number where the two swept {axis}s around it are within 25%, and otherwise those two. "
     )
+    if np.isinf(scale.high - scale.low):
+        words += f"For it and its interval, a trial counts as at most {scale.range:.3g} worse, however wild it is. "
     if scale.greater_is_better is None:
         words = "The measure does not say whether a greater score is better, so there is no tolerated rate or yield. "
     return Section("The answer", area * _has_area(results) + words + coverage(results), answers.answer(results))

@@ -66,7 +66,7 @@ def heat_maps(layers: dict[str, np.ndarray]) -> Figure:
         panel.set(title=text(name), xlabel="source", ylabel="target")
         panel.grid(visible=False)
         for ticks in (panel.xaxis, panel.yaxis):
-            ticks.set_major_locator(MaxNLocator(5, integer=True))
+            ticks.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     _colour_bar(figure, axes, scale, min(1.0, 2.4 / len(layers)))
     return figure
 
