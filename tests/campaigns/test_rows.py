@@ -68,6 +68,15 @@ def test_a_model_fitted_in_python_knows_its_rows(tmp_path):
     assert "learned from" in repr(results) and "learned from" in us.write_report(results, tmp_path).read_text("utf-8")
 
 
+def test_rows_are_known_with_one_hot_labels_or_none():
+    iris = us.load_data("iris")
+    fitted = us.Compact(synapses=20, random_state=0).fit(iris.X[::2], iris.y[::2]).model_
+    found = us.sweep(fitted, iris.X, np.eye(3)[iris.y], rates=[0], trials=1).trials
+    assert (found["samples"][0], found["correct"][0]) == (75, np.sum(fitted.predict(iris.X[1::2]) == iris.y[1::2]))
+    tuned = us.protect(us.Model(fitted.network, encoder=fitted.encoder, decoder=fitted.decoder), iris.X, budget=0.5)
+    assert us.sweep(tuned, iris.X, iris.y, rates=[0], trials=1).trials["samples"][0] == 50
+
+
 @pytest.mark.parametrize("harden", ["protect", "repair"])
 def test_hardening_on_other_data_adds_to_what_is_known(model, harden):
     defects = us.Damage((us.Edit("synapses", np.arange(3), "remove"),))

@@ -133,7 +133,9 @@ class RowHashes:
         elif beyond_chance(own[~found]):
             # What is left is still too much like the used rows, so it holds copies of them.
             found = equal
-        return Matches(found, equal, _among(labelled, self.keys))
+        # Labels can disagree only where each row had a single one, and has one now.
+        comparable = labels.ndim == 1 and np.any(self.keys & _LABEL_BITS)
+        return Matches(found, equal, _among(labelled, self.keys) if comparable else equal)
 
 
 def finite(block: np.ndarray) -> np.ndarray:
