@@ -181,3 +181,28 @@ def test_a_weights_defect_within_a_window_is_refused():
     damage = us.Damage((us.Edit("fc1.weight", np.arange(3), "remove", window=(2, 5)),))
     with pytest.raises(us.InputError, match="Leave the window out"):
         retrained(trained("slayer"), *IRIS, damage)
+
+
+def test_a_search_on_a_sample_of_many_rows_repairs_a_regression():
+    class Line(us.Network):
+        def __init__(self, weights):
+            self.weights = us.Group("weights", "synapse", weights)
+
+        @property
+        def sites(self):
+            return [self.weights]
+
+        def forward(self, inputs, damage):
+            return inputs @ damage.values(self.weights).T
+
+        def with_values(self, values):
+            return Line(values["weights"])
+
+        def value_ranges(self):
+            return {"weights": (-3.0, 3.0)}
+
+    # Both features are the same, so the sound weight can make up for the dead one.
+    X = np.random.default_rng(0).normal(size=(3300, 1)).repeat(2, axis=1)
+    dead = us.Damage((us.Edit("weights", np.array([0]), "remove"),))
+    repaired = us.repair(us.Model(Line(np.ones((1, 2)))), X, 2 * X[:, 0], task="regression", defects=dead)
+    assert repaired.outputs(np.ones((1, 2)), damage=dead)[0, 0] == pytest.approx(2, abs=0.01)

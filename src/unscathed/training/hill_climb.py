@@ -26,7 +26,7 @@ def climb(
     if len(evaluator) > _MOST_ROWS or evaluator.model.hardware is not DIRECT:
         rows = np.sort(checkpointer.rng("repair rows").permutation(len(evaluator))[:_MOST_ROWS])
         model = replace(evaluator.model, hardware=DIRECT)
-        evaluator = Evaluator(model, evaluator.data.take(rows), task=evaluator.task, device=evaluator.device)
+        evaluator = Evaluator(model, evaluator.data.take(rows), task=evaluator.asked, device=evaluator.device)
     merit = partial(_spike_margins, evaluator) if _counts_spikes(evaluator) else evaluator.merit
     values, sizes = np.concatenate([group.flat for group in groups], dtype=np.float64), [g.size for g in groups]
     low, high = np.repeat(list(ranges.values()), sizes, axis=0).T
