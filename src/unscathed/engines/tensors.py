@@ -9,6 +9,7 @@ import torch
 
 from unscathed.faults.damage import Edit, hit_mask
 from unscathed.faults.editing import damaged
+from unscathed.faults.signals import FORCING
 from unscathed.faults.sites import Group
 
 
@@ -34,7 +35,7 @@ def substitute(master: torch.Tensor, used: torch.Tensor, slope: torch.Tensor | N
 
 def slope_under(size: int, edits: Sequence[Edit]) -> np.ndarray:
     """1 where a damaged value still follows its master, 0 where it is removed, set or random."""
-    return ~hit_mask(size, (edit for edit in edits if edit.operation in ("remove", "set", "random")))
+    return ~hit_mask(size, (edit for edit in edits if edit.operation in FORCING))
 
 
 def under_edits(

@@ -94,7 +94,9 @@ class Evaluator:
         else:
             score = self.overall(np.array([total]))[0]
         self.undamaged = Scores(*(np.array([each]) for each in (0, total, 0, nonfinite, score)))
-        self.scale: Scale = reference.scale if reference else Scale.of(self.task, abs(score or self._silent_score()))
+        if score == 0 and self.task.drop is None and not reference:
+            score = self._silent_score()
+        self.scale: Scale = reference.scale if reference else Scale.of(self.task, abs(score))
 
     def with_model(self, model: Model) -> "Evaluator":
         """For a changed copy of the model. Without targets, it is held against this model's undamaged outputs."""

@@ -13,7 +13,7 @@ from unscathed.data.source import Batch, Source
 from unscathed.models.decoders import NO_ANSWER, yes_or_no
 from unscathed.models.model import Model
 from unscathed.models.tasks.class_layout import OTHER_TASKS, Layout, find_layout
-from unscathed.models.tasks.task import Task, Undamaged, any_in_row, padding_of, sum_of_row, with_labels
+from unscathed.models.tasks.task import Task, Undamaged, any_in_row, padding_of, sum_of_row
 from unscathed.support.errors import InputError, listing
 from unscathed.support.progress import log
 
@@ -62,7 +62,7 @@ class Classification(Task):
 
     def usable(self, model: Model, data: Source) -> Source:
         data = super().usable(model, data)
-        return with_labels(data) if self.has_labels else data
+        return data.labelled() if self.has_labels else data
 
     def fitted(self, model: Model, undamaged: Undamaged) -> Task:
         first, _ = next(iter(undamaged))

@@ -13,7 +13,7 @@ from unscathed.data.source import Batch, Source
 from unscathed.models.model import Model
 from unscathed.models.tasks.classification import Agreement, Classification
 from unscathed.models.tasks.regression import Regression
-from unscathed.models.tasks.task import Task, Undamaged, with_labels
+from unscathed.models.tasks.task import Task, Undamaged
 from unscathed.support.errors import InputError
 
 _PROBE = 64
@@ -66,7 +66,7 @@ class Measure(Task):
         return self.greater_is_better is None
 
     def usable(self, model: Model, data: Source) -> Source:
-        return with_labels(super().usable(model, data))
+        return super().usable(model, data).labelled()
 
     def fitted(self, model: Model, undamaged: Undamaged) -> Task:
         task = self.task.fitted(model, undamaged) if self.task else _likeliest(model, undamaged)

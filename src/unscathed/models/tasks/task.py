@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from unscathed.data.labels import has_label
 from unscathed.data.source import Batch, Source
 from unscathed.models.model import Model
-from unscathed.support.errors import InputError
 
 # Each batch of the data with the model's undamaged outputs on it. It can be gone through several times.
 Undamaged = Iterable[tuple[Batch, np.ndarray]]
@@ -124,15 +122,6 @@ class Task(ABC):
     def worst(self) -> float:
         """What a trial that scores NaN counts as. Without a direction it stays NaN, and so does any mean of it."""
         return nan if self.greater_is_better is None else self.bounds[not self.greater_is_better]
-
-
-def with_labels(data: Source) -> Source:
-    """The samples that do not lack their one label."""
-    if data.y is None or data.y.ndim != 1 or (present := has_label(data.y)).all():
-        return data
-    if not present.any():
-        raise InputError(f"no row of {data.name} has a label.")
-    return data.take(np.flatnonzero(present))
 
 
 def any_in_row(flags: np.ndarray) -> np.ndarray:

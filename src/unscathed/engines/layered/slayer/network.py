@@ -11,7 +11,7 @@ import torch
 
 from unscathed.data.spike_trains import SpikeTrains
 from unscathed.engines.layered.slayer.kernels import Alpha, delay, fire
-from unscathed.engines.network import Chain, Differentiable, Network, Outputs, Size, chunks
+from unscathed.engines.network import Chain, Differentiable, Network, Outputs, chunks
 from unscathed.engines.tensors import substitute
 from unscathed.faults.damage import Damage, Edit, spans
 from unscathed.faults.editing import count_altered, damaged
@@ -179,10 +179,6 @@ class SlayerNetwork(Network):
     def chains(self, inputs: Any = None) -> list[Chain]:
         """The hidden layers, all of which can be reordered. A neuron takes its axon's delay along."""
         return [Chain([f"{a}.weight", f"{b}.delay"], [f"{b}.weight"], a) for a, b in pairwise(self.layers)]
-
-    def size(self, inputs: Any = None) -> Size:
-        neurons = self.input_width + sum(map(len, self.weights))
-        return Size(neurons, sum(w.size for w in self.weights), self.input_width)
 
     @property
     def work(self) -> float:
