@@ -15,7 +15,7 @@ from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
 from unscathed.models.evaluator import Evaluator
 
-BUILT_IN = [name for name, kind in CATALOGUE.items() if kind.is_built_in()]
+BUILT_IN = [name for name, kind in CATALOGUE.items() if kind.is_built_in() and not kind.transient]
 
 
 @pytest.fixture(autouse=True)
@@ -168,7 +168,7 @@ WRONG_EDITS = {
     "float bits": ("synapse", lambda g, i, key: us.Edit(g, i, "xor", 1.5), "integer bit mask"),
     "wide bits": ("synapse", lambda g, i, key: us.Edit(g, i, "xor", 1 << 32), "0 to 0xffffffff,"),
     "negative bits": ("synapse", lambda g, i, key: us.Edit(g, i, "and", ~4), "bit mask"),
-    "bits of a neuron": ("neuron", lambda g, i, key: us.Edit(g, i, "xor", 0), 'unknown operation on .* "xor"'),
+    "bits of a neuron": ("neuron", lambda g, i, key: us.Edit(g, i, "or", 0), 'unknown operation on .* "or"'),
     "no spikes": ("neuron", lambda g, i, key: us.Edit(g, i, "drop", 0.5), "do not spike"),
     "no edit": ("synapse", lambda g, i, key: None, "not a NoneType"),
     "window": ("synapse", lambda g, i, key: us.Edit(g, i, "remove", window=(0, 2)), "takes no window"),

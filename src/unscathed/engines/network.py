@@ -10,7 +10,7 @@ import numpy as np
 
 from unscathed.engines.single_faults import Effects, Scorer, one_by_one
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.sites import Group, Sites
+from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
 
@@ -103,6 +103,10 @@ class Network(ABC):
         """All sites. A module's neurons show only when it runs, on `inputs` from `prepare`."""
         return self.sites
 
+    def left_out(self, inputs: Any = None) -> dict[str, str]:
+        """Each tensor or layer that no fault can hit, with the reason. A module needs prepared `inputs` to tell."""
+        return {}
+
     def prepare(self, inputs: Any, *, device: str = "cpu") -> Any:
         """Put a batch of samples in the form that the engine reads, once for many evaluations."""
         return inputs
@@ -168,7 +172,7 @@ class Network(ABC):
     def size(self, inputs: Any = None) -> Size:
         """How large the network is. A module needs prepared `inputs` to count its neurons."""
         width = self.input_width or 0
-        neurons = sum(g.size for g in self.sites if g.kind.is_signal and not (width and g.role == "input"))
+        neurons = sum(g.size for g in self.sites if g.kind is Kind.NEURON and not (width and g.role == "input"))
         return Size(width + neurons, sum(group.size for group in self.sites.synapses()), width)
 
     @property

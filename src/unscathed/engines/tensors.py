@@ -50,7 +50,7 @@ def under_edits(
     The edits act on the master's current values or, for a quantised one, on its `stored` codes, which
     are `scale` apart.
     """
-    now = replace(group, values=master.detach().cpu().numpy() if stored is None else stored)
+    now = replace(group, values=(master.detach().cpu().numpy() if stored is None else stored).reshape(group.shape))
 
     def stacked(arrays: list[np.ndarray]) -> torch.Tensor:
         whole = np.stack(arrays) if len(arrays) > 1 else arrays[0]

@@ -3,4 +3,4 @@
 import unscathed.support.kernel_cache  # noqa: F401
 
 # Defining a fault registers its name.
-from unscathed.faults import bit_faults, neuron_faults, synapse_faults  # noqa: F401
+from unscathed.faults import bit_faults, neuron_faults, synapse_faults, transient_faults  # noqa: F401

@@ -42,6 +42,8 @@ class Fault:
     needs: ClassVar[str] = "synapses"
     # False where the rate measures something else than a share of the sites, and all of them are hit.
     picks_sites: ClassVar[bool] = True
+    # Whether it hits single inferences, and is no lasting defect of a chip.
+    transient: ClassVar[bool] = False
     # For a fault that does nothing but remove: "synapses", "lines" or "neurons". A subclass does not inherit it.
     removes: ClassVar[str | None] = None
     # The built-in fault that stands in for this one where it cannot be scanned itself.

@@ -5,28 +5,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from numba import njit
 
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Edit
-from unscathed.faults.sampling import as_indices
-from unscathed.faults.sites import Group, Kind
+from unscathed.faults.sampling import as_indices, by_word
+from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.support.errors import InputError
-
-
-@njit(cache=True, nogil=True)
-def _by_word(hits: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Gather ascending bit sites into the words that hold them, and a mask of the hit bits for each."""
-    words, masks = np.empty(len(hits), np.int64), np.zeros(len(hits), np.uint64)
-    count, last, bits = 0, -1, len(positions)
-    # A division, or a branch on whether the word is new, would cost more than all the rest.
-    shift = int(np.log2(bits)) if bits & (bits - 1) == 0 else -1
-    for hit in hits:
-        word = hit >> shift if shift >= 0 else hit // bits
-        count += word != last
-        words[count - 1] = last = word
-        masks[count - 1] |= np.uint64(1) << np.uint64(positions[hit - word * bits])
-    return words[:count], masks[:count]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +20,7 @@ class BitFault(Fault):
     operation: ClassVar[str]
     needs = "stored weights with those bits"
     hits_bits = True
-    default_rates = (0.0, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+    default_rates: ClassVar[tuple[float, ...]] = (0.0, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
     count: str = "binomial"
     bits: str | int | None = None
@@ -57,7 +41,15 @@ class BitFault(Fault):
         return np.array([bit for bit in stored if any(min(s) <= bit <= max(s) for s in spans)], np.int64)
 
     def fits(self, group: Group) -> bool:
-        return group.kind in (Kind.SYNAPSE, Kind.CHECK) and len(self.positions(group)) > 0
+        return group.kind in (Kind.SYNAPSE, Kind.CHECK, Kind.THRESHOLD) and len(self.positions(group)) > 0
+
+    def by_default(self, group: Group) -> bool:
+        return super().by_default(group) and group.kind is not Kind.THRESHOLD
+
+    def eligible(self, sites: Sites) -> list[Group]:
+        """Like a bias, a threshold does not come along with the weights of a layer. It must be named."""
+        groups = super().eligible(sites)
+        return [g for g in groups if g.kind is not Kind.THRESHOLD or any(map(g.is_named, sites.patterns))] or groups
 
     def size(self, group: Group) -> int:
         return group.size * len(self.positions(group))
@@ -67,7 +59,7 @@ class BitFault(Fault):
         return Edit(group.name, words, self.operation, masks ^ every if self.operation == "and" else masks)
 
     def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
-        return self._on_bits(group, *_by_word(as_indices(index), self.positions(group)))
+        return self._on_bits(group, *by_word(as_indices(index), self.positions(group)))
 
     def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
         return [self._on_bits(group, index, np.uint64(1 << int(bit))) for bit in self.positions(group)]

@@ -7,13 +7,36 @@ from typing import Any
 import numpy as np
 
 from unscathed.faults.sampling import as_indices, count_of
-from unscathed.faults.sites import BIT_OPERATIONS, Group, Kind
+from unscathed.faults.sites import BIT_OPERATIONS, IN_FLIGHT, Group, Kind
 from unscathed.faults.storage import Integer
 from unscathed.support.errors import InputError, check_count, unknown
 
 # These draw random numbers from the edit's key.
-KEYED_OPERATIONS = ("random", "noise", "drop")
+KEYED_OPERATIONS = ("random", "noise", "drop", "flip")
 OPERATIONS = tuple(dict.fromkeys(operation for kind in Kind for operation in kind.operations))
+
+
+@dataclass(frozen=True)
+class Upsets:
+    """The operand of "flip": how the bits that flip are drawn, anew for each sample.
+
+    Attributes
+    ----------
+    bits
+        The positions that can flip in each value, 0 for the least significant.
+    rate, count
+        The chance for each bit in one inference. If `exact`, that share of the bits flips, or just `count` of them.
+    start, total
+        The draw is over `total` bits, of which this group's come from `start` on. Edits of several groups
+        with one key thus share a count.
+    """
+
+    bits: tuple[int, ...]
+    rate: float
+    exact: bool
+    count: int | None
+    start: int
+    total: int
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -27,9 +50,9 @@ class Edit:
     operation
         "remove"; "set", "add" or "scale"; "and", "or" or "xor" on the stored bits; "random" for any other
         value (for a neuron: a new level each sample); "noise" with the operand as its deviation; "drop"
-        to lose each spike with the operand as its probability.
+        to lose each spike with the operand as its probability; "flip" for transient upsets.
     operand
-        One number, or one for each site hit.
+        One number, or one for each site hit. For "flip", an `Upsets`.
     window
         The steps [start, stop) in which the edit holds; None for all.
     key
@@ -61,7 +84,9 @@ class Edit:
         if self.operation == "drop" and not group.spiking:
             raise InputError(f'"drop" loses spikes, and the neurons of "{group.name}" do not spike.')
         _check_index(self.index, group)
-        _check_operand(self, group)
+        if self.operation in IN_FLIGHT and group.kind.is_signal and not group.in_flight:
+            raise InputError(f'the bits of what "{group.name}" puts out are not known, so none can be flipped.')
+        (_check_upsets if self.operation == "flip" else _check_operand)(self, group)
         if self.operation in KEYED_OPERATIONS:
             check_count("an edit's key", self.key, 0, 2**64 - 1)
         if self.window is not None:
@@ -99,6 +124,15 @@ def _check_index(index: Any, group: Group) -> None:
             )
         if np.any(index[1:] <= index[:-1]) and len(np.unique(index)) < len(index):
             raise InputError(f'an edit names a site of "{group.name}" twice. Name it once, or make two edits.')
+
+
+def _check_upsets(edit: Edit, group: Group) -> None:
+    upsets = edit.operand
+    fits = isinstance(upsets, Upsets) and max(upsets.bits) < group.storage.bits and count_of(edit.index) == group.size
+    if not fits or upsets.start + group.in_flight * len(upsets.bits) > upsets.total:
+        raise InputError(
+            f'these flips were not drawn for "{group.name}" of this model. Draw them with a transient fault.'
+        )
 
 
 def _check_operand(edit: Edit, group: Group) -> None:

@@ -1,6 +1,7 @@
 """Applying edits to stored values, for every engine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,7 +10,7 @@ from numba import njit
 from unscathed.faults.edit import Edit
 from unscathed.faults.sampling import as_indices, count_of, keyed, uniform
 from unscathed.faults.sites import BIT_OPERATIONS, Group
-from unscathed.faults.storage import Integer
+from unscathed.faults.storage import FLOAT8, Integer
 from unscathed.support.errors import InputError
 
 _SET, _ADD, _SCALE, _RANDOM, _NOISE = range(5)
@@ -132,15 +133,19 @@ def apply_edit(values: np.ndarray, edit: Edit, group: Group) -> int:
     """Apply one edit to a group's flat `values`, in place. Returns how many values, or bits, changed."""
     if edit.operation in BIT_OPERATIONS:
         return _edit_bits(values, edit, group)
+    if edit.operation == "scale" and np.any(zero := group.zero_at(edit.index)):
+        return apply_edit(values, _as_sum(edit, values[edit.index] - np.float64(zero)), group)
     code, storage = _CODES[edit.operation], group.storage
     if isinstance(storage, Integer):
         rules = (np.uint64(edit.key), True, float(storage.low), float(storage.high))
     else:
         rules = (np.uint64(edit.key), False, *(group.span if code == _RANDOM else (0.0, 0.0)))
     normal = _normal_quantiles() if code == _NOISE else _NO_TABLE
-    operand = 0.0 if edit.operation == "remove" else edit.operand
+    operand = group.zero_at(edit.index) if edit.operation == "remove" else edit.operand
     if edit.operation == "set":
         operand = storable(operand, group)
+    # The kernels round to whole numbers or to float32, and not to fewer bits.
+    before = values[edit.index] if str(storage) in FLOAT8 else None
     if edit.index.dtype == np.bool_ and (isinstance(operand, float) or np.ndim(operand) == 0):
         if len(edit.index) != len(values):
             # The kernel checks no bounds.
@@ -149,7 +154,15 @@ def apply_edit(values: np.ndarray, edit: Edit, group: Group) -> int:
     else:
         operands = np.atleast_1d(np.asarray(operand, np.float64))
         altered = _edit_indices(code, values, as_indices(edit.index), operands, rules, normal)
+    if before is not None and not isinstance(storage, Integer):
+        values[edit.index] = storage.nearest(values[edit.index])
+        altered = int(np.count_nonzero(values[edit.index] != before))
     return altered if edit.altered is None else edit.altered
+
+
+def _as_sum(scaling: Edit, from_zero: np.ndarray) -> Edit:
+    """Scaling about a zero point, as an addition to codes that lie so far from it."""
+    return replace(scaling, operation="add", operand=from_zero * (scaling.operand - 1.0))
 
 
 def damaged(group: Group, edits: Sequence[Edit]) -> np.ndarray:
@@ -177,15 +190,15 @@ def damaged_words(group: Group, edits: Sequence[Edit]) -> np.ndarray:
 
 def damaged_at(group: Group, edit: Edit) -> np.ndarray:
     """The new values of the sites that an edit hits. Not for random edits, which depend on position."""
-    values = group.flat[edit.index]
-    apply_edit(values, edit.narrowed(slice(None), np.arange(len(values))), group)
-    return values
+    part = group.part(edit.index)
+    apply_edit(part.values, edit.narrowed(slice(None), np.arange(part.size)), part)
+    return part.values
 
 
 def count_altered(group: Group, edits: Sequence[Edit]) -> int:
     """How many sites the edits change. A faulted neuron always counts."""
     if group.kind.is_signal:
-        return sum(count_of(edit.index) for edit in edits)
+        return sum(count_of(edit.index) if edit.altered is None else edit.altered for edit in edits)
     values = group.flat.copy()
     return sum(apply_edit(values, edit, group) for edit in edits)
 

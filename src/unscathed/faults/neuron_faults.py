@@ -7,7 +7,7 @@ import numpy as np
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Edit
 from unscathed.faults.sampling import as_indices, uniform_at
-from unscathed.faults.signals import level_at
+from unscathed.faults.signals import level_at, lowest_output
 from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Integer
 from unscathed.support.errors import check_choice, check_number
@@ -58,7 +58,8 @@ class NeuronRandom(_NeuronFault):
     def variants(self, group: Group, index: np.ndarray) -> list[Edit]:
         if not isinstance(group.storage, Integer):
             raise self.unscannable(group)
-        return [Edit(group.name, index, "set", float(level)) for level in range(group.storage.high + 1)]
+        levels = range(int(lowest_output(group)), int(group.span[1]) + 1)
+        return [Edit(group.name, index, "set", float(level)) for level in levels]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,7 @@ class ThresholdShift(_ParameterShift):
 
 
 class LeakShift(_ParameterShift):
-    """The parameter that sets the neuron's leak (τ in NIR, β in snnTorch) is multiplied by `factor`."""
+    """The time constant of the neuron's membrane is multiplied by `factor`."""
 
     name = "leak-shift"
     kind = Kind.LEAK

@@ -7,6 +7,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 # Above this rate a mask is quicker to draw and to apply than a list of indices.
 _DENSE_RATE = 0.02
 _ALWAYS_DENSE = 512
+_FEW = 64
 _ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
 _LN_2 = float(np.log(2.0))
 
@@ -158,6 +159,47 @@ def _exactly(key: np.uint64, size: int, rate: float, count: int) -> np.ndarray:
             found[kept] = found[place]
             kept += 1
     return found[:kept]
+
+
+@njit(cache=True, nogil=True)
+def sparse_sample(key: np.uint64, size: int, rate: float, exact: bool, count: int) -> np.ndarray:
+    """`sample` for kernels, always as ascending indices. A `count` of 0 stands for none."""
+    wanted = (count if count else exact_count(key, size, rate)) if exact else -1
+    if 0 <= wanted <= _FEW:
+        found, picks = np.empty(wanted, np.int64), keyed(key, 1)
+        # Floyd's method: each further site is drawn from a range one longer, whose last stands in for a repeat.
+        for place in range(wanted):
+            top = size - wanted + place
+            site = int(uniform(picks, place) * (top + 1))
+            at = int(np.searchsorted(found[:place], site))
+            if at < place and found[at] == site:
+                site, at = top, place
+            for later in range(place, at, -1):
+                found[later] = found[later - 1]
+            found[at] = site
+        return found
+    if rate < _DENSE_RATE and size > _ALWAYS_DENSE:
+        return _exactly(key, size, rate, wanted) if exact else _independent(key, size, rate)
+    mask = np.empty(size, np.bool_)
+    marked = fill_mask(mask, key, rate, False)
+    if exact:
+        _toggle(mask, key, marked, wanted)
+    return np.flatnonzero(mask)
+
+
+@njit(cache=True, nogil=True)
+def by_word(hits: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gather ascending bit sites into the words that hold them, and a mask of the hit bits for each."""
+    words, masks = np.empty(len(hits), np.int64), np.zeros(len(hits), np.uint64)
+    count, last, bits = 0, -1, len(positions)
+    # A division, or a branch on whether the word is new, would cost more than all the rest.
+    shift = int(np.log2(bits)) if bits & (bits - 1) == 0 else -1
+    for hit in hits:
+        word = hit >> shift if shift >= 0 else hit // bits
+        count += word != last
+        words[count - 1] = last = word
+        masks[count - 1] |= np.uint64(1) << np.uint64(positions[hit - word * bits])
+    return words[:count], masks[:count]
 
 
 def sample(key: np.uint64, size: int, rate: float, exact: bool, count: int | None = None) -> np.ndarray:

@@ -1,12 +1,12 @@
 """The places in a network where a fault can hit."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from fnmatch import fnmatchcase
 from functools import cached_property
-from math import prod
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from unscathed.faults.storage import Float, Integer, Storage
 from unscathed.support.errors import InputError, check_choice, listing, unknown
 
 _ON_SIGNALS = ("remove", "set", "add", "scale", "random", "drop")
+# These change bits of a value in flight: "xor" the same in every sample, "flip" those drawn for each.
+IN_FLIGHT = ("xor", "flip")
 BIT_OPERATIONS = ("and", "or", "xor")
 _ON_VALUES = ("set", "add", "scale", "random", "noise", *BIT_OPERATIONS)
 # Kernels take no half floats, and cannot add to a truth value.
@@ -32,11 +34,15 @@ class Kind(StrEnum):
     STATISTIC = auto()
     # The check bits of an error-correcting code.
     CHECK = auto()
+    # A layer's output that is no neuron's, such as a pool's.
+    ACTIVATION = auto()
+    # An integer sum before it is requantised.
+    ACCUMULATOR = auto()
 
     @property
     def is_signal(self) -> bool:
         """Whether such a site is a value that is computed for each sample, rather than one that is stored."""
-        return self is Kind.NEURON
+        return self in (Kind.NEURON, Kind.ACTIVATION, Kind.ACCUMULATOR)
 
     @property
     def is_weight(self) -> bool:
@@ -47,8 +53,19 @@ class Kind(StrEnum):
     def operations(self) -> tuple[str, ...]:
         """The operations that an edit can apply to such a site."""
         if self.is_signal:
-            return _ON_SIGNALS
+            return (*_ON_SIGNALS, *IN_FLIGHT) if self is Kind.NEURON else IN_FLIGHT
         return ("remove", *_ON_VALUES) if self in (Kind.SYNAPSE, Kind.CHECK) else _ON_VALUES
+
+
+class Axes(NamedTuple):
+    """How a dense array of synapses joins neurons. All axes but that of the `target` neurons are the sources'.
+
+    In a grouped convolution the axis `grouped` is cut into so many `groups`, each with sources and targets of its own.
+    """
+
+    target: int = 0
+    groups: int = 1
+    grouped: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +90,16 @@ class Group:
         The layer or node that the group belongs to, where an engine needs to know that.
     spare_of
         For copies or check bits that hardware adds: the name of the network's own group that they serve.
+    zero
+        The code that stands for a real 0: a number, or an array that broadcasts to `values`. A removed site has it.
+        One that is not whole, such as the 0.5 between the codes of ±1, needs `values` of a float type.
+    axes
+        For a dense array of synapses: which axis is which.
+    lowest
+        A neuron's lowest output. By default the lowest code of an integer storage, and 0 for floats.
+    repeats
+        How many values one inference computes for each of these signals, as for several tokens or steps. With 0, no
+        transient fault can hit them. By default 1 for signals that are not `timed`, and otherwise 0.
     """
 
     name: str
@@ -85,6 +112,10 @@ class Group:
     grid: tuple[np.ndarray, np.ndarray] | None = None
     layer: str = ""
     spare_of: str | None = None
+    zero: Any = 0
+    axes: Axes = Axes()  # noqa: RUF009
+    lowest: float | None = None
+    repeats: int | None = None
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -97,6 +128,14 @@ class Group:
             object.__setattr__(
                 self, "values", values.astype(_WORKED_ON_AS.get(values.dtype.name, values.dtype), copy=False)
             )
+        if np.ndim(self.zero) or self.zero:
+            object.__setattr__(self, "zero", self._checked_zero())
+
+    def _checked_zero(self) -> Any:
+        zero = np.asarray(self.zero)
+        if np.broadcast_shapes(zero.shape, self.shape) != self.shape or np.any(zero.astype(self.values.dtype) != zero):
+            raise InputError(f'the zero point of "{self.name}" does not fit the shape or the type of its values.')
+        return zero.flat[0].item() if zero.size and np.all(zero == zero.flat[0]) else zero
 
     def _usual_storage(self, values: np.ndarray) -> Storage:
         dtype = values.dtype
@@ -128,25 +167,62 @@ class Group:
         """The lowest and the highest value in the group."""
         return float(self.flat.min()), float(self.flat.max())
 
+    @cached_property
+    def largest(self) -> float:
+        """The largest magnitude in the group, counted from its zero point."""
+        ends = self.values - self.zero.astype(np.float32) if np.ndim(self.zero) else np.subtract(self.span, self.zero)
+        return float(np.abs(ends).max())
+
+    @cached_property
+    def _flat_zero(self) -> np.ndarray:
+        return np.broadcast_to(self.zero.astype(self.values.dtype), self.shape).reshape(-1)
+
+    def zero_at(self, index: Any = slice(None)) -> Any:
+        """The zero point of the sites at these flat positions: one number, if it is the same for the whole group."""
+        return self._flat_zero[index] if np.ndim(self.zero) else float(self.zero)
+
+    def part(self, index: np.ndarray, **changes: Any) -> "Group":
+        """The sites at these flat positions, as a group of their own."""
+        return replace(self, values=self.flat[index], zero=self.zero_at(index), **changes)
+
+    @property
+    def in_flight(self) -> int:
+        """How many values of this group a transient fault can hit in one inference."""
+        return self.size * self.kind.is_signal * (not self.timed if self.repeats is None else self.repeats)
+
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
-        """The target and the source neuron of each synapse. A dense array's first axis is its targets."""
+        """The target and the source neuron of each synapse."""
         if self.grid is not None:
             return self.grid
-        return np.divmod(np.arange(self.size), prod(self.shape[1:]))
+        shape, (target, groups, grouped) = list(self.shape or (1,)), self.axes
+        positions = list(np.indices(shape, sparse=True))
+        shape[grouped] //= groups
+        block, positions[grouped] = np.divmod(positions[grouped], shape[grouped])
+        targets, sources = block * shape.pop(target) + positions.pop(target), block
+        for position, length in zip(positions, shape, strict=True):
+            sources = sources * length + position
+        return np.broadcast_to(targets, self.shape or 1).ravel(), np.broadcast_to(sources, self.shape or 1).ravel()
+
+    def is_named(self, pattern: str) -> bool:
+        """Whether a pattern matches the group's own name. One that ends in "$" can match nothing else."""
+        return _matches(self.spare_of or self.name, pattern.removesuffix("$"))
 
     def matches(self, pattern: str) -> bool:
-        """A pattern names a group, or the layer that owns it. Only the former selects a bias."""
-        name = self.spare_of or self.name
-        names = [name] if self.role == "bias" else [name, name.rpartition(".")[0]]
-        return any(each == pattern or fnmatchcase(each, pattern) for each in names)
+        """A pattern names a group, or a layer that it lies under. Only the former selects a bias."""
+        layers = accumulate((self.spare_of or self.name).split("."), "{}.{}".format)
+        return self.is_named(pattern) or (self.role != "bias" and any(_matches(each, pattern) for each in layers))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
 
 
 class Sites:
-    """A network's groups, in order. `chosen` tells that the user selected them."""
+    """A network's groups, in order. `chosen` tells that the user selected them, and `patterns` by what."""
 
-    def __init__(self, groups: Iterable[Group], *, chosen: bool = False) -> None:
+    def __init__(self, groups: Iterable[Group], *, chosen: bool = False, patterns: Sequence[str] = ()) -> None:
         self._groups = {group.name: group for group in groups if group.size}
-        self.chosen = chosen
+        self.chosen, self.patterns = chosen, patterns
 
     @classmethod
     def of(cls, groups: "Sites | Iterable[Group]") -> "Sites":
@@ -184,7 +260,7 @@ class Sites:
         for pattern in patterns:
             if not any(group.matches(pattern) for group in self):
                 raise InputError(f'"{pattern}" selects nothing. The groups are: {listing(self._groups)}.')
-        return Sites((g for g in self if any(map(g.matches, patterns))), chosen=True)
+        return Sites((g for g in self if any(map(g.matches, patterns))), chosen=True, patterns=patterns)
 
     def synapses(self) -> list[Group]:
         return [group for group in self if group.kind.is_weight and group.role != "bias"]

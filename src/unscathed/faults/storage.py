@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from unscathed.support.errors import check_choice
 
 ENCODINGS = ("twos-complement", "sign-magnitude")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,18 @@ class Integer:
 
 @dataclass(frozen=True)
 class Float:
-    """An IEEE format, or bfloat16. The 16-bit formats are handled as the float32 values they equal."""
+    """An IEEE format, bfloat16, or one of `FLOAT8`. Narrow formats are handled as the float32 values they equal."""
 
     name: str = "float32"
 
     @property
     def bits(self) -> int:
-        return int(self.name[-2:])
+        return 8 if self.name in FLOAT8 else int(self.name[-2:])
+
+    def nearest(self, values: np.ndarray) -> np.ndarray:
+        """The nearest values of this format, with a finite one beyond its range held to that range."""
+        top = float(ml_dtypes.finfo(self.name).max)
+        return np.where(np.isfinite(values), np.clip(values, -top, top), values).astype(self.name).astype(values.dtype)
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         if self.name == "bfloat16":
@@ -65,7 +72,8 @@ class Float:
     def decode(self, words: np.ndarray) -> np.ndarray:
         if self.name == "bfloat16":
             return (words.astype(np.uint32) << 16).view(np.float32)
-        return words.astype(f"uint{self.bits}").view(self.name)
+        values = words.astype(f"uint{self.bits}").view(self.name)
+        return values.astype(np.float32) if self.name in FLOAT8 else values
 
     def __str__(self) -> str:
         return self.name

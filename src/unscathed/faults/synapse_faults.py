@@ -93,7 +93,7 @@ class WeightNoise(Fault):
     picks_sites = False
 
     def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
-        return Edit(group.name, index, "noise", rate * max(map(abs, group.span)), key=key)
+        return Edit(group.name, index, "noise", rate * group.largest, key=key)
 
 
 class DelayShift(Fault):
@@ -143,7 +143,10 @@ class _LineDead(Fault):
             ends = group.ends()
             along, across = ends[self.runs_along], ends[1 - self.runs_along]
             line = np.unique(across * (along.max() + 1) + along // self.tile, return_inverse=True)[1]
-            group.memo[self.name, self.tile] = line.astype(np.int32), np.bincount(line, group.flat != 0) > 0
+            group.memo[self.name, self.tile] = (
+                line.astype(np.int32),
+                np.bincount(line, group.flat != group.zero_at()) > 0,
+            )
         return group.memo[self.name, self.tile]
 
     def size(self, group: Group) -> int:

@@ -19,6 +19,8 @@ COLUMNS = ("group", "index", "operation", "operand", "window", "key")
 
 def save_defects(damage: Damage, path: str | Path) -> None:
     """Write a damage as a defect map."""
+    if any(edit.operation == "flip" for edit in damage.edits):
+        raise InputError("transient flips are no defects of a chip, so no defect map holds them. Replay their trial.")
     with files.atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(COLUMNS)
@@ -65,7 +67,7 @@ def load_defects(path: str | Path) -> Damage:
 def _defect(line: int, cells: dict[str, str]) -> tuple[tuple, int, float]:
     try:
         operation, text = cells.get("operation", "").lower(), cells.get("operand", "")
-        check_choice("operation", operation, OPERATIONS)
+        check_choice("operation", operation, (each for each in OPERATIONS if each != "flip"))
         if not text and operation not in ("remove", "random"):
             raise InputError(f'"{operation}" needs an operand.')
         operand = int(text, 0) if operation in BIT_OPERATIONS else float(text.replace(",", ".") or 0)

@@ -14,7 +14,7 @@ from unscathed.engines.network import Network
 from unscathed.faults.damage import Damage, Edit, hit_mask
 from unscathed.faults.editing import damaged
 from unscathed.faults.neuron_faults import NeuronDead
-from unscathed.faults.sites import Group, Sites
+from unscathed.faults.sites import Axes, Group, Sites
 from unscathed.faults.synapse_faults import SynapseDead
 from unscathed.models.evaluator import Evaluator
 
@@ -30,7 +30,7 @@ def placed(evaluator: Evaluator, damage: Damage) -> Network:
     values: dict[str, np.ndarray] = {}
     for chain in network.chains(evaluator.inputs):
         axes = dict.fromkeys(chain.rows, 0) | dict.fromkeys(chain.columns, 1)
-        if not chain.rows or not chain.columns or any(sites[name].grid is not None for name in axes):
+        if not chain.rows or not chain.columns or not all(_is_plain(sites[name]) for name in axes):
             continue
         now = {name: values.get(name, sites[name].values) for name in axes}
         width = len(now[chain.rows[0]])
@@ -41,6 +41,11 @@ def placed(evaluator: Evaluator, damage: Damage) -> Network:
         return network.with_values(values) if values else network
     except NotImplementedError:
         return network
+
+
+def _is_plain(group: Group) -> bool:
+    """Whether it is a dense array with its targets first, in which 0 stands for 0."""
+    return group.grid is None and group.axes == Axes() and not np.any(group.zero)
 
 
 def _by_neuron(values: np.ndarray, axis: int, width: int) -> np.ndarray:

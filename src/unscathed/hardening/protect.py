@@ -162,7 +162,7 @@ def _borrowed(group: Group, changed: np.ndarray) -> np.ndarray:
 
     What they do per unit of weight, times this synapse's weight, says what it would do among other faults.
     """
-    size = np.abs(group.flat.astype(np.float64))
+    size = np.abs(group.flat.astype(np.float64) - group.zero_at())
     size = size / (size.mean() or 1) + 0.05
     usual = (changed.sum() + 0.5) / size.sum()
     expected = usual * size

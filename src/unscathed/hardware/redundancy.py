@@ -20,11 +20,11 @@ class TripleRedundancy(Protection):
 
     def spares(self, group: Group, index: np.ndarray) -> list[Group]:
         targets, sources = group.ends()
-        copy = replace(group, values=group.flat[index], grid=(targets[index], sources[index]), spare_of=group.name)
+        copy = group.part(index, grid=(targets[index], sources[index]), spare_of=group.name)
         copies = [replace(copy, name=f"{group.name}#{number}") for number in (2, 3)]
         for each in copies:
             # A copy sticks at the ends of the whole group's range, as the first does.
-            vars(each)["span"] = group.span
+            vars(each).update(span=group.span, largest=group.largest)
         return copies
 
     def read(self, words: list[np.ndarray], removed: list[np.ndarray], bits: int) -> tuple[np.ndarray, np.ndarray]:

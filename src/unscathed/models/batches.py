@@ -83,9 +83,9 @@ class PreparedBatches:
         return PreparedBatch(network, batch, self.first)
 
     @cached_property
-    def _merged(self) -> tuple[Sites, list[str]]:
+    def _merged(self) -> tuple[Sites, list[str], list[str]]:
         found = (self._network.sites_on(each.inputs) for each in self)
-        first, unsteady = next(found), []
+        first, unsteady, uneven = next(found), [], []
         groups = {group.name: group for group in first}
         for sites in found:
             for name in dict.fromkeys([*groups, *(group.name for group in sites)]):
@@ -94,20 +94,27 @@ class PreparedBatches:
                     groups[name] = groups.get(name) or sites[name]
                 elif groups[name].kind.is_signal:
                     groups[name] = replace(groups[name], values=np.maximum(groups[name].values, sites[name].values))
-        return Sites(groups.values()), unsteady
+                    if groups[name].in_flight != sites[name].in_flight:
+                        uneven.append(name)
+        return Sites(groups.values()), unsteady, uneven
 
     @property
     def sites(self) -> Sites:
         """All of the network's sites, with each neuron's highest output over all batches."""
         return self._merged[0]
 
-    def check_steady(self, names: Iterable[str]) -> None:
+    def check_steady(self, names: Iterable[str], transient: bool = False) -> None:
         """Refuse damage to any of these groups that is not the same in all batches."""
         unknown = [name for name in names if name not in self._network.sites]
         for name in (name for name in unknown if name in self._merged[1]):
             raise InputError(
                 f'the neurons of "{name}" differ in number from batch to batch, so a fault cannot name one. '
                 "Pad all batches to one length, or select other groups."
+            )
+        for name in (name for name in unknown if transient and name in self._merged[2]):
+            raise InputError(
+                f'"{name}" computes more values for some samples than for others, so the bits exposed have no one '
+                "number. Pad all batches to one length, or select other groups."
             )
 
     def sites_for(self, damages: list[Damage]) -> Sites:
@@ -122,5 +129,6 @@ class PreparedBatches:
         if stop - start == len(self._data):
             return damages
         sites = self.sites_for(damages)
-        self.check_steady({edit.group for damage in damages for edit in damage.edits})
+        edits = [edit for damage in damages for edit in damage.edits]
+        self.check_steady({edit.group for edit in edits}, any(edit.operation == "flip" for edit in edits))
         return [damage.for_batch(start, sites) for damage in damages]

@@ -144,7 +144,8 @@ class Evaluator:
         """The physical sites that `only` selects."""
         sites = self.model.physical(self.logical_sites(fault)).select(only)
         if fault and (self._scored is None or len(self._scored) > 1):
-            self._prepared.check_steady(group.spare_of or group.name for group in fault.groups(sites))
+            for part in fault.parts:
+                self._prepared.check_steady((g.spare_of or g.name for g in part.groups(sites)), part.transient)
         return sites
 
     def check(self, damage: Damage) -> None:

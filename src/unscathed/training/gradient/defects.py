@@ -128,8 +128,7 @@ class _DefectiveChip(TrainableNetwork):
 
 
 def _unit(group: Group) -> float:
-    largest = max(map(abs, group.span))
-    return max(largest, 1.0) if group.role == "bias" else largest or 1.0
+    return max(group.largest, 1.0) if group.role == "bias" else group.largest or 1.0
 
 
 def _ends(group: Group) -> tuple[float, float] | None:
