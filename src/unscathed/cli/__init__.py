@@ -12,6 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 from unscathed import __version__
 from unscathed.cli import compare, export, info, predict, protect, repair, report, scan, study, sweep, train
 from unscathed.cli.terminal import say, talking
+from unscathed.support.devices import naming_out_of_memory
 from unscathed.support.errors import InputError
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
@@ -33,7 +34,7 @@ for place, module in enumerate((compare, train, predict, sweep, scan, protect, r
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     try:
-        with talking():
+        with talking(), naming_out_of_memory():
             app(arguments, exit_on_error=False, print_error=False)
     except (InputError, CycloptsError) as error:
         say(f"Error: {error}")

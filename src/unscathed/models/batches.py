@@ -12,6 +12,7 @@ from unscathed.data.source import Batch, Source
 from unscathed.engines.network import Network
 from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
+from unscathed.support.devices import naming_out_of_memory
 from unscathed.support.errors import InputError
 
 # Batches are cut to give at most so many outputs, and so many of the undamaged ones are kept.
@@ -75,6 +76,7 @@ class PreparedBatches:
                 part.keeps = room >= 0
                 yield part
 
+    @naming_out_of_memory()
     def _one(self, batch: Batch) -> PreparedBatch:
         network, encoded = self._network, self._encode(batch.inputs)
         if self.first is not None:

@@ -1,7 +1,7 @@
 """One module on one batch of samples, run under damage after damage."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
@@ -20,6 +20,7 @@ from unscathed.engines.torch.working import CallProfile, WorkingModule
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import count_altered
 from unscathed.faults.sites import Sites
+from unscathed.support.devices import raise_if_out_of_memory
 from unscathed.support.errors import InputError, unknown
 
 Edits = Mapping[str, Sequence[Edit]]
@@ -168,6 +169,7 @@ class Runner:
             except InputError:
                 raise
             except Exception as error:
+                raise_if_out_of_memory(error)
                 failures.append((str(self.inputs), error))
             else:
                 # An error refers to this frame, and would keep the batch alive in a cycle.
@@ -204,10 +206,14 @@ class Runner:
 
         def run(listening: Listening, other: bool) -> int:
             rows = self.few_rows(other)
-            # A module that is written for one batch size fails on the other.
-            with self.lent(), suppress(*[Exception] * other):
-                return len(self.forward(rows, listening))
-            return 0
+            try:
+                with self.lent():
+                    return len(self.forward(rows, listening))
+            except Exception as error:
+                # A module that is written for one batch size fails on the other.
+                if not other or isinstance(error, MemoryError):
+                    raise
+                return 0
 
         if self.profile.neurons is None:
             self.profile.neurons = find_neurons(self.module, self.handles, run)

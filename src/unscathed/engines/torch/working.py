@@ -18,6 +18,7 @@ from unscathed.engines.torch.snapshot import ModuleSnapshot, ModuleState, borrow
 from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.faults.damage import Edit
 from unscathed.faults.editing import WorkingCopy
+from unscathed.support.devices import computing_on
 
 
 @dataclass(eq=False)
@@ -87,7 +88,7 @@ class WorkingModule:
     def lent(self) -> Iterator[None]:
         """The module, undamaged and on our device, with gradients off. Leaving undoes what was installed."""
         # In inference mode, tensors do not count the writes to them.
-        with torch.inference_mode(False), borrowed(self.module) as snapshot, torch.no_grad():
+        with computing_on(self.device), torch.inference_mode(False), borrowed(self.module) as snapshot, torch.no_grad():
             outer = self.snapshot, self._clean
             try:
                 if outer[0]:

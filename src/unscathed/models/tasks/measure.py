@@ -14,6 +14,7 @@ from unscathed.models.model import Model
 from unscathed.models.tasks.classification import Agreement, Classification
 from unscathed.models.tasks.regression import Regression
 from unscathed.models.tasks.task import Task, Undamaged
+from unscathed.support.devices import raise_if_out_of_memory
 from unscathed.support.errors import InputError
 
 _PROBE = 64
@@ -95,7 +96,8 @@ class Measure(Task):
     def of_all_outputs(self, outputs: np.ndarray, targets: np.ndarray) -> float:
         try:
             score = self.function(outputs[:, 0] if self.flat else outputs, targets)
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             # Many metrics, scikit-learn's among them, refuse NaN. Such a trial is as bad as one that scores NaN.
             if np.isfinite(outputs).all():
                 raise

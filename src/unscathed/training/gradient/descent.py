@@ -13,6 +13,7 @@ import torch
 from unscathed.engines.network import Network
 from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
+from unscathed.support.devices import computing_on
 from unscathed.support.errors import InputError
 from unscathed.training.checkpoints import Checkpointer
 from unscathed.training.gradient.optimisers import Adam, Momentum
@@ -100,19 +101,20 @@ def descend(
 ) -> None:
     """Lower the loss by changing `trainable` in place, under fresh damages from `draw` in each step."""
     optimiser, length = optimiser_type(trainable.parameters), schedule.steps_per_epoch
-    epochs = ceil(schedule.steps / length)
+    epochs, device = ceil(schedule.steps / length), next(iter(trainable.parameters.values())).device
     for epoch, rng in checkpointer.rounds(schedule.stage, epochs, optimiser.state | trainable.state):
         if trainable.finished:
             continue
         sites = trainable.network().sites if draw else Sites(())
         batches = islice(trainable.batches(rng), min(length, schedule.steps - epoch * length))
         for step, batch in enumerate(batches, epoch * length):
-            loss = trainable.loss(batch, sites, draw(sites, rng) if draw else [Damage()], rng)
-            # A drawn damage, such as a flipped exponent bit, can leave nothing to learn from.
-            if loss.isfinite():
-                optimiser.step(loss, schedule.rate_at(step))
-            elif not draw:
-                raise InputError("training diverged. Lower learning_rate.")
+            with computing_on(device):
+                loss = trainable.loss(batch, sites, draw(sites, rng) if draw else [Damage()], rng)
+                # A drawn damage, such as a flipped exponent bit, can leave nothing to learn from.
+                if loss.isfinite():
+                    optimiser.step(loss, schedule.rate_at(step))
+                elif not draw:
+                    raise InputError("training diverged. Lower learning_rate.")
             trainable.after_step()
             if trainable.finished:
                 break

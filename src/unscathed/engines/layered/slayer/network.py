@@ -20,7 +20,7 @@ from unscathed.faults.signals import FORCING, edited_outputs
 from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits
-from unscathed.support.devices import check_device
+from unscathed.support.devices import check_device, computing_on
 from unscathed.support.errors import InputError, check_count, check_number
 
 # A group's values under each list of edits, stacked. Training passes one that lets gradients through.
@@ -225,7 +225,8 @@ class SlayerNetwork(Network):
             counts = np.empty((len(batch), len(inputs), self.output_width), np.float32)
             for rows, signal in inputs.blocks(widest):
                 for start in range(0, len(batch), stack):
-                    spikes = self.propagate(signal, rows, edits[start : start + stack])[-1]
+                    with computing_on(inputs.device):
+                        spikes = self.propagate(signal, rows, edits[start : start + stack])[-1]
                     counts[start : start + stack, rows[0]] = spikes.sum(dim=2).mT.cpu().numpy()
             altered = [sum(count_altered(self.sites[n], each[n]) for n in each) for each in edits]
             yield Outputs(counts, np.array(altered))

@@ -18,6 +18,7 @@ from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.engines.torch.weights.reads import DataFlow
 from unscathed.engines.torch.weights.references import held_tensors, joined, memory_of, overlap
 from unscathed.faults.sites import Sites
+from unscathed.support.devices import raise_if_out_of_memory
 from unscathed.support.errors import InputError, listing
 
 # How many standard errors a correlation must lie from 0, to be no chance.
@@ -56,7 +57,8 @@ def check_reach(runner: Runner) -> None:
                 handle.install(runner.working.tensor(handle, np.full_like(handle.group.flat, spoiled)))
             try:
                 return torch.equal(runner.forward(rows).nan_to_num(), outputs.nan_to_num())
-            except Exception:
+            except Exception as error:
+                raise_if_out_of_memory(error)
                 return False
 
     with runner.lent():
