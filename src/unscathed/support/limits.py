@@ -15,6 +15,8 @@ CATEGORIES = 1000
 SHEET_CELLS = 100_000_000
 LAYER_WIDTH = 2**24
 WEIGHTS = 2**30
+LAYERS = 10_000
+SIGNAL = 2**25
 
 
 def check_limit(what: str, size: float, limit: int) -> None:

@@ -1,0 +1,1 @@
+"""An integer graph as plain data, which checks itself."""

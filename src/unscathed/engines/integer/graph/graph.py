@@ -1,0 +1,80 @@
+"""A feed-forward graph of integer layers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from inspect import signature
+from math import prod
+from typing import Any
+
+from unscathed.engines.integer.graph.codes import settle
+from unscathed.engines.integer.graph.ends import GraphInput, GraphOutput, check_fit
+from unscathed.engines.integer.graph.layers import GraphLayer, Signal, WeightedLayer, counts
+from unscathed.support import limits
+from unscathed.support.errors import InputError, check_count
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerGraph:
+    """One input, layers in the order of running, and one output. Whatever would not run is refused here.
+
+    Attributes
+    ----------
+    settings
+        What every result records besides, such as {"rounding": "tflite-micro"}.
+    signals
+        The shape and the format of the input and of each layer's output, by name.
+    """
+
+    input: GraphInput
+    layers: tuple[GraphLayer, ...]
+    output: GraphOutput
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    signals: dict[str, Signal] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_count("the number of layers", len(self.layers), 1, limits.LAYERS)
+        settle(self, layers=tuple(self.layers), signals={})
+        self._add(self.input.name, Signal(self.input.shape, self.input.codes))
+        check_fit(self.input.steps, self.signals[self.input.name].shape)
+        for layer in self.layers:
+            try:
+                self._add(layer.name, self._signal_of(layer))
+            except InputError as error:
+                raise InputError(f'layer "{layer.name}": {error}') from error
+        if self.output.source != self.layers[-1].name:
+            raise InputError(f'the output must be that of the last layer, not of "{self.output.source}".')
+        check_fit(self.output.steps, self.signals[self.output.source].shape)
+        read = {source for layer in self.layers for source in layer.sources}
+        if unread := [name for name in list(self.signals)[:-1] if name not in read]:
+            raise InputError(f'nothing reads "{unread[0]}", so faults there would seem to do nothing.')
+        total = sum(prod(signal.shape) for signal in self.signals.values())
+        limits.check_limit("the size of all layers' outputs", total, 4 * limits.SIGNAL)
+        weights = sum(layer.weights.values.size for layer in self.layers if isinstance(layer, WeightedLayer))
+        limits.check_limit("the number of weights", weights, limits.WEIGHTS)
+
+    def _signal_of(self, layer: GraphLayer) -> Signal:
+        for source in layer.sources:
+            if source not in self.signals or self.signals[source].codes is None:
+                raise InputError(f'it reads "{source}", and no layer before it gives codes by that name.')
+        try:
+            signature(layer.signal).bind(*layer.sources)
+        except TypeError:
+            raise InputError(f"it cannot take {len(layer.sources)} inputs.") from None
+        return layer.signal(*self.sources_of(layer))
+
+    def _add(self, name: str, signal: Signal) -> None:
+        if not isinstance(name, str) or not name or name in self.signals or name.endswith(_RESERVED):
+            raise InputError(f"each layer needs a name of its own, which ends in none of {', '.join(_RESERVED)}.")
+        check_count("the number of axes", len(signal.shape), 1, 8)
+        counts("a shape", signal.shape, len(signal.shape), 1)
+        shape = tuple(map(int, signal.shape))
+        limits.check_limit("the size of a layer's output", prod(shape), limits.SIGNAL)
+        self.signals[name] = Signal(shape, signal.codes)
+
+    def sources_of(self, layer: GraphLayer) -> list[Any]:
+        """The `Signal`s that a layer reads."""
+        return [self.signals[source] for source in layer.sources]
+
+
+# Groups of sites are named so after their layer.
+_RESERVED = (".weight", ".bias", ".accumulator")
