@@ -66,6 +66,13 @@ class Comparison(Campaign):
             if execution.owns(sum(places))
         }
 
+    def uses_gpu(self, subject: Subject) -> bool:
+        if not super().uses_gpu(subject):
+            return False
+        method, settings = self.entries[subject.method]
+        # The package's trainers take a device if their networks can use one. A user's network may do so anyway.
+        return not isinstance(method, str) or "device" in trainer_for(method, settings).get_params()
+
     def rows(self, subject: Subject) -> Dataset:
         data = self.data[subject.data]
         return data.take(data.split(subject.split)[1])

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,8 @@ class Campaign(ABC):
         The models that are there from the start. Any other is `stored` or comes from `train`.
     shares_trials
         Whether shards divide each network's trials among them. Otherwise they divide the networks.
+    stand_in
+        `Execution.stand_in`. It does not travel.
     """
 
     injection: InjectionPlan
@@ -62,6 +65,7 @@ class Campaign(ABC):
     task: Task | None = None
     given: dict[Subject, Model] = field(default_factory=dict)
     shares_trials: bool = False
+    stand_in: str | None = None
     _evaluators: dict[Subject, Evaluator] = field(default_factory=dict)
 
     @abstractmethod
@@ -71,6 +75,10 @@ class Campaign(ABC):
     @abstractmethod
     def rows(self, subject: Subject) -> Source:
         """What a network is scored on."""
+
+    def uses_gpu(self, subject: Subject) -> bool:
+        """Whether training or scoring a network may compute on a GPU."""
+        return self.device != "cpu"
 
     def stored(self, subject: Subject) -> Model | None:
         """A network's model, if it need not be trained."""
@@ -86,14 +94,15 @@ class Campaign(ABC):
     def evaluator(self, subject: Subject, model: Model | None = None) -> Evaluator:
         """Those of the given models are kept, and the last other one, since a network's tasks come in a row."""
         if (evaluator := self._evaluators.get(subject)) is None:
-            evaluator = Evaluator(model or self.given[subject], self.rows(subject), task=self.task, device=self.device)
+            device = self.stand_in or self.device
+            evaluator = Evaluator(model or self.given[subject], self.rows(subject), task=self.task, device=device)
             self._evaluators = {s: each for s, each in self._evaluators.items() if s in self.given} | {
                 subject: evaluator
             }
         return evaluator
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_evaluators": {}}
+        return vars(self) | {"_evaluators": {}, "stand_in": None}
 
 
 def run_campaign(
@@ -142,14 +151,14 @@ class _OpenCampaign:
         campaign, stored = self.campaign, self.trials.table()
         first = stored[list(Subject._fields)].head(1).itertuples(index=False)
         subjects = campaign.given or [Subject(row.data, int(row.split), row.method, int(row.network)) for row in first]
+        if not len(stored):
+            return
         # Float sums can depend on the number of threads, so a folder keeps the number it began with.
-        with threads.limited(self.notes["threads"], self.work):
-            for subject in subjects if len(stored) else ():
-                model = self.models[subject] = campaign.stored(subject) or campaign.train(subject)
-                evaluator, count = campaign.evaluator(subject, model), self._chunk_size(subject)
-                if words := trial_that_differs(evaluator, campaign.injection, subject, stored, count):
+        with threads.limited(self.notes["threads"], self.work), self.execution.on_device(campaign) as run:
+            for subject in subjects:
+                model = None if subject in campaign.given else campaign.stored(subject)
+                if words := run(_check_trials, (subject, model, stored, self.notes.get("batch"))):
                     raise other_work(campaign.out, words)
-        self.models = dict(campaign.given)
 
     def trials_for(self, precision: float) -> int:
         """As many trials as a pilot run on the given models shows are needed."""
@@ -190,6 +199,9 @@ class _OpenCampaign:
                 if campaign.out:
                     write_run(campaign.out, self.run)
 
+    def _on_gpu(self, task: tuple) -> bool:
+        return self.campaign.uses_gpu(task[0])
+
     def _executor(self) -> Any:
         execution, given = self.execution, self.campaign.given
         spread: Spread = "processes"
@@ -220,7 +232,7 @@ class _OpenCampaign:
             model, size = (None, 1) if subject in campaign.given else (self.models[subject], _CHUNKS_A_TASK)
             tasks += [(subject, model, chunks[at : at + size], marks[subject]) for at in range(0, len(chunks), size)]
         count, total = 0, sum(chunk.new for task in tasks for chunk in task[2])
-        for rows in executor.map(_run_chunks, tasks):
+        for rows in executor.map(_run_chunks, tasks, self._on_gpu):
             table.append(rows)
             advance("Trials", count := count + rows.count("\n"), total)
 
@@ -231,20 +243,32 @@ class _OpenCampaign:
         def record(row: dict[str, Any]) -> None:
             self.networks.append(tables.line(row.get(name) for name in self.networks.columns) + "\n")
 
-        for subject in (each for each in campaign.given if each not in recorded):
-            record(network_row(campaign.evaluator(subject), subject, np.nan))
+        given = [subject for subject in campaign.given if subject not in recorded]
+        for row in executor.map(_given_row, given) if campaign.stand_in else map(partial(_given_row, campaign), given):
+            record(row)
         subjects = [subject for subject in subjects if subject not in self.models]
         self.models |= {subject: model for subject in subjects if (model := campaign.stored(subject))}
         tasks = [(s, self.models.get(s)) for s in subjects if s not in self.models or s not in recorded]
         if tasks:
             advance("Training", 0, len(tasks))
-        for number, (subject, model, row) in enumerate(executor.map(_train, tasks), 1):
+        for number, (subject, model, row) in enumerate(executor.map(_train, tasks, self._on_gpu), 1):
             if subject not in self.models:
                 campaign.keep(subject, model)
             if subject not in recorded:
                 record(row)
             self.models[subject] = model
             advance("Training", number, len(tasks))
+
+
+def _check_trials(campaign: Campaign, task: tuple[Subject, Model | None, pd.DataFrame, int | None]) -> str | None:
+    subject, stored, trials, count = task
+    model = stored or campaign.given.get(subject) or campaign.train(subject)
+    count = count or chunk_size(model.network, len(campaign.rows(subject)))
+    return trial_that_differs(campaign.evaluator(subject, model), campaign.injection, subject, trials, count)
+
+
+def _given_row(campaign: Campaign, subject: Subject) -> dict[str, Any]:
+    return network_row(campaign.evaluator(subject), subject, np.nan)
 
 
 def _train(campaign: Campaign, task: tuple[Subject, Model | None]) -> tuple[Subject, Model, dict[str, Any]]:

@@ -123,7 +123,7 @@ def sweep_models(
     marks = {subject: prints[subject.method] + data.fingerprint for subject in given}
     campaign = Sweep(
         injection=injection, out=out, device=execution.device, task=task, given=given, data=rows.data, marks=marks,
-        shares_trials=names is None,
+        shares_trials=names is None, stand_in=execution.stand_in,
     )  # fmt: skip
     work = max(trial_work(each.network, len(rows.data)) for each in models.values())
     with threads.limited(execution.jobs, work):

@@ -53,6 +53,13 @@ def scan(
         )
         if worst:
             found = add_worst_case(
-                found, out, loaded, rows, task, worst, split_seed, Execution(running.jobs, running.device)
+                found,
+                out,
+                loaded,
+                rows,
+                task,
+                worst,
+                split_seed,
+                Execution(running.jobs, running.device, running.scheduler),
             )
         present(found, page_for(found, out), json)

@@ -86,7 +86,10 @@ def add_worst_case(
         return found
     job = ScanJob(one_fault(settings["fault"]), model, at_most(training, _SEARCH_ROWS), chosen, execution.device)
     what = patterns(settings["only"][0]), settings["margin"], settings["seed"]
-    found = replace(found, worst_case=_search(job, scored, faults, *what, execution))
+    jobs = 1 if execution.stand_in else execution.jobs
+    with execution.on_device(job) as on_device:
+        table = on_device(lambda job, _: _search(job, scored, faults, *what, Execution(jobs, job.device)), None)
+    found = replace(found, worst_case=table)
     with locked(out):
         found.write(out)
         notes["worst case"] = searched

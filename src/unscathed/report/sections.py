@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from unscathed.campaigns.store.folder import shard_names
 from unscathed.models.tasks.scale import Scale
 
 if TYPE_CHECKING:
@@ -47,15 +48,16 @@ def settings_section(run: dict[str, Any]) -> Section:
             return ", ".join(f"{name}={words(each)}" for name, each in value.items())
         return ", ".join(map(words, value)) if isinstance(value, list) else str(value)
 
-    settings = dict(run["settings"])
-    if settings.get("shard") == [0, 1]:
-        del settings["shard"]
+    settings, notes = dict(run["settings"]), dict(run["notes"])
+    shard, shards = settings.get("shard", (0, 1))
+    settings["shard"] = f"{shard_names([shard], shards)} of {shards}" if shards > 1 else None
+    notes["missing shards"] = shard_names(notes.get("missing shards", []), notes.get("shards", 0))
     rows = [
         *settings.pop("methods").items(),
         *settings.items(),
         *(
             (name, note)
-            for name, note in run["notes"].items()
+            for name, note in notes.items()
             if name not in ("warnings", "added rates", "score", "gain unit", "groups in the graph")
         ),
         ("versions", run.get("versions")),

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from unscathed.campaigns.executors.workers import Work
+from unscathed.campaigns.executors.workers import OnGpu, Work
 from unscathed.support import threads
 from unscathed.support.errors import InputError, import_extra
 
@@ -56,7 +56,7 @@ class _Cluster:
     def __init__(self, client: Any, name: str) -> None:
         self._client, self._name = client, name
 
-    def map(self, work: Work, tasks: Iterable[Any]) -> Iterator[Any]:
+    def map(self, work: Work, tasks: Iterable[Any], on_gpu: OnGpu | None = None) -> Iterator[Any]:
         # Dask searches a call's arguments for keys and futures, but not those that are bound in a partial.
         futures = (self._client.submit(partial(_in_worker, task, work, self._name), pure=False) for task in tasks)
         running = distributed.as_completed(list(islice(futures, _IN_FLIGHT)), loop=self._client.loop, with_results=True)

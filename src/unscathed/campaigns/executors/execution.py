@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from typing import Any, Literal, Protocol
 
 import cloudpickle
 
-from unscathed.campaigns.executors.workers import Work, WorkerProcess
+from unscathed.campaigns.executors.workers import OnGpu, Work, WorkerProcess
 from unscathed.support import threads
-from unscathed.support.devices import check_device
+from unscathed.support.devices import check_device, has_device, kind_of_device
 from unscathed.support.errors import InputError
 from unscathed.support.progress import log, watching
 
@@ -25,8 +25,8 @@ Spread = Literal["inline", "threads", "processes"]
 
 
 class Executor(Protocol):
-    def map(self, work: Work, tasks: Iterable[Any]) -> Iterator[Any]:
-        """The tasks' results, in the order that they finish."""
+    def map(self, work: Work, tasks: Iterable[Any], on_gpu: OnGpu | None = None) -> Iterator[Any]:
+        """The tasks' results, in the order that they finish. A machine runs those `on_gpu` in one process."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,23 @@ class Execution:
 
     def __post_init__(self) -> None:
         threads.count_jobs(self.jobs)
-        check_device(self.device)
+        # A cluster's GPUs are on its workers, which look for them when they get a task.
+        (kind_of_device if self.scheduler else check_device)(self.device)
         _ = self.share
+
+    @property
+    def stand_in(self) -> str | None:
+        """Where only the cluster has the device: the one that this process looks at the model on, for no result."""
+        return "cpu" if self.scheduler and not has_device(self.device) else None
+
+    @contextmanager
+    def on_device(self, shared: Any) -> Iterator[Callable[[Work, Any], Any]]:
+        """Gives `run(work, task)`, for single tasks. They run in this process if it has the device."""
+        if self.stand_in is None:
+            yield lambda work, task: work(shared, task)
+            return
+        with self.executor(shared, "inline") as cluster:
+            yield lambda work, task: list(cluster.map(work, [task])).pop()
 
     @property
     def share(self) -> tuple[int, int]:
@@ -90,21 +105,25 @@ class _Local:
         self._workers: list[WorkerProcess] = []
         self._closed = threading.Event()
 
-    def map(self, work: Work, tasks: Iterable[Any]) -> Iterator[Any]:
-        waiting = list(tasks)[::-1]
-        count = len(waiting)
+    def map(self, work: Work, tasks: Iterable[Any], on_gpu: OnGpu | None = None) -> Iterator[Any]:
+        # Each process that touches a GPU opens a CUDA context, which takes hundreds of megabytes there.
+        own: list[Any] = []
+        waiting: list[Any] = []
+        for task in list(tasks)[::-1]:
+            (own if self._processes and on_gpu and on_gpu(task) else waiting).append(task)
+        count, useful = len(own) + len(waiting), bool(own) + len(waiting)
         if self._processes:
-            self._start_workers(min(self._jobs, count) - 1)
-        if self._jobs == 1 or count < 2:
-            while waiting:
+            self._start_workers(min(self._jobs, useful) - 1)
+        if self._jobs == 1 or useful < 2:
+            while own or waiting:
                 with watching(None):
-                    result = work(self._shared, waiting.pop())
+                    result = work(self._shared, (own or waiting).pop())
                 yield result
             return
         finished: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        for job in range(min(self._jobs, count)):
+        for job in range(min(self._jobs, useful)):
             worker = self._workers[job - 1] if self._workers and job else None
-            serve = partial(copy_context().run, self._serve, work, waiting, finished, worker)
+            serve = partial(copy_context().run, self._serve, work, [] if job else own, waiting, finished, worker)
             threading.Thread(target=serve, daemon=True).start()
         for _ in range(count):
             result, error = finished.get()
@@ -124,14 +143,16 @@ class _Local:
         else:
             self._workers.extend(WorkerProcess(shared) for _ in range(count - len(self._workers)))
 
-    def _serve(self, work: Work, waiting: list[Any], finished: SimpleQueue, worker: WorkerProcess | None) -> None:
+    def _serve(
+        self, work: Work, own: list[Any], waiting: list[Any], finished: SimpleQueue, worker: WorkerProcess | None
+    ) -> None:
         try:
             if worker:
                 worker.wait_until_ready(work)
             with watching(self._stop_if_closed):
                 while not self._closed.is_set():
                     try:
-                        task = waiting.pop()
+                        task = (own or waiting).pop()
                     except IndexError:
                         return
                     result = worker.run(work, task) if worker else work(self._shared, task)

@@ -14,6 +14,8 @@ import cloudpickle
 
 # A task function takes what all tasks share, and one task.
 Work = Callable[[Any, Any], Any]
+# Tells whether a task may compute on a GPU.
+OnGpu = Callable[[Any], bool]
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"], "1")
 
 

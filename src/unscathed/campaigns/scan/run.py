@@ -62,13 +62,15 @@ class ScanJob:
     data: Source
     task: Task
     device: str
+    # `Execution.stand_in`, which does not travel.
+    stand_in: str | None = None
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        return Evaluator(self.model, self.data, task=self.task, device=self.device)
+        return Evaluator(self.model, self.data, task=self.task, device=self.stand_in or self.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "evaluator"}
+        return {name: value for name, value in vars(self).items() if name not in ("evaluator", "stand_in")}
 
 
 def scan(
@@ -100,7 +102,7 @@ def scan(
     fault, execution, data = one_fault(fault), Execution(jobs, device, scheduler, shard), as_source(X, y)
     chosen = as_task(data, task, measure)
     rows = rows_to_score([model], data, classes=chosen.has_labels).announce()
-    job = ScanJob(fault, model, rows.data, chosen, device)
+    job = ScanJob(fault, model, rows.data, chosen, device, execution.stand_in)
     return scan_rows(job, data, rows.notes, only, margin, seed, execution, Path(out) if out else None)
 
 
@@ -136,7 +138,9 @@ def scan_rows(
             **{name: value for name, value in of_task.items() if value},
             "shard": execution.share,
         }
-        clean = {"samples": len(evaluator), clean_note(evaluator.scale): evaluator.clean_score}
+        with execution.on_device(job) as on_device:
+            score = on_device(_clean_score, None)
+        clean = {"samples": len(evaluator), clean_note(evaluator.scale): score}
         notes = notes | clean | task_notes | {"gain unit": gain_unit(evaluator), "device": execution.device}
         notes["off_chip"] = model.off_chip
         if model.network.diagram:
@@ -147,7 +151,7 @@ def scan_rows(
         with claimed(out, new_run(settings, notes, sketches)) as run:
             stored = read_scan([out], run) if out and (out / "scan.npz").exists() else None
             if out:
-                _check_stored(out, run, stored, evaluator, fault, groups)
+                _check_stored(out, run, stored, job, score, execution)
                 write_run(out, run)
             if stored and (not stored.missing or execution.share[1] > 1):
                 return stored
@@ -174,7 +178,7 @@ def _scan_groups(
     parts: Parts,
 ) -> dict[str, GroupScan]:
     """Scan what `parts` lacks. A group whose results whole runs contradict is scanned again, the plain way."""
-    fault, evaluator = job.fault, job.evaluator
+    fault = job.fault
 
     def work_on(chosen: list[Group], plain: bool) -> dict[str, GroupScan]:
         blocks = [
@@ -188,28 +192,36 @@ def _scan_groups(
         return {group.name: _gathered(fault, group, shapes[group.name], parts) for group in chosen}
 
     found = work_on(groups, plain=False)
-    wrong = [group for group in groups if not _is_confirmed(evaluator, fault, group, found[group.name])]
+    with execution.on_device(job) as on_device:
+        wrong = [group for group in groups if not on_device(_is_confirmed, (group.name, found[group.name]))]
     for group in wrong:
         warn_of_whole_runs(group)
         parts.discard(group.name)
     return found | work_on(wrong, plain=True)
 
 
-def _is_confirmed(evaluator: Evaluator, fault: Fault, group: Group, found: GroupScan) -> bool:
-    return is_confirmed(evaluator, fault, group, found.faults, Effects(found.changed, found.gained))
+def _clean_score(job: ScanJob, task: None) -> float:
+    return job.evaluator.clean_score
+
+
+def _is_confirmed(job: ScanJob, task: tuple[str, GroupScan]) -> bool:
+    group, found = job.evaluator.logical_sites(job.fault)[task[0]], task[1]
+    return is_confirmed(job.evaluator, job.fault, group, found.faults, Effects(found.changed, found.gained))
 
 
 def _check_stored(
-    out: Path, run: dict[str, Any], stored: Scan | None, evaluator: Evaluator, fault: Fault, groups: list[Group]
+    out: Path, run: dict[str, Any], stored: Scan | None, job: ScanJob, score_now: float, execution: Execution
 ) -> None:
     """Refuse a folder whose results are not those that the model gives now."""
+    evaluator = job.evaluator
     samples, score = run["notes"]["samples"], run["notes"][clean_note(evaluator.scale)]
-    if samples != len(evaluator) or abs(score - evaluator.clean_score) > 0.01 * evaluator.scale.drop:
-        now = f"{evaluator.clean_score:.4g} on {len(evaluator):,}"
+    if samples != len(evaluator) or abs(score - score_now) > 0.01 * evaluator.scale.drop:
+        now = f"{score_now:.4g} on {len(evaluator):,}"
         raise other_work(out, f"the undamaged model (it scored {score:.4g} on {samples:,} rows, and now {now})")
-    for group in groups if stored else ():
-        if stored and not _is_confirmed(evaluator, fault, group, stored.groups[group.name]):
-            raise other_work(out, f'the effects of faults in "{group.name}", which come out otherwise now')
+    with execution.on_device(job) as on_device:
+        for name, found in stored.groups.items() if stored else ():
+            if not on_device(_is_confirmed, (name, found)):
+                raise other_work(out, f'the effects of faults in "{name}", which come out otherwise now')
 
 
 def one_fault(fault: FaultLike) -> Fault:
@@ -247,24 +259,25 @@ def _work_through(
     """Time the first faults of each group, say how long the rest will take, and run them in pieces of a second."""
     pace: dict[str, float] = {}
     pieces, expected = [], 0.0
-    for block in blocks:
-        shape, size = shapes[block.group], 2
-        variants, row = shape[-1] if block.variant is None else 1, prod(shape[1:-1])
-        while len(block.sites) and block.group not in pace:
-            size = size if size < row else size // row * row
-            began = time.perf_counter()
-            parts.add(_run_block(job, block._replace(sites=block.sites[:size])))
-            took, count = time.perf_counter() - began, len(block.sites[:size])
-            block = block._replace(sites=block.sites[size:])
-            # The first call also compiles kernels and runs the undamaged network, so it tells nothing.
-            if size > 2 and (took > _BLOCK_SECONDS / 10 or size * variants >= _LARGEST_BLOCK):
-                pace[block.group] = took / count
-            size *= 8
-        if len(block.sites):
-            size = int(np.clip(_BLOCK_SECONDS / pace[block.group], 1, max(1, _LARGEST_BLOCK // variants)))
-            size = size if size < row else size // row * row
-            pieces += [block._replace(sites=block.sites[at : at + size]) for at in range(0, len(block.sites), size)]
-            expected += pace[block.group] * len(block.sites)
+    with execution.on_device(job) as on_device:
+        for block in blocks:
+            shape, size = shapes[block.group], 2
+            variants, row = shape[-1] if block.variant is None else 1, prod(shape[1:-1])
+            while len(block.sites) and block.group not in pace:
+                size = size if size < row else size // row * row
+                began = time.perf_counter()
+                parts.add(on_device(_run_block, block._replace(sites=block.sites[:size])))
+                took, count = time.perf_counter() - began, len(block.sites[:size])
+                block = block._replace(sites=block.sites[size:])
+                # The first call also compiles kernels and runs the undamaged network, so it tells nothing.
+                if size > 2 and (took > _BLOCK_SECONDS / 10 or size * variants >= _LARGEST_BLOCK):
+                    pace[block.group] = took / count
+                size *= 8
+            if len(block.sites):
+                size = int(np.clip(_BLOCK_SECONDS / pace[block.group], 1, max(1, _LARGEST_BLOCK // variants)))
+                size = size if size < row else size // row * row
+                pieces += [block._replace(sites=block.sites[at : at + size]) for at in range(0, len(block.sites), size)]
+                expected += pace[block.group] * len(block.sites)
     if expected > _LONG_SECONDS:
         wait = f"{expected / 3600:.1f} hours" if expected > 5400 else f"{expected / 60:.1f} minutes"
         log.warning(f"This scan will take about {wait}. --margin samples the faults instead; --only selects groups.")

@@ -17,6 +17,7 @@ from unscathed.campaigns.scan import parts as scan_parts
 from unscathed.campaigns.store import written
 from unscathed.formats.records import check_version
 from unscathed.support import files
+from unscathed.support.devices import kind_of_device
 from unscathed.support.errors import InputError, listing, reading
 from unscathed.support.overwriting import check_forced, check_replaceable
 
@@ -47,7 +48,7 @@ def write_run(folder: Path, run: dict[str, Any]) -> None:
 
 
 def new_run(settings: dict[str, Any], notes: dict[str, Any], sketches: dict[str, Any] | None = None) -> dict[str, Any]:
-    """What run.json holds. To resume or merge, `settings` and the models' `sketches` must agree; `notes` need not."""
+    """What run.json holds. To resume or merge, all must agree but the `notes`, and of those the device."""
     run = {"version": VERSION, "settings": settings, "notes": notes, "sketches": sketches or {}}
     return json.loads(json.dumps(run, default=str))
 
@@ -69,7 +70,10 @@ def what_differs(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     one, two = ({name: run["settings"].get(name) for name in names} for run in (old, new))
     if one["command"] != two["command"]:
         return _differences(one["command"], two["command"], "command")
-    return _differences(one, two) or what_computes_otherwise(old.get("sketches", {}), new.get("sketches", {}))
+    # Devices round differently, so their trials do not belong in one curve. Which GPU it is does not matter.
+    devices = (kind_of_device(run["notes"].get("device", "cpu")) for run in (old, new))
+    found = _differences(one, two) + _differences(next(devices), next(devices), "device")
+    return found or what_computes_otherwise(old.get("sketches", {}), new.get("sketches", {}))
 
 
 def _differences(old: Any, new: Any, name: str = "") -> list[str]:
@@ -90,10 +94,17 @@ def unfinished(run: dict[str, Any], missing: int, planned: int, what: str) -> st
     words = f"These results are unfinished: {missing:,} of {planned:,} {what} are missing."
     shard, shards = run["settings"].get("shard", (0, 1))
     if shards > 1:
-        return f"{words} They are those of shard {shard} of {shards} alone; the command report merges shards."
+        name = shard_names([shard], shards)
+        return f"{words} They are those of shard {name} of {shards} alone; the command report merges shards."
     if absent := run["notes"].get("missing shards"):
-        return f"{words} They lack shard {listing(absent)} of {run['notes'].get('shards', 'several')}."
+        count = run["notes"].get("shards", 0)
+        return f"{words} They lack shard {shard_names(absent, count)} of {count or 'several'}."
     return f"{words} Run the command again to finish them."
+
+
+def shard_names(numbers: list[int], shards: int) -> str:
+    """Shards are stored from 0 and named from 1, and `--shard N/N` is the same as `--shard 0/N`."""
+    return listing(sorted(number or shards for number in numbers))
 
 
 @contextmanager

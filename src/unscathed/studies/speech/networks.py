@@ -134,18 +134,23 @@ class StudyTraining:
         for entry in missing:
             files.remove(checkpoint_files(self.out / "checkpoints" / str(entry)), within=self.out)
 
-    def measure(self, entry: Entry) -> None:
+    def measure(self, entry: Entry, execution: Execution) -> None:
         """Count a network's errors on the test frames, unless the folder holds them."""
-        if written.is_ours(self.out, entry.errors_file):
-            return
-        model, wrong, starts = self.load(entry), [], []
+        if not written.is_ours(self.out, entry.errors_file):
+            with execution.on_device(self) as on_device:
+                errors = on_device(StudyTraining.errors, self.load(entry))
+            written.write(self.out, entry.errors_file, json.dumps(errors))
+
+    def errors(self, model: Model) -> dict[str, list[int]]:
+        """For each test recording: the frames that the model gets wrong, and all frames."""
+        wrong, starts = [], []
         for rows in np.array_split(np.arange(len(self.test)), -(-len(self.test) // _SCORED_AT_ONCE)):
             evaluator = Evaluator(model, self.test.take(rows), device=self.device)
             wrong += [batch.clean_scores == 0 for batch in evaluator.batches()]
             starts += [batch.inputs.bounds[batch.inputs.rows, 0] for batch in evaluator.data.batches()]
         _, recording, frames = np.unique(np.concatenate(starts), return_inverse=True, return_counts=True)
         counts = np.bincount(recording, np.concatenate(wrong)).astype(int)
-        written.write(self.out, entry.errors_file, json.dumps({"wrong": counts.tolist(), "frames": frames.tolist()}))
+        return {"wrong": counts.tolist(), "frames": frames.tolist()}
 
     def count_levels(self, entry: Entry, frames: Dataset) -> None:
         model: Any = self.load(entry)

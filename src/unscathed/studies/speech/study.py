@@ -34,7 +34,7 @@ def run(study: SpeechStudy, out: Path, execution: Execution) -> Path:
         training, mine = StudyTraining(study, data, out.resolve(), execution.device), entries(study, execution)
         training.train_all(execution)
         for entry in (each for each in mine if each.stage != "pretrained"):
-            training.measure(entry)
+            training.measure(entry, execution)
         frames = training.test.take(np.arange(0, len(training.test), study.stride))
         if (widest := Entry("retrained", study.widest)) in mine:
             training.count_levels(widest, frames)
