@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from unscathed.engines.integer.engine import GraphNetwork
+from unscathed.engines.integer.graph.graph import IntegerGraph
 from unscathed.engines.integer.layer import Layer, depth_of
 from unscathed.engines.integer.scan import Scanner
 from unscathed.engines.integer.validation import check_inputs, check_network
@@ -222,3 +224,14 @@ class FixedNetwork(Network):
     @property
     def settings(self) -> dict[str, Any]:
         return {"weight levels": self.levels, "signal bits": self.top.bit_length(), "encoding": self.encoding}
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerNetwork(GraphNetwork):
+    """Any integer graph, such as that of a TFLite or an ONNX file."""
+
+    graph: IntegerGraph
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.graph.settings)

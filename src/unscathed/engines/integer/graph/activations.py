@@ -41,7 +41,9 @@ def rescaled(sums: Any, mantissa: Any, exponent: Any, rounding: str) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Rescale:
-    """code = clamp(round(accumulator · multiplier) + the output's zero point). The accumulator wraps at 32 bits.
+    """code = clamp(round(accumulator · multiplier) + the output's zero point).
+
+    The accumulator wraps at 32 bits, and so does the sum with the zero point, except after "float".
 
     Attributes
     ----------
@@ -52,16 +54,18 @@ class Rescale:
         "twice-away" is h / 2^max(−e, 0) with halves away from zero, and "twice-up" the same with halves up;
         "once" is (accumulator · q + 2^(30 − e)) >> (31 − e);
         "float" is rint(float32(accumulator) · float32(multiplier)).
+        A tuple gives each output channel its own, out of the first three.
     clamp
         The lowest and the highest code, as a fused ReLU or ReLU6 sets them. By default they are the output's.
     """
 
     multiplier: Any
-    rounding: str = "twice-away"
+    rounding: str | tuple[str, ...] = "twice-away"
     clamp: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
-        check_choice("rounding", self.rounding, ROUNDINGS)
+        for rounding in self.roundings:
+            check_choice("rounding", rounding, ROUNDINGS if isinstance(self.rounding, str) else ROUNDINGS[:-1])
         multiplier = np.array(self.multiplier, np.float64).ravel()
         if not np.all((multiplier >= 0) & (multiplier < 2**29)):
             raise InputError("the scales must give multipliers from 0 to 2^29.")
@@ -71,12 +75,17 @@ class Rescale:
     def fixed(self) -> tuple[np.ndarray, np.ndarray]:
         return fixed_point(self.multiplier)
 
+    @property
+    def roundings(self) -> np.ndarray:
+        """One name, or one for each channel."""
+        return np.atleast_1d(self.rounding)
+
     def ends(self, output: Codes) -> tuple[int, int]:
         return (int(self.clamp[0]), int(self.clamp[1])) if self.clamp else (output.low, output.high)
 
     def check(self, channels: int, output: Codes) -> None:
-        if len(self.multiplier) not in (1, channels):
-            raise InputError(f"{len(self.multiplier):,} scales do not fit {channels:,} channels.")
+        if not {len(self.multiplier), len(self.roundings)} <= {1, channels}:
+            raise InputError(f"its scales or roundings do not fit {channels:,} channels.")
         if output.bipolar:
             raise InputError("bipolar outputs need a threshold.")
         low, high = self.clamp or self.ends(output)

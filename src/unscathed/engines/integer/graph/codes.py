@@ -107,6 +107,12 @@ class Weights:
         """The length of the axis with this letter, and 1 where there is none."""
         return self.values.shape[self.layout.index(axis)] if axis in self.layout else 1
 
+    def centred(self, values: np.ndarray) -> np.ndarray:
+        """What codes count for, as int16, when their first axis is O."""
+        if self.bipolar:
+            return (2 * values).astype(np.int16) - 1
+        return values - self.zero.astype(np.int16).reshape(-1, *[1] * (values.ndim - 1))
+
     def arranged(self, values: Any, order: str) -> Any:
         """An array or a tensor of the size of `values`, with its axes in an `order` of all four letters."""
         absent = [axis for axis in "HW" if axis not in self.layout]

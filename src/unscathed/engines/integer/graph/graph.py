@@ -8,9 +8,10 @@ from typing import Any
 
 from unscathed.engines.integer.graph.codes import settle
 from unscathed.engines.integer.graph.ends import GraphInput, GraphOutput, check_fit
-from unscathed.engines.integer.graph.layers import GraphLayer, Signal, WeightedLayer, counts
+from unscathed.engines.integer.graph.layers import GraphLayer, Signal, StoredCodes, WeightedLayer, counts
+from unscathed.engines.integer.graph.moves import Move
 from unscathed.support import limits
-from unscathed.support.errors import InputError, check_count
+from unscathed.support.errors import InputError, check_choice, check_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,8 @@ class IntegerGraph:
     ----------
     settings
         What every result records besides, such as {"rounding": "tflite-micro"}.
+    ranges
+        For some layers with sites: the lowest and the highest code that clipping lets pass, after any fault.
     signals
         The shape and the format of the input and of each layer's output, by name.
     """
@@ -29,6 +32,7 @@ class IntegerGraph:
     layers: tuple[GraphLayer, ...]
     output: GraphOutput
     settings: Mapping[str, Any] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     signals: dict[str, Signal] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -47,10 +51,25 @@ class IntegerGraph:
         read = {source for layer in self.layers for source in layer.sources}
         if unread := [name for name in list(self.signals)[:-1] if name not in read]:
             raise InputError(f'nothing reads "{unread[0]}", so faults there would seem to do nothing.')
+        for name, (low, high) in self.ranges.items():
+            check_choice("layer to clip", name, self.clippable)
+            codes: Any = self.signals[name].codes
+            check_count("the low end of a range", low, codes.low, codes.zero)
+            check_count("the high end of a range", high, codes.zero, codes.high)
         total = sum(prod(signal.shape) for signal in self.signals.values())
         limits.check_limit("the size of all layers' outputs", total, 4 * limits.SIGNAL)
         weights = sum(layer.weights.values.size for layer in self.layers if isinstance(layer, WeightedLayer))
         limits.check_limit("the number of weights", weights, limits.WEIGHTS)
+
+    @property
+    def computing(self) -> list[GraphLayer]:
+        """The layers whose outputs are sites."""
+        return [layer for layer in self.layers if not isinstance(layer, Move | StoredCodes)]
+
+    @property
+    def clippable(self) -> list[str]:
+        formats = ((layer.name, self.signals[layer.name].codes) for layer in self.computing)
+        return [name for name, codes in formats if codes and not codes.bipolar]
 
     def _signal_of(self, layer: GraphLayer) -> Signal:
         for source in layer.sources:

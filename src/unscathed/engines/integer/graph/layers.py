@@ -1,4 +1,7 @@
-"""The layers that compute. A shape is that of one sample, in the file's own order of axes."""
+"""The layers that compute. A shape is that of one sample, in the file's own order of axes.
+
+A fault can give a code that lies outside its format's range, such as −2 among −1..1. Tables read their nearest entry.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -107,6 +110,11 @@ class WeightedLayer(GraphLayer):
     def channels(self) -> int:
         return self.weights.length("O")
 
+    @property
+    def channels_first(self) -> bool:
+        """Whether the output's channels are its first axis, and not its last."""
+        return False
+
     def _signal(self, shape: tuple[int, ...]) -> Signal:
         if self.bias is not None and len(self.bias) != self.channels:
             raise InputError(f"{len(self.bias):,} biases do not fit {self.channels:,} channels.")
@@ -143,6 +151,10 @@ class Convolution(WeightedLayer):
 
     sliding: Sliding = field(default_factory=Sliding)
     groups: int = 1
+
+    @property
+    def channels_first(self) -> bool:
+        return self.sliding.channels_first
 
     @property
     def window(self) -> Pair:
@@ -197,18 +209,20 @@ class MaxPool(Pool):
 class SumPool(Pool):
     """An average pool or a mean: code = tables[n][Σ (x − the input's lowest code)] over a window's n cells.
 
-    `tables` has an entry for each n in `cells`, of n · (the input's highest code − its lowest) + 1 codes.
+    `tables` has an entry for each n in `cells`, of n · (the input's highest code − its lowest) + 1 codes. An entry
+    may have a row of them for each channel.
     """
 
     tables: Mapping[int, np.ndarray]
     output: Codes
 
     def __post_init__(self) -> None:
-        settle(self, tables={int(n): _table(table, self.output, 1) for n, table in self.tables.items()})
+        settle(self, tables={int(n): _table(np.atleast_2d(table), self.output, 2) for n, table in self.tables.items()})
 
     def signal(self, source: Any) -> Signal:
         for cells in np.unique(self.cells(source.shape)).tolist():
-            if len(self.tables.get(cells, ())) != cells * (source.codes.count - 1) + 1:
+            rows, sums = np.shape(self.tables.get(cells, [[]]))
+            if rows not in (1, self.sliding.image(source.shape)[2]) or sums != cells * (source.codes.count - 1) + 1:
                 raise InputError(f"it has no table that fits a window of {cells:,} cells.")
         return Signal(self._shape(source), self.output)
 
