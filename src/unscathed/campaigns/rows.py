@@ -64,6 +64,7 @@ def rows_to_score(models: Iterable[Model], data: Source, *, classes: bool = True
     models = list(models)
     usable = _usable(models, data, classes)
     warnings = [f"Left out {len(data) - len(usable):,} rows without a label."] if len(usable) < len(data) else []
+    warnings += dict.fromkeys(words for model in models for words in model.assumptions)
     unseen = [rows[np.isin(rows, usable)] for rows in (_unseen(model, data, warnings, classes) for model in models)]
     # The rows keep the order of the shortest list, since a sample's random numbers follow its place.
     rows, *others = sorted(filter(len, unseen), key=len) or [usable]

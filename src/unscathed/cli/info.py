@@ -52,6 +52,7 @@ def _model(source: str, foreign: o.Foreign) -> tuple[dict[str, Any], Any]:
         "rows_learned_from": sum(map(len, model.seen)) or None,
         "protection": model.protection and model.protection.scheme,
         "outside_the_fault_domain": model.off_chip,
+        "assumed": " ".join(model.assumptions) or None,
         "faults": fitting(sites),
     }
     groups = [(g.name, g.kind, g.role, " × ".join(map(str, g.shape)), str(g.storage)) for g in sites]

@@ -159,6 +159,9 @@ class Network(ABC):
         """`forward`, undamaged by default."""
         return self.forward(inputs, damage or Damage())
 
+    def check_undamaged(self, runs: Iterable[tuple[Any, np.ndarray]]) -> None:  # noqa: B027
+        """Refuse undamaged behaviour that shows a wrong setting. `runs` gives each batch's inputs and outputs."""
+
     def fingerprint(self) -> str:
         """A hash that is the same for networks that compute the same from the same numbers."""
         parts = (part for g in self.sites for part in (g.name, str(g.storage), g.values, *(g.grid or ())))

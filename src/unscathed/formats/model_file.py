@@ -69,8 +69,8 @@ def _checksum(record: Any, arrays: dict[str, np.ndarray]) -> str:
 def fingerprint(model: Model) -> str:
     """The same for models that compute the same from the same numbers."""
     arrays: dict[str, np.ndarray] = {}
-    # What a model has seen changes none of its answers, and result folders hold fingerprints without it.
-    model = replace(model, seen=())
+    # These change none of a model's answers, and result folders hold fingerprints without them.
+    model = replace(model, seen=(), assumptions=())
     if not is_storable(model.hardware):
         return digest(fingerprint(replace(model, hardware=DIRECT)), model.hardware.fingerprint())
     if is_storable(model.network):

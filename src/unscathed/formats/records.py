@@ -2,7 +2,7 @@
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from importlib import import_module
 from typing import Any
 
@@ -16,7 +16,7 @@ from unscathed.support.errors import InputError, check_choice, check_count
 # The version of a stored model, in every format that holds one.
 VERSION = 2
 # A model's fields that version 1 lacks. They are left out where empty, which keeps such a model's fingerprint.
-_SINCE_VERSION_2 = ("seen", "limits")
+_SINCE_VERSION_2 = ("seen", "limits", "assumptions")
 # A stored name must keep its meaning and its fields for as long as the format's version stands.
 _CLASSES = {
     "Model": "models.model",
@@ -78,7 +78,11 @@ def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "mod
 def _stored_fields(value: Any) -> dict[str, Any]:
     """A dataclass's fields under the names that files give them. A model's hardware is stored as "protection"."""
     parts = {}
-    for name, part in ((each.name, getattr(value, each.name)) for each in fields(value)):
+    for each in fields(value):
+        name, part = each.name, getattr(value, each.name)
+        # A field that came later is stored only where it is used, so that older models keep their fingerprints.
+        if each.metadata.get("optional") and part == (type(part)() if each.default is MISSING else each.default):
+            continue
         if name == "hardware":
             parts["protection"] = None if type(part) is Hardware else part
         elif name not in _SINCE_VERSION_2 or len(part):

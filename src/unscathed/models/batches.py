@@ -84,6 +84,10 @@ class PreparedBatches:
         self.first = network.prepare(encoded, device=self._device)
         return PreparedBatch(network, batch, self.first)
 
+    def check_undamaged(self) -> None:
+        """Let the network refuse what it does on all of the data. Only the batches that it asks for are run."""
+        self._network.check_undamaged((each.inputs, each.undamaged()) for each in self)
+
     @cached_property
     def _merged(self) -> tuple[Sites, list[str], list[str]]:
         found = (self._network.sites_on(each.inputs) for each in self)

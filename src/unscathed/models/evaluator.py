@@ -68,6 +68,8 @@ class Evaluator:
         self.asked = task = task or as_task(data)
         self.model, self.data, self.device, self._reference = model, task.usable(model, data), device, reference
         self._prepared = PreparedBatches(model.network, model.encode, self.data, device)
+        if reference is None:
+            self._prepared.check_undamaged()
         reads_alike = reference and reference.model.decoder is model.decoder
         self.task: Task = (
             reference.task if reference and reads_alike else task.fitted(model, _Undamaged(self._prepared))

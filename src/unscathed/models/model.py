@@ -68,6 +68,8 @@ class Model:
         The rows that it learned from or was tuned on, a record for each data set.
     limits
         (feature, lowest, highest) for each feature that had wild values in training, and is held to that range.
+    assumptions
+        A sentence for each thing that its file left open, and how that was settled. Every result repeats them.
     """
 
     network: Network
@@ -81,6 +83,7 @@ class Model:
     hardware: Hardware = DIRECT
     seen: tuple[SeenRows, ...] = ()
     limits: tuple[Limit, ...] = ()
+    assumptions: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, kind in _PARTS.items():
@@ -90,6 +93,8 @@ class Model:
             raise InputError("a model's classes must be numbers or text.")
         if not all(isinstance(record, SeenRows) for record in self.seen):
             raise InputError("a model's seen must hold records of rows.")
+        if not all(isinstance(words, str) for words in self.assumptions):
+            raise InputError("a model's assumptions must be text.")
         for feature, _, _ in self.limits:
             check_count("a limited feature", feature, 0, (self.encoder.features if self.encoder else 0) - 1)
         inputs, outputs = self.network.input_width, self.network.output_width
@@ -115,11 +120,14 @@ class Model:
         `X` is any data that a sweep takes. Where its batches give outputs of unlike length, the result is a list
         with an array for each sample.
         """
-        batches, damages = PreparedBatches(self.network, self.encode, as_source(X), device), [Damage()]
-        if damage is not None:
+        batches = PreparedBatches(self.network, self.encode, as_source(X), device)
+        if damage is None:
+            parts = [each.undamaged() for each in batches]
+            batches.check_undamaged()
+        else:
             self.check_damage(damage, batches)
             damages = [self.logical(damage)]
-        parts = [each.outputs(*batches.met_by(damages, each.batch.start, each.batch.stop)) for each in batches]
+            parts = [each.outputs(*batches.met_by(damages, each.batch.start, each.batch.stop)) for each in batches]
         if len(parts) == 1:
             return parts[0]
         return np.concatenate(parts) if len({p.shape[1:] for p in parts}) == 1 else [row for p in parts for row in p]
