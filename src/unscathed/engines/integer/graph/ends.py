@@ -9,17 +9,19 @@ import numpy as np
 
 from unscathed.engines.integer.graph.codes import Codes, settle
 from unscathed.engines.integer.graph.layers import Signal
+from unscathed.engines.integer.graph.reading import DataReading, RealRange
 from unscathed.support.errors import InputError, check_choice
 
 # Operations in float32, in order: each the name of a NumPy function, and a number or an array that broadcasts.
 Arithmetic = Sequence[tuple[str, Any]]
-_OPERATIONS = ("add", "subtract", "multiply", "divide")
+_INVERSES = {"add": np.subtract, "subtract": np.add, "multiply": np.divide, "divide": np.multiply}
+ARITHMETIC = tuple(_INVERSES)
 
 
 def _checked(steps: Arithmetic) -> Arithmetic:
     checked = tuple((operation, np.array(operand, np.float32)) for operation, operand in steps)
     for operation, operand in checked:
-        check_choice("operation", operation, _OPERATIONS)
+        check_choice("operation", operation, ARITHMETIC)
         if not np.isfinite(operand).all() or (operation == "divide" and not operand.all()):
             raise InputError("a scale or an offset is not finite, or divides by 0.")
     return checked
@@ -52,6 +54,8 @@ class GraphInput:
     rounding
         "even" or "away" for where halves go; "even-with-zero" to add the zero point first, as QONNX does. Bipolar
         codes are 1 where steps(x) ≥ 0. With None nothing is quantised, and floats must be whole codes too.
+    reading
+        For a model from a file: what the user's data means.
     """
 
     name: str
@@ -59,6 +63,7 @@ class GraphInput:
     codes: Codes
     steps: Arithmetic = ()
     rounding: str | None = None
+    reading: DataReading | None = None
 
     def __post_init__(self) -> None:
         check_choice("rounding of inputs", self.rounding, (None, "even", "away", "even-with-zero"))
@@ -67,10 +72,14 @@ class GraphInput:
     def encoded(self, inputs: Any) -> np.ndarray:
         """The codes of a batch, shape (samples, *shape), as int8 or, past 127, as uint8."""
         rows, (low, high) = np.asarray(inputs), (self.codes.low, self.codes.high)
+        if self.reading:
+            rows = self.reading.arranged(rows, self.shape)
         if rows.ndim < 2 or len(rows) == 0 or not self._fits(rows.shape[1:]):
             wanted = f"rows of {self.shape[0]} inputs" if len(self.shape) == 1 else f"samples of shape {self.shape}"
             raise InputError(f"the network takes {wanted}, but the data has shape {rows.shape}.")
         rows = rows.reshape(len(rows), *self.shape)
+        if self.reading:
+            rows = self.reading.meant(rows, self.codes, self._real_range())
         if rows.dtype.kind == "f" and self.rounding:
             rows = self._quantised(rows)
         elif not (
@@ -82,6 +91,15 @@ class GraphInput:
             span = f"from {low} to {high}".replace("-", "−")
             raise InputError(f"this network takes whole numbers {span} as its codes. {remedy}")
         return rows.astype(np.uint8 if high > 127 else np.int8, copy=False)
+
+    def _real_range(self) -> RealRange | None:
+        if not self.rounding:
+            return None
+        ends = self.codes.centred(np.array([self.codes.low, self.codes.high])).reshape(2, *[1] * len(self.shape))
+        with np.errstate(all="ignore"):
+            for operation, operand in reversed(self.steps):
+                ends = _INVERSES[operation](ends, operand)
+        return RealRange(float(ends.min()), float(ends.max()))
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
         """Flat rows fit, and so do axes of length 1 more or fewer. Axes in another order would scramble an image."""

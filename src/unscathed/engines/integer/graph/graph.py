@@ -6,6 +6,8 @@ from inspect import signature
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from unscathed.engines.integer.graph.codes import settle
 from unscathed.engines.integer.graph.ends import GraphInput, GraphOutput, check_fit
 from unscathed.engines.integer.graph.layers import GraphLayer, Signal, StoredCodes, WeightedLayer, counts
@@ -24,6 +26,10 @@ class IntegerGraph:
         What every result records besides, such as {"rounding": "tflite-micro"}.
     ranges
         For some layers with sites: the lowest and the highest code that clipping lets pass, after any fault.
+    left_out
+        What the file stores that no fault can hit, each with the reason.
+    file
+        The bytes of the file that it was read from, where that can be written again with faults in it.
     signals
         The shape and the format of the input and of each layer's output, by name.
     """
@@ -33,6 +39,8 @@ class IntegerGraph:
     output: GraphOutput
     settings: Mapping[str, Any] = field(default_factory=dict)
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    file: np.ndarray | None = field(default=None, repr=False)
     signals: dict[str, Signal] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
