@@ -99,13 +99,20 @@ def _points(rows: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]
         yield {"count": at["count"].iloc[0], "rate": rate} if "count" in at else {"rate": rate}, at
 
 
-def summary(trials: pd.DataFrame, scale: Scale = SHARE) -> pd.DataFrame:
-    """A row for each curve and rate: the mean score, and the share of changed answers, each with its interval."""
+def summary(trials: pd.DataFrame, scale: Scale = SHARE, transient: bool = False) -> pd.DataFrame:
+    """A row for each curve and rate: the mean score, and the share of changed answers, each with its interval.
+
+    Under a `transient` fault each inference has flips of its own, so the inference is the unit for one network.
+    """
     found = []
     for key, rows in curves(trials):
         scores, shares = by_unit(rows), by_unit(rows.assign(score=rows["changed"] / rows["samples"]))
         for point, at in _points(rows):
             mean, changed = at_rate(scores, point["rate"], scale), at_rate(shares, point["rate"])
+            if transient and point["rate"] and scores.index.name == "trial":
+                changed = share_interval(int(at["changed"].sum()), int(at["samples"].sum()))
+                if "correct" in at and np.allclose(at["correct"] / at["samples"], at["score"]):
+                    mean = share_interval(int(at["correct"].sum()), int(at["samples"].sum()))
             found.append(
                 {
                     **key,

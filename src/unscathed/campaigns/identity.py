@@ -28,7 +28,7 @@ def sketch(evaluator: Evaluator, damage: Damage) -> Sketch:
     outputs = np.nan_to_num(clean[rows].reshape(len(rows), -1), posinf=0, neginf=0).astype(np.float64)
     # On outputs that belong to other rows, two scores differ even where both are perfect otherwise.
     scores = [evaluator.clean_score, evaluator.chance_score()]
-    operands = [np.mean(np.asarray(edit.operand, np.float64)) for edit in damage.edits]
+    operands = [np.mean(np.asarray(edit.operand, np.float64)) for edit in damage.edits if edit.operation != "flip"]
     return {
         "outputs": _numbers(outputs @ np.cos(np.arange(outputs.shape[1]))),
         "measure": _numbers(scores),

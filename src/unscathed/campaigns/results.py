@@ -1,5 +1,6 @@
 """The results of a sweep or a comparison."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from unscathed.campaigns import plan
 from unscathed.campaigns.store import tables, written
 from unscathed.campaigns.store.folder import unfinished
 from unscathed.campaigns.trials import Subject
-from unscathed.faults.base import has_log_rates
+from unscathed.faults.base import as_fault, has_log_rates, is_transient
 from unscathed.models.tasks.scale import Scale
 from unscathed.support import files
 from unscathed.support.errors import InputError, check_choice, check_number, listing
@@ -84,7 +85,37 @@ class Results:
     @cached_property
     def summary(self) -> pd.DataFrame:
         """A row for each method, fault and rate, as summary.csv."""
-        return curves.summary(self.trials, self.scale)
+        return curves.summary(self.trials, self.scale, self.is_transient)
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether the fault hit single inferences, so that a trial stands for no chip."""
+        return is_transient(self.run["settings"]["fault"])
+
+    def corruption(self, upset_rate: float | None = None) -> pd.DataFrame:
+        """The rate of silent data corruption: the share of inferences whose answer has changed.
+
+        Parameters
+        ----------
+        upset_rate
+            The raw upsets of one bit in 10⁹ hours, by default those given to `sweep`.
+
+        Returns
+        -------
+        A row for each curve and rate above 0, with the `sites` exposed, the `inferences` run, and `sdc` from `low`
+        to `high`. With an upset rate, the rows of one flip an inference have the failures in 10⁹ hours: `fit`, from
+        `fit_low` to `fit_high`. That is the upset rate × the bits exposed × `sdc`.
+        """
+        point, notes = [*curves.CURVE, *dict.fromkeys([self.axis, "rate"])], self.run["notes"]
+        sizes = self.trials.groupby(point, observed=True).agg(sites=("sites", "mean"), inferences=("samples", "sum"))
+        table = self.summary[self.summary["rate"] > 0].reset_index(drop=True)
+        shares = {"sdc": table["changed"], "low": table["changed_low"], "high": table["changed_high"]}
+        table = table[point].join(sizes, on=point).assign(**shares)
+        if (upset_rate := notes.get("upset rate") if upset_rate is None else upset_rate) is None:
+            return table
+        check_upset_rate(upset_rate, self.run["settings"]["fault"], self.run["settings"].get("counts"))
+        upsets = (upset_rate * table["sites"]).where(table["count"] == 1)
+        return table.assign(fit=upsets * table["sdc"], fit_low=upsets * table["low"], fit_high=upsets * table["high"])
 
     @cached_property
     def _clean(self) -> pd.Series:
@@ -244,6 +275,14 @@ class Results:
         return "\n".join(
             [f"Results of {len(self.trials):,} trials", *self.warnings, self.table().to_string(index=False)]
         )
+
+
+def check_upset_rate(upset_rate: float, fault: str, counts: Sequence[int] | None) -> None:
+    """FIT follows from what one flip does, so it needs a sweep with exactly one in each inference."""
+    check_number("the upset rate", upset_rate, 0, np.inf)
+    single = is_transient(fault) and "&" not in fault and as_fault(fault).share == 1
+    if not single or 1 not in np.ravel(() if counts is None else counts):
+        raise InputError("FIT needs one transient fault, such as activation-flip, swept with a count of 1.")
 
 
 def _paired(first: pd.DataFrame, second: pd.DataFrame, scale: Scale) -> pd.DataFrame:

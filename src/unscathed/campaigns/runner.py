@@ -24,7 +24,6 @@ from unscathed.campaigns.trials import (
     chunk_size,
     finished,
     network_row,
-    patterns,
     trial_work,
 )
 from unscathed.data.source import Source
@@ -115,9 +114,10 @@ def run_campaign(
     precision: float | None = None,
 ) -> Results:
     """Train and sweep whatever of a campaign its folder lacks. `run` comes from `new_run`."""
-    score = {name: note for name, note in run["notes"].items() if name == "score"}
+    # These say how to read the trials, so the newest command's hold.
+    reading = {name: note for name, note in run["notes"].items() if name in ("score", "upset rate")}
     with claimed(campaign.out, run) as run:
-        run["notes"] |= score
+        run["notes"] |= reading
         opened = _OpenCampaign(campaign, run, execution)
         opened.check_stored()
         if precision is not None:
@@ -268,7 +268,7 @@ def _check_trials(campaign: Campaign, task: tuple[Subject, Model | None, pd.Data
 
 
 def _given_row(campaign: Campaign, subject: Subject) -> dict[str, Any]:
-    return network_row(campaign.evaluator(subject), subject, np.nan)
+    return network_row(campaign.evaluator(subject), campaign.injection, subject, np.nan)
 
 
 def _train(campaign: Campaign, task: tuple[Subject, Model | None]) -> tuple[Subject, Model, dict[str, Any]]:
@@ -277,10 +277,10 @@ def _train(campaign: Campaign, task: tuple[Subject, Model | None]) -> tuple[Subj
         model = stored or campaign.train(subject)
         seconds = np.nan if stored else time.perf_counter() - began
         evaluator = campaign.evaluator(subject, model)
-        injection.fault.groups(evaluator.sites(injection.fault, patterns(injection.selections[0])))
+        injection.groups(evaluator)
     except InputError as error:
         raise InputError(f"{subject.method} on {subject.data}: {error}") from error
-    return subject, model, network_row(evaluator, subject, seconds)
+    return subject, model, network_row(evaluator, injection, subject, seconds)
 
 
 def _run_chunks(campaign: Campaign, task: tuple[Subject, Model | None, list[TrialChunk], str]) -> str:

@@ -1,22 +1,21 @@
 """The score against the fault rate, for trained models."""
 
-import glob
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from unscathed.campaigns.executors.execution import Execution
 from unscathed.campaigns.identity import sweep_sketch, task_record
-from unscathed.campaigns.results import Results
+from unscathed.campaigns.results import Results, check_upset_rate
 from unscathed.campaigns.rows import rows_to_score
 from unscathed.campaigns.runner import Campaign, run_campaign
 from unscathed.campaigns.store import tables
 from unscathed.campaigns.store.folder import new_run
-from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk, chunk_size, patterns, trial_work
+from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk, chunk_size, trial_work
 from unscathed.data.source import Source
 from unscathed.data.sources import as_source
-from unscathed.faults.base import FaultLike
+from unscathed.faults.base import FaultLike, is_transient
 from unscathed.formats.model_file import fingerprint
 from unscathed.models.model import Model
 from unscathed.models.tasks.choice import MeasureLike, TaskLike, as_task
@@ -51,6 +50,8 @@ def sweep(
     seed: int = 0,
     only: str | Sequence[str] | None = None,
     per_layer: bool = False,
+    per_bit: bool = False,
+    upset_rate: float | None = None,
     precision: float | None = None,
     task: TaskLike = None,
     measure: MeasureLike = None,
@@ -77,8 +78,10 @@ def sweep(
         Exact numbers of faults, in place of `rates`.
     only
         Glob patterns that select groups of sites.
-    per_layer
-        One curve for each group, damaged alone.
+    per_layer, per_bit
+        One curve for each group, or for each bit position, damaged alone. With both, one for each pair.
+    upset_rate
+        For a transient fault with a count of 1: the raw upsets of one bit in 10⁹ hours. The results then give FIT.
     precision
         Replaces `trials` by as many as a pilot run shows are needed for intervals of ± this much.
     task
@@ -97,9 +100,23 @@ def sweep(
     injection.check_trials(trials, len(models))
     if precision is not None:
         check_number("precision", precision, 1e-12, float("inf"))
+    if upset_rate is not None:
+        check_upset_rate(upset_rate, str(injection.fault), counts)
     data, folder = as_source(X, y), Path(out) if out else None
     chosen = as_task(data, task, measure)
-    return sweep_models(models, data, injection, chosen, execution, folder, trials, per_layer, precision)
+    return sweep_models(
+        models,
+        data,
+        injection,
+        chosen,
+        execution,
+        folder,
+        trials,
+        per_layer=per_layer,
+        per_bit=per_bit,
+        precision=precision,
+        upset_rate=upset_rate,
+    )
 
 
 def sweep_models(
@@ -110,8 +127,11 @@ def sweep_models(
     execution: Execution,
     out: Path | None,
     trials: int,
+    *,
     per_layer: bool = False,
+    per_bit: bool = False,
     precision: float | None = None,
+    upset_rate: float | None = None,
     names: Sequence[str] | None = None,
 ) -> Results:
     """`sweep`, on checked arguments. With `names`, shards divide those models, and `models` are this shard's."""
@@ -128,11 +148,8 @@ def sweep_models(
     work = max(trial_work(each.network, len(rows.data)) for each in models.values())
     with threads.limited(execution.jobs, work):
         evaluators = {subject: campaign.evaluator(subject) for subject in given}
-        for evaluator in evaluators.values():
-            groups = injection.fault.groups(evaluator.sites(injection.fault, patterns(injection.selections[0])))
-        if per_layer:
-            selections = tuple(glob.escape(group.name) for group in groups if not group.spare_of)
-            campaign.injection = injection = replace(injection, selections=selections)
+        domain = {subject.method: each.domain(injection.groups(each)) for subject, each in evaluators.items()}
+        campaign.injection = injection = injection.split([*evaluators.values()][-1], per_layer, per_bit)
         # A count may be more than some selection has sites. That must show now, and not after hours.
         for subject, only in ((s, only) for s in given for only in injection.selections if injection.axis == "count"):
             injection.damages(evaluators[subject], subject, TrialChunk(only, injection.levels[-1], 0, 0))
@@ -147,7 +164,9 @@ def sweep_models(
         **of_task,
         "shard": execution.share,
     }
-    batch = min(chunk_size(each.network, len(rows.data), rows.data.streams) for each in models.values())
+    transient = is_transient(str(injection.fault))
+    batch = min(chunk_size(each.network, len(rows.data), rows.data.streams, transient) for each in models.values())
     notes |= {"batch": batch, "threads": threads.for_torch(execution.jobs, work), "device": execution.device}
+    notes |= {"domain": domain} | ({} if upset_rate is None else {"upset rate": upset_rate})
     run = new_run(settings, rows.notes | notes, sketches)
     return run_campaign(campaign, run, execution, trials=trials, precision=precision)

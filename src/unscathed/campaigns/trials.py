@@ -1,7 +1,9 @@
 """The trials of one network: which there are, and running a chunk of them."""
 
+import glob
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from unscathed.campaigns.store.tables import line
 from unscathed.engines.network import Network
 from unscathed.faults.base import Fault, FaultLike, as_fault
 from unscathed.faults.damage import Damage
+from unscathed.faults.sites import Group
 from unscathed.models.evaluator import Evaluator
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_count, check_number
@@ -20,7 +23,7 @@ from unscathed.support.identity import digest, stream
 SEPARATOR = " | "
 _WORK_A_CHUNK = 1e10
 _LARGEST_CHUNK = 250
-# A stream is read once for a chunk, so its chunks have up to so many trials, while their damages stay this small.
+# Trials that share a pass over the data have chunks of up to so many, while their damages stay this small.
 _TRIALS_A_PASS, _SITES_A_PASS = 25, 2**27
 
 
@@ -61,6 +64,17 @@ def selection(only: str | Sequence[str] | None) -> str:
 
 def patterns(only: str) -> list[str]:
     return only.split(SEPARATOR) if only else []
+
+
+def at_bit(only: str, bit: int) -> str:
+    """A selection, held to one bit position."""
+    return selection([*patterns(only), f"bit {bit}"])
+
+
+def split_selection(only: str) -> tuple[list[str], int | None]:
+    """A selection's patterns, and the bit position that it is held to, if any."""
+    found = re.fullmatch(r"bit (\d+)", ["", *patterns(only)][-1])
+    return (patterns(only)[:-1], int(found[1])) if found else (patterns(only), None)
 
 
 @dataclass(frozen=True)
@@ -116,15 +130,36 @@ class InjectionPlan:
         total = trials * networks * len(self.levels) * len(self.selections)
         limits.check_limit("the number of trials in all", total, limits.TRIALS)
 
+    def split(self, evaluator: Evaluator, per_layer: bool, per_bit: bool) -> "InjectionPlan":
+        """This plan with a selection for each group that it hits, for each bit position, or for each pair of those."""
+        groups = [group for group in self.groups(evaluator) if not group.spare_of]
+        parts = {self.selections[0]: groups}
+        if per_layer:
+            # A layer's name also selects the groups under it, unless it ends in "$".
+            above = {group.name for group in groups if any(each.name.startswith(f"{group.name}.") for each in groups)}
+            parts = {glob.escape(group.name) + "$" * (group.name in above): [group] for group in groups}
+        if not per_bit:
+            return replace(self, selections=tuple(parts))
+        self.fault.at_bit(0)
+        bits = {only: {bit for g in hit for bit in self.fault.bit_positions(g) or ()} for only, hit in parts.items()}
+        return replace(self, selections=tuple(at_bit(only, bit) for only in bits for bit in sorted(bits[only])))
+
+    def groups(self, evaluator: Evaluator, only: str | None = None) -> list[Group]:
+        """The groups that a selection hits, by default the first."""
+        chosen, _ = split_selection(self.selections[0] if only is None else only)
+        return self.fault.groups(evaluator.sites(self.fault, chosen))
+
     def damages(
         self, evaluator: Evaluator, subject: Subject, chunk: TrialChunk, purpose: str = "trial"
     ) -> list[Damage]:
         """The stream leaves out every name, so models of one shape meet the same damages and can be paired."""
-        draw: Any = self.fault.draw if self.axis == "rate" else self.fault.draw_exactly
+        only, bit = split_selection(chunk.only)
+        fault = self.fault if bit is None else self.fault.at_bit(bit)
+        draw: Any = fault.draw if self.axis == "rate" else fault.draw_exactly
         level = float(chunk.level) if self.axis == "rate" else int(chunk.level)
         rng = stream(self.seed, purpose, subject.split, subject.network, str(self.fault), level)
         rng.bit_generator.advance(int(chunk.start))  # type: ignore[attr-defined]
-        return draw(evaluator.sites(self.fault, patterns(chunk.only)), level, rng, int(chunk.stop - chunk.start))
+        return draw(evaluator.sites(self.fault, only), level, rng, int(chunk.stop - chunk.start))
 
     def chunks(
         self, subject: Subject, trials: int, size: int, done: Done, added: Sequence[tuple[str, float]] = ()
@@ -172,9 +207,13 @@ def trial_work(network: Network, samples: int) -> float:
     return network.work * samples + 1000.0 * _synapses(network)
 
 
-def chunk_size(network: Network, samples: int, streams: bool = False) -> int:
-    """Trials that take about a tenth of a second. It follows from the network alone, so reruns cut alike."""
+def chunk_size(network: Network, samples: int, streams: bool = False, transient: bool = False) -> int:
+    """Trials that take about a tenth of a second. It follows from the network alone, so reruns cut alike.
+
+    A chunk's trials share the reading of data that `streams`, and the undamaged run if the fault is `transient`.
+    """
     fewest = np.clip(_SITES_A_PASS // (_synapses(network) + 1), 1, _TRIALS_A_PASS) if streams else 1
+    fewest = _TRIALS_A_PASS if transient else fewest
     return int(np.clip(_WORK_A_CHUNK // max(trial_work(network, samples), 1.0), fewest, _LARGEST_CHUNK))
 
 
@@ -182,10 +221,11 @@ def _synapses(network: Network) -> int:
     return sum(group.size for group in network.sites.synapses())
 
 
-def network_row(evaluator: Evaluator, subject: Subject, seconds: float) -> dict[str, Any]:
+def network_row(evaluator: Evaluator, injection: InjectionPlan, subject: Subject, seconds: float) -> dict[str, Any]:
     """What networks.csv says of a network."""
-    model = evaluator.model
-    biases = ["the biases"] if any(group.role == "bias" for group in model.network.sites) else []
+    model, hit = evaluator.model, {g.name for only in injection.selections for g in injection.groups(evaluator, only)}
+    sound = [group.name not in hit for group in model.network.sites if group.role == "bias"]
+    biases = ["the biases" if all(sound) else "the other biases"] * any(sound)
     facts = {evaluator.scale.column: evaluator.clean_score, "baseline": evaluator.task.baseline}
     off_chip = "; ".join(model.off_chip + biases)
     return {**subject._asdict(), **facts, **evaluator.costs(), "seconds": round(seconds, 3), "off_chip": off_chip}

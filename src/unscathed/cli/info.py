@@ -3,13 +3,16 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from unscathed.cli import options as o
-from unscathed.cli.steps import read_data, read_model
+from unscathed.cli.steps import read_both, read_data, read_model
 from unscathed.cli.terminal import printable, show, show_json
 from unscathed.formats.recognition import form_of
 
 
 def info(
     source: Annotated[str, Parameter(help="A model, or data.")],
+    data: Annotated[
+        str | None, Parameter(help="Data to run the model on. A module shows its neurons only then.")
+    ] = None,
     /,
     *,
     task: o.Task = None,
@@ -18,26 +21,37 @@ def info(
     foreign: o.Foreign = o.NOT_FOREIGN,
 ) -> None:
     """Describe a model's sites and the faults that fit them, or the classes of some data."""
-    facts, rows = _model(source, foreign) if form_of(source) else _data(source, table, task)
+    facts, rows = _model(source, data, foreign, table, task) if data or form_of(source) else _data(source, table, task)
     if json:
         show_json(**facts, table=rows)
         return
     for name, value in facts.items():
-        if value is not None and value != []:
+        if isinstance(value, dict):
+            print(printable("".join(f"left out: {part}: {reason}\n" for part, reason in value.items())), end="")
+        elif value is not None and value != []:
             words = ", ".join(map(str, value)) if isinstance(value, list) else value
             print(printable(f"{name.replace('_', ' ')}: {words}"))
     if len(rows):
         show(rows)
 
 
-def _model(source: str, foreign: o.Foreign) -> tuple[dict[str, Any], Any]:
+def _model(
+    source: str, data: str | None, foreign: o.Foreign, table: o.Table, task: str | None
+) -> tuple[dict[str, Any], Any]:
     import pandas as pd
 
+    from unscathed.data.sources import as_source
     from unscathed.faults.base import fitting
+    from unscathed.models.batches import PreparedBatches
 
-    model = read_model(source, foreign)
-    sites, origin = model.physical(model.network.sites), model.origin
-    size = model.network.size()
+    if data:
+        model, rows = read_both(source, data, foreign, table, labelled=False, task=task)
+        batches = PreparedBatches(model.network, model.encode, as_source(rows), "cpu")
+        sites, inputs = model.physical(batches.sites), batches.first
+    else:
+        model = read_model(source, foreign)
+        sites, inputs = model.physical(model.network.sites), None
+    size, origin = model.network.size(inputs), model.origin
     facts = {
         "method": model.method,
         "engine": model.network.engine,
@@ -53,6 +67,7 @@ def _model(source: str, foreign: o.Foreign) -> tuple[dict[str, Any], Any]:
         "protection": model.protection and model.protection.scheme,
         "outside_the_fault_domain": model.off_chip,
         "assumed": " ".join(model.assumptions) or None,
+        "left_out": model.network.left_out(inputs),
         "faults": fitting(sites),
     }
     groups = [(g.name, g.kind, g.role, " × ".join(map(str, g.shape)), str(g.storage)) for g in sites]

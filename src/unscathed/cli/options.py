@@ -23,6 +23,7 @@ Rates = Annotated[
     Several,
     Parameter(help="By default 0, 0.1, ..., 0.9, or a log scale for bit faults, and more near the tolerated rate."),
 ]
+Counts = Annotated[list[int] | None, Several, Parameter(help="Exact numbers of faults, in place of rates.")]
 Task = Annotated[
     str | None,
     Parameter(help="classification, regression, or agreement with the undamaged answers, which needs no labels."),

@@ -14,18 +14,22 @@ def protect(
     data: o.Data,
     /,
     *,
-    budget: Annotated[
-        float, Parameter(help="The extra bits allowed, as a share of the weights' own: 0.2 adds a fifth.")
-    ],
     out: o.File,
+    budget: Annotated[
+        float | None,
+        Parameter(
+            help="The extra bits allowed, as a share of the weights' own: 0.2 adds a fifth. Needed for stored faults."
+        ),
+    ] = None,
     fault: Annotated[o.Faults, Parameter(help="The fault to protect against, by default synapse-dead.")] = None,
     scheme: Annotated[str, Parameter(help="triple (three copies and a vote) or ecc (Hamming check bits).")] = "triple",
     clip: Annotated[
-        bool, Parameter(help="Clip a float module's signals to their training range.", negative="--no-clip")
+        bool, Parameter(help="Clip the signals to their training range, where that helps.", negative="--no-clip")
     ] = True,
     task: o.Task = None,
     only: o.Only = None,
     rates: Annotated[o.Rates, Parameter(help="The rates to judge the protection at, and to sweep.")] = None,
+    counts: o.Counts = None,
     trials: o.Trials = 100,
     report: Annotated[Path | None, Parameter(help="A folder for the sweep of before and after, with its page.")] = None,
     seed: o.Seed = 0,
@@ -44,12 +48,13 @@ def protect(
     from unscathed.formats.model_file import save
     from unscathed.hardening import protect as hardening
 
-    injection = InjectionPlan.of(fault or "synapse-dead", rates, seed, only)
+    injection = InjectionPlan.of(fault or "synapse-dead", rates, seed, only, counts)
     injection.check_trials(trials, 2)
     shared: dict[str, Any] = {
         "fault": injection.fault,
         "only": only,
         "rates": rates,
+        "counts": counts,
         "task": task,
         "jobs": jobs,
         "device": device,

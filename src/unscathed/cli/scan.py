@@ -38,6 +38,7 @@ def scan(
 
     if worst is not None:
         check_count("--worst", worst)
+        campaign.one_fault(fault or "synapse-dead").check_lasts("the worst case")
     loaded, rows = read_both(model, data, foreign, table, task=task)
     with writing(force, model, data, foreign.weights):
         found = campaign.scan(

@@ -105,7 +105,9 @@ def present(results: Any, page: Path | None, as_json: bool) -> None:
         tables = [answers.scan_answer(results), answers.critical_sites(results, 5), answers.worst_faults(results)]
     elif results:
         content = {"table": results.table(), "summary": results.summary}
-        tables = [] if results.trials.empty else [answers.answer(results)]
+        if results.is_transient and not results.trials.empty:
+            content["corruption"] = results.corruption()
+        tables = [] if results.trials.empty else answers.headlines(results)
     if as_json:
         show_json(**content, warnings=warnings, report=page)
     else:

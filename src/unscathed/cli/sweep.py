@@ -17,13 +17,15 @@ def sweep(
     out: o.Folder,
     fault: o.Faults = None,
     rates: o.Rates = None,
-    counts: Annotated[
-        list[int] | None, o.Several, Parameter(help="Exact numbers of faults, in place of rates.")
-    ] = None,
+    counts: o.Counts = None,
     task: o.Task = None,
     trials: o.Trials = 100,
     only: o.Only = None,
     per_layer: Annotated[bool, Parameter(help="One curve for each group, damaged alone.", show_default=False)] = False,
+    per_bit: Annotated[bool, Parameter(help="One curve for each bit position, hit alone.", show_default=False)] = False,
+    upset_rate: Annotated[
+        float | None, Parameter(help="The raw upsets of one bit in 10⁹ hours, to give a transient fault's FIT.")
+    ] = None,
     precision: Annotated[float | None, Parameter(help="Run as many trials as intervals of ± this much need.")] = None,
     against: Annotated[list[str] | None, o.Several, Parameter(help="Other models to compare, trial by trial.")] = None,
     seed: o.Seed = 0,
@@ -57,6 +59,8 @@ def sweep(
             seed=seed,
             only=only,
             per_layer=per_layer,
+            per_bit=per_bit,
+            upset_rate=upset_rate,
             precision=precision,
             out=out,
             **asdict(running),

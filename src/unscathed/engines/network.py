@@ -82,6 +82,9 @@ class Network(ABC):
     engine: ClassVar[str] = "own"
     # Whether evaluating releases the GIL and keeps no state, so that threads can run trials side by side.
     thread_safe: ClassVar[bool] = False
+    # Whether a scan ranks faults by the answers that they change. That suits coarse outputs, whose near ties turn
+    # right as often as wrong.
+    ranks_by_changed: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         # A subclass's `sites` may give a plain list of groups.

@@ -116,6 +116,18 @@ class Fault:
         """The bit that each of its `variants` hits, 0 for the least significant. None if it hits whole values."""
         return None
 
+    def at_bit(self, bit: int) -> "Fault":
+        """This fault, held to one bit position."""
+        raise InputError(f'fault "{self}" does not hit single bits, so it has no curve for each bit.')
+
+    def check_lasts(self, purpose: str) -> None:
+        """Refuse a transient fault where a `purpose` needs lasting ones."""
+        if passing := [part.name for part in self.parts if part.transient]:
+            raise InputError(
+                f'{purpose} needs faults that last, and "{passing[0]}" hits single inferences. '
+                "Sweep or scan it, and use protect to clip the signals against it."
+            )
+
     def fits(self, group: Group) -> bool:
         return group.kind == self.kind
 
@@ -317,10 +329,18 @@ def fitting(sites: Sites) -> list[str]:
     return names
 
 
+def _kinds_in(fault: str) -> list[type[Fault]]:
+    return [CATALOGUE.get(part.partition(",")[0].strip(), Fault) for part in fault.split("&")]
+
+
+def is_transient(fault: str) -> bool:
+    """Whether a fault, written as text, has transient parts alone, so that all inferences are independent."""
+    return all(kind.transient for kind in _kinds_in(fault))
+
+
 def has_log_rates(fault: str) -> bool:
     """Whether a fault, written as text, has a part that is swept on a log scale by default, as bit faults are."""
-    kinds = (CATALOGUE.get(part.partition(",")[0].strip(), Fault) for part in fault.split("&"))
-    return any(0 < rate < 0.01 for kind in kinds for rate in kind.default_rates)
+    return any(0 < rate < 0.01 for kind in _kinds_in(fault) for rate in kind.default_rates)
 
 
 def as_fault(fault: FaultLike) -> Fault:

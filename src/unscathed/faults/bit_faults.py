@@ -1,7 +1,7 @@
 """Faults of single stored bits."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -32,6 +32,9 @@ class BitFault(Fault):
 
     def bit_positions(self, group: Group) -> tuple[int, ...]:
         return tuple(self.positions(group).tolist())
+
+    def at_bit(self, bit: int) -> Fault:
+        return replace(self, bits=bit)
 
     def positions(self, group: Group) -> np.ndarray:
         stored = np.arange(group.storage.bits)

@@ -8,7 +8,7 @@ import numpy as np
 from unscathed.faults.edit import Edit
 from unscathed.faults.editing import storable
 from unscathed.faults.sampling import as_indices, subkey, uniform_table
-from unscathed.faults.sites import IN_FLIGHT, Group
+from unscathed.faults.sites import Group
 from unscathed.faults.storage import Integer
 from unscathed.faults.upsets import flips
 from unscathed.support.errors import InputError
@@ -40,7 +40,7 @@ def damage_outputs(
     """
     samples = np.arange(len(outputs)) if samples is None else samples
     for edit in edits:
-        if edit.holds_at(step) and edit.operation in IN_FLIGHT:
+        if edit.holds_at(step) and edit.operation == "flip":
             outputs = _flipped(outputs, edit, group, samples, step if repeat is None else repeat)
         elif edit.holds_at(step):
             index = as_indices(edit.index)
@@ -51,7 +51,7 @@ def damage_outputs(
 
 
 def flipped_values(values: Any, masks: np.ndarray, group: Group) -> Any:
-    """Some outputs of a group, a flat array or tensor, with the bits of the masks inverted in the group's format."""
+    """Some outputs of a group, as an array or a tensor, with the bits of the masks inverted in the group's format."""
     storage, is_array = group.storage, isinstance(values, np.ndarray)
     if not isinstance(storage, Integer) and str(values.dtype).removeprefix("torch.") != storage.name:
         raise InputError(f'"{group.name}" is said to put out {storage}, but computes {values.dtype}. Make them agree.')
@@ -83,6 +83,8 @@ def edited_outputs(old: Any, edit: Edit, group: Group, samples: np.ndarray, step
 
     if edit.operation in FORCING:
         return like_old(forced_outputs(edit, group, samples))
+    if edit.operation == "xor":
+        return flipped_values(old, np.asarray(edit.operand, np.uint64), group)
     if edit.operation == "drop":
         chances = uniform_table(subkey(edit.key, step), samples + edit.first_sample, as_indices(edit.index))
         return old * like_old(chances >= edit.operand)

@@ -19,7 +19,7 @@ COLUMNS = ("group", "index", "operation", "operand", "window", "key")
 
 def save_defects(damage: Damage, path: str | Path) -> None:
     """Write a damage as a defect map."""
-    if any(edit.operation == "flip" for edit in damage.edits):
+    if damage.is_transient:
         raise InputError("transient flips are no defects of a chip, so no defect map holds them. Replay their trial.")
     with files.atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")

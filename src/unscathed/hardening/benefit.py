@@ -1,10 +1,10 @@
 """Whether hardening helps: the hardened model and the plain one, under the very same damages."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from unscathed.faults.base import Fault
+from unscathed.campaigns.trials import InjectionPlan, patterns
 from unscathed.faults.damage import Damage
 from unscathed.models.evaluator import Evaluator
 from unscathed.support.identity import stream
@@ -17,31 +17,30 @@ _SURE_GAIN, _SURE_LOSS, _BEYOND_DOUBT = 3.0, 1.0, 5.0
 _NO_LOSS = 0.002
 
 
-def helps(
-    plain: Evaluator, hardened: Evaluator, fault: Fault, only: str | Sequence[str] | None, rates: Sequence[float]
-) -> bool:
-    """Whether the hardened model scores better, at the lowest of the `rates` at which the two differ."""
+def helps(plain: Evaluator, hardened: Evaluator, injection: InjectionPlan) -> bool:
+    """Whether the hardened model scores better, at the lowest of the plan's rates or counts at which the two differ."""
+    levels = [level for level in injection.levels if level > 0]
     try:
-        for number, rate in enumerate(rates):
-            advance("Checking the protection", number, len(rates))
-            gain, error = _gain(plain, hardened, fault, only, rate)
+        for number, level in enumerate(levels):
+            advance("Checking the protection", number, len(levels))
+            gain, error = _gain(plain, hardened, injection, level)
             if not -max(_SURE_LOSS * error, _NO_LOSS) <= gain <= _SURE_GAIN * error:
                 return gain > 0
         return False
     finally:
-        advance("Checking the protection", len(rates), len(rates))
+        advance("Checking the protection", len(levels), len(levels))
 
 
-def _gain(
-    plain: Evaluator, hardened: Evaluator, fault: Fault, only: str | Sequence[str] | None, rate: float
-) -> tuple[float, float]:
-    """The mean gain at one rate as a share of the score's range, and its standard error."""
-    sites, known, rng = hardened.sites(fault, only), plain.sites(fault), stream(0, "benefit", rate)
+def _gain(plain: Evaluator, hardened: Evaluator, injection: InjectionPlan, level: float) -> tuple[float, float]:
+    """The mean gain at one rate or count as a share of the score's range, and its standard error."""
+    fault, only = injection.fault, patterns(injection.selections[0])
+    sites, known, rng = hardened.sites(fault, only), plain.sites(fault), stream(0, "benefit", level)
+    draw: Any = fault.draw if injection.axis == "rate" else fault.draw_exactly
     trials = np.clip(_WORK / (plain.model.network.work * len(plain)), _FEWEST_TRIALS, _MOST_TRIALS)
     gains: list[float] = []
     while True:
         # A few damages at a time, since each can be as large as the network.
-        damages = fault.draw(sites, rate, rng, _FEWEST_TRIALS if trials > 100 else 4)
+        damages = draw(sites, level, rng, _FEWEST_TRIALS if trials > 100 or fault.transient else 4)
         # The plain model has no copies or check bits, and meets the faults of the sites that it has.
         shared = [Damage(tuple(edit for edit in each.edits if edit.group in known)) for each in damages]
         scores = np.array([hardened.score(damages).score, plain.score(shared).score])

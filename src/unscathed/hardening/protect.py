@@ -43,12 +43,13 @@ def protect(
     X: Any,
     y: Any = None,
     *,
-    budget: float,
+    budget: float | None = None,
     fault: FaultLike = "synapse-dead",
     scheme: str = "triple",
     clip: bool = True,
     only: str | Sequence[str] | None = None,
     rates: Sequence[float] | None = None,
+    counts: Sequence[int] | None = None,
     split_seed: int = 0,
     task: TaskLike = None,
     measure: MeasureLike = None,
@@ -57,16 +58,19 @@ def protect(
 ) -> Model:
     """A model whose most critical synapses are stored redundantly, chosen by a scan of training rows.
 
+    Against a transient fault it only clips, since no copy of a weight helps there.
+
     Parameters
     ----------
     budget
-        The extra bits allowed, as a share of the bits of all weights. Tripling every weight takes 2.
+        The extra bits allowed, as a share of the bits of all weights. Tripling every weight takes 2. A transient
+        fault needs none.
     scheme
         "triple" for three copies and a vote, or "ecc" for check bits that mend one wrong bit in a word.
     clip
-        Also hold a float module's signals to the range that they have on the training rows.
-    rates
-        The fault rates that matter, by default those of a sweep. The clipping and the redundancy are each kept only
+        Also hold the signals to the range that they have on the training rows.
+    rates, counts
+        Those that matter, by default the rates of a sweep. The clipping and the redundancy are each kept only
         if they help on the rows chosen on, at the lowest of these rates at which they make a difference.
 
     Returns
@@ -74,40 +78,47 @@ def protect(
     The protected model or, where nothing helps, the model as it was, with a warning. Either remembers the rows that
     were chosen on, so a sweep leaves them out.
     """
-    check_number("budget", budget, 0, 2)
     check_choice("scheme", scheme, SCHEMES)
     kind = one_fault(fault)
-    if not kind.kind.is_weight:
+    if kind.transient and not clip:
+        raise InputError(f'only clipping helps against "{kind.name}", so it cannot be switched off.')
+    if not (kind.transient or kind.kind.is_weight):
         raise InputError(
             f'protection is for stored weights, which "{kind.name}" does not hit. Train with --aware instead.'
         )
+    if budget is None and not kind.transient:
+        raise InputError("give a budget: the extra bits allowed, as a share of the weights' own, such as 0.2.")
+    check_number("budget", budget or 0, 0, 2)
+    if budget and kind.transient:
+        log.warning(f"No copy of a weight helps against {kind}, so the budget is not spent.")
     if scheme == "ecc" and not kind.hits_bits:
         raise InputError(f'error correction mends single bits, so it does not help against "{kind.name}". Use triple.')
-    rates = [rate for rate in InjectionPlan.of(kind, rates, 0, only).levels if rate > 0]
-    if not rates:
+    injection = InjectionPlan.of(kind, rates, 0, only, counts)
+    if not injection.levels[-1]:
         raise InputError("protection can help only at a rate above 0. Give one.")
     data = as_source(X, y)
     chosen = as_task(data, task, measure)
     given, training, _ = rows_to_choose_on(model, data, split_seed, classes=chosen.has_labels)
-    model = replace(given, hardware=DIRECT)
-    groups = kind.groups(model.network.sites.select(only))
+    # Protection of the weights is chosen anew, unless this call chooses none.
+    model = given if kind.transient else replace(given, hardware=DIRECT)
     with threads.limited(jobs, model.network.work * _SCAN_ROWS):
         best = plain = Evaluator(model, at_most(training, _SCAN_ROWS), task=chosen, device=device)
         check_scannable(plain)
+        groups = injection.groups(plain)
 
         def if_it_helps(what: str, **change: Any) -> Evaluator:
             hardened = plain.with_model(replace(best.model, **change))
-            if helps(best, hardened, kind, only, rates):
+            if helps(best, hardened, injection):
                 return hardened
             log.warning(f"{what} does not help against {kind} on the {len(plain):,} rows chosen on, so it is left out.")
             return best
 
-        # Only a float weight can become so large that clipping matters.
-        if clip and any(isinstance(group.storage, Float) for group in groups):
+        # Of weights, only a float can become so large that clipping matters.
+        if clip and (kind.transient or any(isinstance(group.storage, Float) for group in groups)):
             batches = (each.inputs for each in PreparedBatches(model.network, model.encode, training, device))
             if clipped := model.network.clipped(batches):
                 best = if_it_helps("Clipping", network=clipped)
-        if budget:
+        if budget and not kind.transient:
             sites = most_worth(groups, criticality(best, kind, groups), scheme, budget * model.bits)
             best = if_it_helps(f'The protection "{scheme}"', hardware=SCHEMES[scheme](sites))
     if best is plain:

@@ -42,6 +42,10 @@ def repair(
     """
     check_count("seed", seed, 0)
     check_device(device)
+    if defects.is_transient:
+        raise InputError(
+            "transient flips are no defects of a chip, so nothing can be moved away from them. Use protect."
+        )
     data = as_source(X, y)
     chosen = as_task(data, task, measure)
     model, training, _ = rows_to_choose_on(model, data, split_seed, classes=chosen.has_labels)

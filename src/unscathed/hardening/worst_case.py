@@ -107,6 +107,7 @@ def _search(
     execution: Execution,
 ) -> pd.DataFrame:
     check_count("the number of faults", faults, 1, 10_000)
+    job.fault.check_lasts("the worst case")
     scored.announce()
     found, kind = scan_rows(job, job.data, {}, only, margin, seed, execution), job.fault
     with threads.limited(execution.jobs, job.model.network.work * len(job.data)):
@@ -140,7 +141,11 @@ def _candidates(found: Scan, evaluator: Evaluator, count: int) -> list[Single]:
     ranked, known = [], evaluator.model.network.sites
     for name, group in found.groups.items():
         sites, variants = np.divmod(group.positions(), group.shape[-1])
-        size = np.abs(known[name].flat[sites] * 1.0) if name in known else np.zeros(len(sites))
+        size = (
+            np.abs(known[name].flat[sites] * 1.0 - known[name].zero_at(sites))
+            if name in known
+            else np.zeros(len(sites))
+        )
         for place in np.lexsort((-size, -group.changed, group.gained))[:count]:
             rank = (group.gained[place], -group.changed[place], -size[place] / (size.max() or 1))
             ranked.append((rank, (name, int(sites[place]), int(variants[place]))))

@@ -135,6 +135,6 @@ class PreparedBatches:
         if stop - start == len(self._data):
             return damages
         sites = self.sites_for(damages)
-        edits = [edit for damage in damages for edit in damage.edits]
-        self.check_steady({edit.group for edit in edits}, any(edit.operation == "flip" for edit in edits))
+        names = {edit.group for damage in damages for edit in damage.edits}
+        self.check_steady(names, any(damage.is_transient for damage in damages))
         return [damage.for_batch(start, sites) for damage in damages]

@@ -1,6 +1,6 @@
 """A model and its data, prepared once and scored under many damages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import repeat
@@ -12,7 +12,7 @@ from unscathed.data.source import Batch, Source
 from unscathed.engines.single_faults import Scorer
 from unscathed.faults.base import Fault
 from unscathed.faults.damage import Damage
-from unscathed.faults.sites import Sites
+from unscathed.faults.sites import Group, Sites
 from unscathed.models.batches import PreparedBatches
 from unscathed.models.model import Model
 from unscathed.models.scored_batch import ScoredBatch
@@ -174,7 +174,8 @@ class Evaluator:
         places = np.flatnonzero([with_safety or bool(damage.edits) for damage in logical])
         scores, safety = Scores(*(np.repeat(each, len(damages)) for each in self.undamaged)), np.zeros(len(damages))
         size = max(1, _GATHERED_BYTES // self._output_bytes if self.task.needs_all_outputs else len(places))
-        if len(self._scored or ()) > 1 and self.model.network.work > _DEAR_TO_DAMAGE:
+        lasting = any(not logical[place].is_transient for place in places)
+        if len(self._scored or ()) > 1 and self.model.network.work > _DEAR_TO_DAMAGE and lasting:
             size = 1
         for part in (places[start : start + size] for start in range(0, len(places), size)):
             found, safety[part] = self._run([logical[place] for place in part], with_safety)
@@ -232,6 +233,11 @@ class Evaluator:
         if self.task.needs_all_outputs:
             return self.task.of_all_outputs(outputs, self._all_targets[: len(outputs)].copy())
         return float(self.overall(batch.compare(outputs, batch.rows(1))[1].sum(keepdims=True))[0])
+
+    def domain(self, hit: Iterable[Group]) -> dict[str, Any]:
+        """For a result's notes: the groups that are `hit`, and the parts of the model that no fault can reach."""
+        exposed = [[group.name, str(group.kind), group.in_flight or group.size, str(group.storage)] for group in hit]
+        return {"exposed": exposed, "left out": self.model.network.left_out(self.inputs)}
 
     def costs(self) -> dict[str, Any]:
         """What the model takes of a chip. Of data in several batches, the first gives the spikes and neurons."""

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from unscathed.analysis.tolerance import ToleratedRate
+from unscathed.campaigns.plan import levels
 from unscathed.campaigns.results import TOLERATED, Results
 from unscathed.campaigns.scan.result import Scan
 from unscathed.models.tasks.scale import Scale
@@ -15,14 +16,39 @@ def _who(table: pd.DataFrame) -> pd.DataFrame:
     return table[varying].astype(str)
 
 
+def _intervals(table: pd.DataFrame, form: str) -> list[str]:
+    return [interval(mean, low, high, form) for mean, low, high in table.to_numpy()]
+
+
+def has_curves(results: Results) -> bool:
+    """The usual experiment with a transient fault has one count, and so no curve and no tolerated rate."""
+    return not results.is_transient or sum(level > 0 for level in levels(results.run)) != 1
+
+
+def headlines(results: Results) -> list[pd.DataFrame]:
+    tables = [corruption(results)] if results.is_transient else []
+    return [*tables, answer(results)] if has_curves(results) else tables
+
+
+def corruption(results: Results) -> pd.DataFrame:
+    table, of_counts = results.corruption(), results.axis == "count"
+    columns = {
+        "flips an inference" if of_counts else "rate": [f"{level:g}" for level in table[results.axis]],
+        "bits exposed": [number(bits, ",.0f") for bits in table["sites"]],
+        "inferences": [f"{count:,}" for count in table["inferences"]],
+        "silent data corruption [95%]": _intervals(table[["sdc", "low", "high"]], ".3%"),
+    }
+    if "fit" in table:
+        columns["FIT [95%]"] = _intervals(table[["fit", "fit_low", "fit_high"]], ".3g")
+    return _who(table).assign(**columns)
+
+
 def answer(results: Results) -> pd.DataFrame:
     table, scale = results.table(), results.scale
     columns = {f"clean {scale.name}": [number(value, score_form(scale)) for value in table["score"]]}
     if np.isfinite(results.area_rate):
-        areas = table[["area", "low", "high"]].to_numpy()
-        columns[f"g_{results.area_rate:g} [95%]"] = [
-            interval(g, low, high, ".3f" if scale.is_share else ".4g") for g, low, high in areas
-        ]
+        areas = table[["area", "low", "high"]]
+        columns[f"g_{results.area_rate:g} [95%]"] = _intervals(areas, ".3f" if scale.is_share else ".4g")
     if scale.greater_is_better is not None:
         limits = table[[f"tolerated_{results.axis}", *TOLERATED]].to_numpy()
         tolerated = [ToleratedRate(rate, low, high, (before, after)) for rate, low, high, before, after in limits]
@@ -49,11 +75,10 @@ def scan_answer(scan: Scan) -> pd.DataFrame:
             "group": table["group"],
             "faults": [f"{count:,}" for count in table["faults"]],
             "scanned": [f"{count:,}" for count in table["scanned"]],
-            "critical": [
-                interval(mean, low, high, ".2%") for mean, low, high in table[["critical", "low", "high"]].to_numpy()
-            ],
             "mean predictions changed": [number(share, ".3%") for share in table["mean_changed"]],
+            "most changed": [number(share, ".1%") for share in table["most_changed"]],
             most_lost: [number(share, score_form(scale)) for share in table["most_lost"]],
+            "change any": _intervals(table[["critical", "low", "high"]], ".2%"),
         }
     )
 
@@ -71,7 +96,9 @@ def critical_sites(scan: Scan, count: int) -> pd.DataFrame:
         "predictions changed": [f"{changed:,}" for changed in table["changed"]],
         scan.scale.name: [number(change, score_form(scan.scale, "+")) for change in changes],
     }
-    return pd.DataFrame(columns).drop(columns=[] if any(bits) else ["bit"])
+    # A value in flight differs from sample to sample.
+    unsaid = ["value", "becomes"] if table[["value", "becomes"]].isna().all(axis=None) else []
+    return pd.DataFrame(columns).drop(columns=unsaid + ([] if any(bits) else ["bit"]))
 
 
 def worst_faults(scan: Scan) -> pd.DataFrame:

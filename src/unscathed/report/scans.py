@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from unscathed.analysis.figures import criticality
 from unscathed.analysis.figures.curves import worst_against_random
-from unscathed.campaigns.scan.result import Scan
-from unscathed.report import answers
+from unscathed.campaigns.scan.result import Scan, ranks_by_changed
+from unscathed.report import answers, domain
 from unscathed.report.sections import Section, score_form
-from unscathed.support.errors import listing
 
 _MOST_MAPS = 8
+_MEAN = "mean predictions changed by one fault"
 
 
 def sections(scan: Scan) -> Iterator[Section]:
@@ -17,13 +17,12 @@ def sections(scan: Scan) -> Iterator[Section]:
     whole = [name for name, group in scan.groups.items() if group.faults is None]
     words = (
         f"Each fault was tried alone, on {notes['rows']}, where the undamaged model's {scan.scale.name} is "
-        f"{scan.clean_score:{score_form(scan.scale)}}. A fault is critical if it changes any prediction. "
-        f"A sample's prediction has changed if {scan.scale.change}. "
+        f"{scan.clean_score:{score_form(scan.scale)}}. A sample's prediction has changed if {scan.scale.change}. "
+        "Near ties change under almost any fault, so the share of faults that change any prediction grows with the "
+        "number of rows, and the mean does not. "
     )
     if len(whole) < len(scan.groups) and not scan.missing:
         words += "Where faults were sampled, the brackets hold a Clopper–Pearson 95% interval. "
-    if notes["off_chip"]:
-        words += f"Outside the fault domain: {listing(notes['off_chip'])}."
     yield Section("The answer", words, answers.scan_answer(scan))
     if scan.critical.empty:
         yield Section("The most critical sites", "No single fault that was tried changes a prediction.")
@@ -37,15 +36,19 @@ def sections(scan: Scan) -> Iterator[Section]:
         )
         figure = worst_against_random(scan.worst_case, scan.scale)
         yield Section("The worst case", words, figures={"worst-case": figure})
+    yield from domain.sections(scan.run, dict.fromkeys(scan.run["settings"]["methods"], notes["off_chip"]))
 
 
 def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
-    words = f"The faults after which the {scan.scale.name} is worst. scan.npz holds the effect of every fault."
+    order = (
+        "that change most predictions" if ranks_by_changed(scan.run) else f"after which the {scan.scale.name} is worst"
+    )
+    words = f"The faults {order}. scan.npz holds the effect of every fault."
     yield Section("The most critical sites", words, answers.critical_sites(scan, 15))
     if len(table := scan.table()) > 1:
-        yield Section("By layer", figures={"by-layer": criticality.by_layer(table)})
+        yield Section("By layer", figures={"by-layer": criticality.by_layer(table, _MEAN)})
     if len(bits := scan.by_bit()):
-        yield Section("By bit position", figures={"by-bit": criticality.by_bit(bits)})
+        yield Section("By bit position", figures={"by-bit": criticality.by_bit(bits, _MEAN)})
     worst = {name: scan.changed[name].max(axis=-1) for name in whole}
     if dense := [(name, each.reshape(len(each), -1)) for name, each in worst.items() if each.ndim > 1]:
         most = {name for name, _ in sorted(dense, key=lambda layer: -layer[1].max())[:_MOST_MAPS]}

@@ -9,9 +9,8 @@ from unscathed.analysis import curves
 from unscathed.analysis.figures import curves as plots
 from unscathed.campaigns.results import Results
 from unscathed.faults.base import CATALOGUE
-from unscathed.report import answers
+from unscathed.report import answers, domain, transients
 from unscathed.report.sections import Section, drop_in_words, interval, number, score_form
-from unscathed.support.errors import listing
 
 
 def _several_networks(results: Results) -> bool:
@@ -52,6 +51,11 @@ def _has_area(results: Results) -> bool:
 
 def sections(results: Results) -> Iterator[Section]:
     label = f"g_{results.area_rate:g}"
+    if results.is_transient:
+        yield from transients.sections(results, _several_networks(results))
+    if not answers.has_curves(results):
+        yield from fault_domain(results)
+        return
     yield opening(results)
     words = "Bands are the intervals. Any dotted line is what the best constant answer scores."
     if spoiled := int((~np.isfinite(results.trials["score"])).sum()):
@@ -61,7 +65,7 @@ def sections(results: Results) -> Iterator[Section]:
     yield from _before_and_after(results, label)
     yield _costs(results, label)
     yield from _chips(results)
-    yield fault_domain(results)
+    yield from fault_domain(results)
 
 
 def _spread(results: Results, label: str) -> Iterator[Section]:
@@ -142,7 +146,7 @@ def _chips(results: Results) -> Iterator[Section]:
     summary = results.summary.assign(low=results.summary["changed_low"], high=results.summary["changed_high"])
     changed = plots.against_rate(summary, "changed", "predictions changed")
     yield Section("Changed predictions", words, figures={"changed": changed})
-    if (scale := results.scale).greater_is_better is not None:
+    if (scale := results.scale).greater_is_better is not None and not results.is_transient:
         words = f"The share of chips, one a trial, at most {drop_in_words(scale)} worse in {scale.name} than undamaged."
         if results.axis == "rate" and any(
             _draws_exact_counts(part) for part in results.run["settings"]["fault"].split(" & ")
@@ -160,15 +164,6 @@ def _draws_exact_counts(fault: str) -> bool:
     return "count=exact" in fault or (usually and "count=binomial" not in fault)
 
 
-def fault_domain(results: Results) -> Section:
-    sites = results.trials.groupby("method", observed=True)["sites"].mean()
-    table = results.networks.drop_duplicates("method")[["method", "off_chip"]].astype(str)
-    table.insert(1, "sites exposed", [number(sites.get(name, float("nan")), ",.0f") for name in table["method"]])
-    words = f"The fault is {results.run['settings']['fault']}. "
-    if only := listing(filter(None, results.run["settings"]["only"])):
-        words += f"It hits only {only}. Biases are exposed if that selects them. "
-    return Section(
-        "What lies outside the fault domain",
-        words + "The parts listed were taken to be sound.",
-        table.replace({"off_chip": {"": "nothing"}}).rename(columns={"off_chip": "not exposed"}),
-    )
+def fault_domain(results: Results) -> Iterator[Section]:
+    parts = results.networks.drop_duplicates("method")[["method", "off_chip"]].astype(str).to_numpy()
+    return domain.sections(results.run, {method: listed.split("; ") if listed else [] for method, listed in parts})

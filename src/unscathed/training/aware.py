@@ -30,7 +30,8 @@ class Aware:
         except ValueError:
             raise InputError(f'write aware as FAULT:RATE, such as synapse-dead:0.3, not "{text}".') from None
         check_number("the rate to train against", rate, 0, 1)
-        return cls(as_fault(fault or "synapse-dead"), rate)
+        (chosen := as_fault(fault or "synapse-dead")).check_lasts("training against a fault")
+        return cls(chosen, rate)
 
     @property
     def synapse_death(self) -> float | None:

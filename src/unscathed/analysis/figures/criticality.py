@@ -15,31 +15,33 @@ from unscathed.analysis.figures.style import COLOURS, legend, line, look, name_r
 
 # Light for harmless and dark for critical, which survives printing in grey.
 _HEAT = ListedColormap(colormaps["magma_r"](np.linspace(0.0, 0.92, 256)))
-_CRITICAL = "faults that change a prediction"
 _MOST_PIXELS = 256
 _MOST_ARROWS = 600
 
 
 @styled
-def by_layer(table: pd.DataFrame) -> Figure:
+def by_layer(table: pd.DataFrame, label: str, ends: tuple[str, str] | None = None) -> Figure:
+    """A bar of "mean_changed" for each "group", with an interval between the columns `ends`."""
     figure, (axes,) = panels(height=0.9 + 0.3 * len(table))
-    reach = (table["critical"] - table["low"], table["high"] - table["critical"])
-    axes.barh(range(len(table)), table["critical"], 0.6, xerr=reach if np.nansum(reach) else None, color=COLOURS[0])
+    means = table["mean_changed"]
+    reach = ends and (means - table[ends[0]], table[ends[1]] - means)
+    axes.barh(range(len(table)), means, 0.6, xerr=reach, color=COLOURS[0])
     name_rows(axes, list(table["group"]))
-    axes.set(xlabel=_CRITICAL, xlim=(0, None))
+    axes.set(xlabel=label, xlim=(0, None))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     return figure
 
 
 @styled
-def by_bit(table: pd.DataFrame) -> Figure:
+def by_bit(table: pd.DataFrame, label: str) -> Figure:
     figure, (axes,) = panels()
     for number, (_, rows) in enumerate(table.groupby("group", sort=False)):
-        line(axes, number, rows["bit"], rows["critical"])
-    axes.set(xlabel="bit position (0 is the least significant)", ylabel=_CRITICAL)
+        line(axes, number, rows["bit"], rows["mean_changed"])
+    axes.set(xlabel="bit position (0 is the least significant)", ylabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    legend(axes, list(table["group"].unique()))
+    if any(table["group"]):
+        legend(axes, list(table["group"].unique()))
     return figure
 
 

@@ -40,6 +40,11 @@ def clean_note(scale: Scale) -> str:
     return "accuracy" if scale.column == "accuracy" else "undamaged score"
 
 
+def ranks_by_changed(run: dict[str, Any]) -> bool:
+    """Whether the worst faults are those that change most answers, and not those that lose most score."""
+    return run["notes"].get("ranked by") == "answers changed"
+
+
 @dataclass(frozen=True, eq=False)
 class GroupScan:
     """The single faults of one group. `shape` is the group's, and an axis of the values that a site can take.
@@ -80,14 +85,14 @@ class GroupScan:
             values[self.faults] = known
         return values.reshape(self.shape)
 
-    def worst(self, count: int) -> np.ndarray:
-        """The places of the `count` faults that lose most score, then change most answers."""
+    def worst(self, count: int, by_changed: bool = False) -> np.ndarray:
+        """The places of the `count` faults that lose most score and then change most answers, or the other way."""
         places = np.flatnonzero(self.changed > 0)
+        first, second = (-self.changed, self.gained) if by_changed else (self.gained, -self.changed)
         if len(places) > count:
             # Sorting millions of faults would take longer than finding them.
-            gained = self.gained[places]
-            places = places[gained <= np.partition(gained, count)[count]]
-        return places[np.lexsort((-self.changed[places], self.gained[places]))[:count]]
+            places = places[first[places] <= np.partition(first[places], count)[count]]
+        return places[np.lexsort((second[places], first[places]))[:count]]
 
     def critical_share(self, which: np.ndarray | slice = slice(None)) -> Estimate:
         """The share of faults that change any prediction: exact, or with an interval where they were sampled."""
@@ -175,7 +180,10 @@ class Scan:
         return self.score_change
 
     def table(self) -> pd.DataFrame:
-        """A row a group: the share of its faults that are critical, that is, change any prediction."""
+        """A row a group: the mean and the greatest share of predictions that a fault changes, and the most score lost.
+
+        `critical` is the share of its faults that change any prediction, from `low` to `high`.
+        """
         rows = []
         for name, group in self.groups.items():
             share, count = group.critical_share(), max(1, len(group.changed))
@@ -192,21 +200,22 @@ class Scan:
                     "high": share.high,
                     "mean_changed": group.changed.sum(dtype=np.int64) / count / self.samples,
                     "most_lost": self.score_gained(0 - group.gained.min(initial=0)),
+                    "most_changed": group.changed.max(initial=0) / self.samples,
                 }
             )
         return pd.DataFrame(rows)
 
     def by_bit(self) -> pd.DataFrame:
-        """For a bit fault: the critical share of each group and bit position."""
+        """For a bit fault: the critical share and the mean share of predictions changed, by group and bit position."""
         rows = []
         for name, group in self.groups.items():
             variants = None if group.faults is None else group.faults % group.shape[-1]
             for place, bit in enumerate(group.bits or ()):
-                share = group.critical_share(
-                    slice(place, None, group.shape[-1]) if variants is None else variants == place
-                )
-                rows.append((name, bit, float(share), share.low, share.high))
-        return pd.DataFrame(rows, columns=["group", "bit", "critical", "low", "high"])
+                own = slice(place, None, group.shape[-1]) if variants is None else variants == place
+                share, changed = group.critical_share(own), group.changed[own]
+                mean = changed.mean() / self.samples if len(changed) else np.nan
+                rows.append((name, bit, float(share), share.low, share.high, mean))
+        return pd.DataFrame(rows, columns=["group", "bit", "critical", "low", "high", "mean_changed"])
 
     def write(self, folder: Path) -> None:
         """scan.npz comes last: its presence marks the scan as finished."""
@@ -230,13 +239,10 @@ class Scan:
         return "\n".join([f"Scan on {self.samples:,} samples", *self.warnings, self.table().to_string(index=False)])
 
 
-def most_critical(parts: list[pd.DataFrame]) -> pd.DataFrame:
+def most_critical(parts: list[pd.DataFrame], run: dict[str, Any]) -> pd.DataFrame:
     table = pd.concat(parts).drop_duplicates(["group", "site", "variant"])
-    return (
-        table.sort_values(["gained", "changed", "group", "site"], ascending=[True, False, True, True])
-        .head(100)
-        .reset_index(drop=True)
-    )
+    order = [*(("changed", "gained") if ranks_by_changed(run) else ("gained", "changed")), "group", "site"]
+    return table.sort_values(order, ascending=[name != "changed" for name in order]).head(100).reset_index(drop=True)
 
 
 def read_scan(folders: list[Path], run: dict[str, Any]) -> Scan:
@@ -262,4 +268,4 @@ def read_scan(folders: list[Path], run: dict[str, Any]) -> Scan:
     groups = {
         name: GroupScan.of(tuple(shape), parts[name], bits and tuple(bits)) for name, (shape, bits) in layout.items()
     }
-    return Scan(groups, most_critical(critical), run, graph, worst)
+    return Scan(groups, most_critical(critical, run), run, graph, worst)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -17,7 +17,15 @@ from unscathed.campaigns.identity import sketch, task_record
 from unscathed.campaigns.rows import rows_to_score
 from unscathed.campaigns.scan.effects import check_scannable, gain_unit, scan_edits
 from unscathed.campaigns.scan.parts import Part, Parts, kept
-from unscathed.campaigns.scan.result import GroupScan, Scan, clean_note, critical_columns, most_critical, read_scan
+from unscathed.campaigns.scan.result import (
+    GroupScan,
+    Scan,
+    clean_note,
+    critical_columns,
+    most_critical,
+    ranks_by_changed,
+    read_scan,
+)
 from unscathed.campaigns.scan.spot_check import is_confirmed, warn_of_whole_runs
 from unscathed.campaigns.store.folder import claimed, new_run, other_work, write_run
 from unscathed.campaigns.trials import selection
@@ -26,7 +34,7 @@ from unscathed.data.sources import as_source
 from unscathed.engines.single_faults import Effects
 from unscathed.faults.base import Fault, FaultLike, as_fault
 from unscathed.faults.damage import Damage, Edit
-from unscathed.faults.editing import damaged
+from unscathed.faults.editing import damaged_at
 from unscathed.faults.signals import FORCING, forced_outputs
 from unscathed.faults.sites import Group
 from unscathed.formats.model_file import fingerprint
@@ -142,7 +150,9 @@ def scan_rows(
             score = on_device(_clean_score, None)
         clean = {"samples": len(evaluator), clean_note(evaluator.scale): score}
         notes = notes | clean | task_notes | {"gain unit": gain_unit(evaluator), "device": execution.device}
-        notes["off_chip"] = model.off_chip
+        notes |= {"off_chip": model.off_chip, "domain": {model.method: evaluator.domain(groups)}}
+        if model.network.ranks_by_changed and evaluator.scale.is_share:
+            notes["ranked by"] = "answers changed"
         if model.network.diagram:
             notes["groups in the graph"] = [group.name for group in groups if group.grid is not None]
         sketches = (
@@ -160,8 +170,8 @@ def scan_rows(
                 for name, each in stored.groups.items() if stored else ():
                     parts.append((name, each.positions(), each.changed, each.gained))
                 found = _scan_groups(groups, shapes, job, margin, seed, execution, parts)
-            critical = [_critical(fault, group, found[group.name], critical_columns(run)) for group in groups]
-            result = Scan(found, most_critical(critical), run, model.network.diagram)
+            critical = [_critical(fault, group, found[group.name], run) for group in groups]
+            result = Scan(found, most_critical(critical, run), run, model.network.diagram)
             if out:
                 result.write(out)
                 parts.remove_checkpoints()
@@ -308,8 +318,8 @@ def single_edit(fault: Fault, group: Group, site: int, variant: int) -> Edit:
     return fault.single(group, np.array([site]))[variant]
 
 
-def _critical(fault: Fault, group: Group, found: GroupScan, columns: dict[str, str]) -> pd.DataFrame:
-    places = found.worst(100)
+def _critical(fault: Fault, group: Group, found: GroupScan, run: dict[str, Any]) -> pd.DataFrame:
+    places, columns = found.worst(100, ranks_by_changed(run)), critical_columns(run)
     sites, variants = np.divmod(found.positions(places), found.shape[-1])
     rows = []
     for place, site, variant in zip(places, sites, variants, strict=True):
@@ -317,7 +327,7 @@ def _critical(fault: Fault, group: Group, found: GroupScan, columns: dict[str, s
         if group.kind.is_signal:
             old, new = np.nan, forced_outputs(edit, group, np.arange(1))[0, 0] if edit.operation in FORCING else np.nan
         else:
-            new = damaged(replace(group, values=group.flat[site : site + 1]), [replace(edit, index=np.arange(1))])[0]
+            new = damaged_at(group, edit)[0]
         if group.grid is None:
             position = ", ".join(map(str, np.unravel_index(site, group.shape)))
         else:

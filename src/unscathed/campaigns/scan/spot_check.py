@@ -70,7 +70,8 @@ def _telling_places(
     others = rng.choice(critical, min(len(critical), part), replace=False)
     anywhere = rng.choice(len(changed), min(len(changed), _CANDIDATES), replace=False)
     harmless = anywhere[changed[anywhere] == 0]
-    sizes = np.abs(group.flat[(harmless if faults is None else faults[harmless]) // variants].astype(np.float64))
+    sites = (harmless if faults is None else faults[harmless]) // variants
+    sizes = np.abs(group.flat[sites].astype(np.float64) - group.zero_at(sites))
     return np.unique(np.concatenate([worst, others, harmless[np.argsort(-sizes)[:part]], anywhere[:part]]))
 
 

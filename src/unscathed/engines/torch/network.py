@@ -15,7 +15,7 @@ from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.engines.torch import stacking
 from unscathed.engines.torch.runner import Runner
 from unscathed.engines.torch.samples import Samples
-from unscathed.engines.torch.scan import scanning
+from unscathed.engines.torch.scan import in_flight, scanning
 from unscathed.engines.torch.scan.graph import graph_of
 from unscathed.engines.torch.working import WorkingModule
 from unscathed.faults.damage import Damage, Edit
@@ -93,14 +93,11 @@ class TorchNetwork(Network):
             outputs = Outputs(np.empty((len(batch), *shape), np.float32), np.zeros(len(batch), np.int64))
             # The module goes back before each yield: the caller may never come for the rest.
             with runner.lent():
-                fit = [place for place, damage in enumerate(batch) if stacking.can_stack(runner, damage)]
-                size = stacking.stack_size(runner) if len(fit) >= stacking.FEWEST else 0
-                for start in range(0, len(fit), size) if size else ():
-                    places = fit[start : start + size]
-                    stacked = stacking.run_stacked(runner, [batch[place] for place in places])
-                    outputs.values[places], outputs.altered[places] = stacked
-                for place in sorted(set(range(len(batch))) - set(fit if size else ())):
-                    outputs.altered[place] = runner.run(batch[place], outputs.values[place])
+                if in_flight.takes(runner, batch):
+                    in_flight.run(runner, batch, outputs.values)
+                    outputs.altered[:] = [sum(edit.altered or 0 for edit in damage.edits) for damage in batch]
+                else:
+                    _run_whole(runner, batch, outputs)
             yield outputs
 
     def scan(self, inputs: TensorBatch, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
@@ -141,3 +138,14 @@ class TorchNetwork(Network):
         with runner.lent():
             graph = graph_of(runner)
             return list(graph.chains()) if graph else []
+
+
+def _run_whole(runner: Runner, damages: Sequence[Damage], outputs: Outputs) -> None:
+    """Run the lent module under each damage: several at once where it is small, and the others in turn."""
+    fit = [place for place, damage in enumerate(damages) if stacking.can_stack(runner, damage)]
+    size = stacking.stack_size(runner) if len(fit) >= stacking.FEWEST else 0
+    for start in range(0, len(fit), size) if size else ():
+        places = fit[start : start + size]
+        outputs.values[places], outputs.altered[places] = stacking.run_stacked(runner, [damages[at] for at in places])
+    for place in sorted(set(range(len(damages))) - set(fit if size else ())):
+        outputs.altered[place] = runner.run(damages[place], outputs.values[place])

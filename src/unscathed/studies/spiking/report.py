@@ -121,7 +121,7 @@ def _sections(results: Results) -> Iterator[Section]:
         shown = [name for name in plain if name != "reservoir"] + resilient[-1:]
         yield from figures(f"{label} with resilient EONS", "", _gaussians, shown)
         yield Section("Table III. The best resilient networks", rule, _best_table(best, ["eons", resilient[-1]], label))
-    yield sweeps.fault_domain(results)
+    yield from sweeps.fault_domain(results)
     yield settings_section(results.run)
 
 

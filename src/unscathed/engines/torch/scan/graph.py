@@ -43,6 +43,7 @@ class TracedGraph:
         self.constants = {
             n: operator.attrgetter(str(n.target))(runner.module) for n in self.nodes if n.op == "get_attr"
         }
+        self._packed: Values = {}
         self.hooked: dict[str, fx.Node] = {}
         self.clips: dict[fx.Node, tuple[float, float]] = {}
         # The nodes that overwrite their first argument. What reads it afterwards is rewired to read them.
@@ -71,7 +72,7 @@ class TracedGraph:
             self._after[start] = list(reached)[1:]
         return self._after[start]
 
-    def compute(self, node: fx.Node, value_of: Callable[[fx.Node], Any], keep: bool = True) -> Any:
+    def compute(self, node: fx.Node, value_of: Callable[[fx.Node], Any], keep: bool = True, clipped: bool = True) -> Any:
         if node.op == "get_attr":
             return self.constants[node]
         args: Any = fx.map_arg(node.args, value_of)
@@ -85,7 +86,7 @@ class TracedGraph:
             args = (args[0].clone(), *args[1:])
         target: Any = self.modules.get(node, node.target)
         value = getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
-        return self.clipped(node, value)
+        return self.clipped(node, value) if clipped else value
 
     def per_sample(self, node: fx.Node, value: Any) -> bool:
         """Whether a node's value has a row for each sample."""
@@ -93,6 +94,12 @@ class TracedGraph:
 
     def weight(self, layer: fx.Node) -> Any:
         return self.modules[layer].weight
+
+    def packed_weight(self, convolution: fx.Node) -> torch.Tensor:
+        """Its undamaged weight with the channels last, in which small windows are convolved fastest."""
+        if convolution not in self._packed:
+            self._packed[convolution] = self.weight(convolution).contiguous(memory_format=torch.channels_last)
+        return self._packed[convolution]
 
     def clipped(self, node: fx.Node, value: Any) -> Any:
         return clip(value, *self.clips[node]) if node in self.clips else value

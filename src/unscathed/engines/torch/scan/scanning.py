@@ -46,9 +46,6 @@ def scan(runner: Runner, group: Group, variants: Sequence[Edit], scorer: Scorer)
         start = graph.hooked.get(group.name)
         if start is None or graph.example[start].shape[1:] != group.shape:
             return None
-        # An edit comes before the clipping, and only the clipped outputs are kept.
-        if start in graph.clips and any(edit.operation not in FORCING for edit in variants):
-            return None
         runs.by_unit(start, *_of_neurons(start, group, variants))
         return runs.effects
     handle = runner.handle(group.name)
@@ -65,7 +62,7 @@ def _of_neurons(start: fx.Node, group: Group, variants: Sequence[Edit]) -> tuple
     units, places = np.divmod(np.repeat(variants[0].index, len(variants)), group.size // group.shape[0])
 
     def outputs_of(block: UndamagedBlock, unit: int, faults: np.ndarray) -> torch.Tensor:
-        clean = block.clean[start][:, unit]
+        clean = block.unclipped(start)[:, unit]
         damaged = clean.expand(len(faults), *clean.shape).clone(memory_format=torch.contiguous_format)
         sites, kinds = np.divmod(faults, len(variants))
         for kind in set(kinds.tolist()):
@@ -90,7 +87,7 @@ def _of_weights(
     units[shifts == 0] = -1
 
     def outputs_of(block: UndamagedBlock, unit: int, faults: np.ndarray) -> torch.Tensor:
-        sums = block.sums(start)[:, unit]
+        sums = block.unclipped(start)[:, unit]
         shift = torch.from_numpy(shifts[faults]).to(sums).view(-1, *[1] * sums.ndim)
         shift = shift if handle.scale is None else shift * handle.scale
         if group.role == "bias":
@@ -188,7 +185,7 @@ class _PartialRuns:
                 value[:, own] = damaged.index_select(0, pairs[part])
             else:
                 moved = change.flatten(0, 1).index_select(0, pairs[part])
-                value = block.sums(reader).index_select(0, samples[part])
+                value = block.unclipped(reader).index_select(0, samples[part])
                 layer: Any = self.graph.modules[reader]
                 columns = layer.weight[:, own].contiguous()
                 if isinstance(layer, nn.Linear):

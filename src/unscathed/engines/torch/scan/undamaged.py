@@ -27,7 +27,7 @@ class UndamagedBlock:
         self.clean = graph.run(samples.take(rows))
         self.radii = radii(graph, self.clean) if by_highest else {}
         self.size = sum(each.numel() for node, each in self.clean.items() if graph.per_sample(node, each))
-        self._sums: Values = {}
+        self._unclipped: Values = {}
         self._feed: Values = {}
         self._neuron_radii: Values = {}
         # How many pairs of a fault and a sample have been followed from each node.
@@ -45,16 +45,16 @@ class UndamagedBlock:
             return self.graph.compute(node, partial(self.value_of, live=live, samples=samples))
         return known
 
-    def sums(self, layer: fx.Node) -> torch.Tensor:
-        """A layer's outputs before any clipping."""
-        if layer in self.graph.clips and layer not in self._sums:
-            self._sums[layer] = self.graph.modules[layer](self.clean[layer.all_input_nodes[0]])
-        return (self._sums if layer in self._sums else self.clean)[layer]
+    def unclipped(self, node: fx.Node) -> torch.Tensor:
+        """A node's undamaged value before its own clipping."""
+        if node in self.graph.clips and node not in self._unclipped:
+            self._unclipped[node] = self.graph.compute(node, self.clean.__getitem__, clipped=False)
+        return (self._unclipped if node in self._unclipped else self.clean)[node]
 
     def feed(self, layer: fx.Node) -> torch.Tensor:
         """A layer's padded inputs, shape (channels, samples, ...). Only the last layer's are kept."""
         if layer not in self._feed:
-            inputs = functional.pad(self.clean[layer.all_input_nodes[0]], _padding(self.graph.modules[layer]))
+            inputs = functional.pad(self.clean[layer.all_input_nodes[0]], padding_of(self.graph.modules[layer]))
             self._feed = {layer: inputs.transpose(0, 1).contiguous()}
         return self._feed[layer]
 
@@ -77,7 +77,7 @@ class UndamagedBlock:
         return radius if tight is None or columns.shape[1] > 1 else torch.maximum(radius, tight[own.start])
 
 
-def _padding(layer: Any) -> list[int]:
+def padding_of(layer: Any) -> list[int]:
     """The zeros that a layer puts before and after each axis of its input, the last axis first."""
     padding = getattr(layer, "padding", "valid")
     if padding == "same":
