@@ -10,6 +10,7 @@ from unscathed.campaigns.rows import rows_to_score
 from unscathed.campaigns.store.tables import one_line
 from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk
 from unscathed.data.sources import as_source
+from unscathed.faults.base import is_transient
 from unscathed.faults.damage import Damage
 from unscathed.models.evaluator import Evaluator
 from unscathed.models.model import Model
@@ -44,7 +45,8 @@ def replay(results: Results, task: str, model: Model | Mapping[str, Model], X: A
     subject = Subject(row["data"], int(row["split"]), row["method"], int(row["network"]))
     chunk = TrialChunk(row["only"], row[injection.axis], row["trial"], row["trial"] + 1)
     (damage,) = injection.damages(evaluator, subject, chunk)
-    again = (damage.sites, damage.faulted, len(evaluator), int(evaluator.score([damage]).altered[0]))
+    altered = damage.faulted if is_transient(row["fault"]) else int(evaluator.score([damage]).altered[0])
+    again = (damage.sites, damage.faulted, len(evaluator), altered)
     if again != tuple(row[["sites", "faulted", "samples", "altered"]]):
         raise InputError("that trial was run on another model or other data. Give it all the models that were swept.")
     return damage

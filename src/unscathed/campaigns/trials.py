@@ -25,6 +25,8 @@ _WORK_A_CHUNK = 1e10
 _LARGEST_CHUNK = 250
 # Trials that share a pass over the data have chunks of up to so many, while their damages stay this small.
 _TRIALS_A_PASS, _SITES_A_PASS = 25, 2**27
+# The larger a network, the less of its undamaged run stays in memory, and the more transient trials should share it.
+_WORK_A_SHARED_RUN = 2e6
 
 
 class Subject(NamedTuple):
@@ -213,7 +215,8 @@ def chunk_size(network: Network, samples: int, streams: bool = False, transient:
     A chunk's trials share the reading of data that `streams`, and the undamaged run if the fault is `transient`.
     """
     fewest = np.clip(_SITES_A_PASS // (_synapses(network) + 1), 1, _TRIALS_A_PASS) if streams else 1
-    fewest = _TRIALS_A_PASS if transient else fewest
+    if transient:
+        fewest = max(fewest, min(network.work // _WORK_A_SHARED_RUN, 2 * _TRIALS_A_PASS))
     return int(np.clip(_WORK_A_CHUNK // max(trial_work(network, samples), 1.0), fewest, _LARGEST_CHUNK))
 
 

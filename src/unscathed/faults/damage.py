@@ -12,7 +12,6 @@ from unscathed.faults.editing import count_altered, damaged
 from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Sites
 from unscathed.faults.storage import Integer
-from unscathed.faults.upsets import flips
 from unscathed.support.errors import InputError
 
 
@@ -33,17 +32,6 @@ class Damage:
     def is_transient(self) -> bool:
         """Whether any of it is drawn anew for each inference as flips of bits, and so is no defect of a chip."""
         return any(edit.operation == "flip" for edit in self.edits)
-
-    def flips(self, sites: Sites, samples: int) -> list[tuple[int, str, int, int]]:
-        """Its transient flips in the first so many inferences: the sample, the group, the site and the mask of bits."""
-        return sorted(
-            (sample, edit.group, site, mask)
-            for edit in self.edits
-            if edit.operation == "flip"
-            for sample, site, mask in zip(
-                *(each.tolist() for each in flips(edit, sites[edit.group], np.arange(samples))), strict=True
-            )
-        )
 
     def by_group(self) -> dict[str, list[Edit]]:
         """Each group's edits. Removals come last: no later fault brings a dead site back."""

@@ -17,6 +17,7 @@ from unscathed.data.tables.reading import Expected
 from unscathed.engines.network import Network
 from unscathed.faults.damage import Damage
 from unscathed.faults.sites import Sites
+from unscathed.faults.upsets import flips
 from unscathed.hardware.hardware import DIRECT, Hardware
 from unscathed.hardware.protection import Protection
 from unscathed.models.batches import PreparedBatches
@@ -131,6 +132,26 @@ class Model:
         if len(parts) == 1:
             return parts[0]
         return np.concatenate(parts) if len({p.shape[1:] for p in parts}) == 1 else [row for p in parts for row in p]
+
+    def flips(self, X: Any, damage: Damage) -> pd.DataFrame:
+        """The bits that a transient `damage` flips in the inferences on `X`.
+
+        Returns
+        -------
+        A row a flip: the `sample`, counted from 0, the `group`, the flat position of the `site` in it, and the `bit`.
+        Where an inference computes a group several times, the sites of each time follow those of the one before.
+        """
+        batches = PreparedBatches(self.network, self.encode, data := as_source(X), "cpu")
+        self.check_damage(damage, batches)
+        found = [
+            (sample, edit.group, site, bit)
+            for edit in damage.edits
+            if edit.operation == "flip"
+            for sample, site, mask in zip(*flips(edit, batches.sites[edit.group], np.arange(len(data))), strict=True)
+            for bit in edit.operand.bits
+            if int(mask) >> bit & 1
+        ]
+        return pd.DataFrame(sorted(found), columns=["sample", "group", "site", "bit"])
 
     def check_damage(self, damage: Damage, batches: PreparedBatches) -> None:
         """Refuse a physical damage that does not fit this model's sites on some data."""

@@ -72,7 +72,9 @@ class TracedGraph:
             self._after[start] = list(reached)[1:]
         return self._after[start]
 
-    def compute(self, node: fx.Node, value_of: Callable[[fx.Node], Any], keep: bool = True, clipped: bool = True) -> Any:
+    def compute(
+        self, node: fx.Node, value_of: Callable[[fx.Node], Any], keep: bool = True, clipped: bool = True
+    ) -> Any:
         if node.op == "get_attr":
             return self.constants[node]
         args: Any = fx.map_arg(node.args, value_of)

@@ -23,7 +23,7 @@ from unscathed.faults.sites import Group
 from unscathed.faults.upsets import Flips, flips
 
 # Fewer inferences than this do not repay tracing the module and keeping its undamaged run.
-_FEWEST = 32
+_FEWEST = 100
 # The numbers in the widest tensor of a batch of whole inferences, and how many times more with single flips.
 _AT_ONCE, _MORE_WITH_PATCHES = 2**23, 8
 
@@ -58,7 +58,9 @@ def run(runner: Runner, damages: Sequence[Damage], out: np.ndarray) -> None:
                 hit = flips(edit, runner.found.hooks[edit.group].group, block.rows)
                 found.setdefault(edit.group, []).append(hit._replace(rows=hit.rows + place * rows))
         hits = {
-            graph.hooked[name]: _Hits(runner.found.hooks[name].group, Flips(*map(np.concatenate, zip(*parts, strict=True))))
+            graph.hooked[name]: _Hits(
+                runner.found.hooks[name].group, Flips(*map(np.concatenate, zip(*parts, strict=True)))
+            )
             for name, parts in found.items()
         }
         outputs = _outputs(block, hits, np.tile(np.arange(rows), len(damages)))
@@ -129,7 +131,12 @@ class _Inferences:
             for each in self.graph.last_used_by[node]:
                 self.live.pop(each, None)
             # A change can end where it is added to something, or where a neuron or a pool ignores it.
-            if single and len(self.live) == 1 and node in self.live and any(each in self.graph.modules for each in node.users):
+            if (
+                single
+                and len(self.live) == 1
+                and node in self.live
+                and any(each in self.graph.modules for each in node.users)
+            ):
                 self._drop_unchanged(node)
                 if not len(self.numbers):
                     return
@@ -141,12 +148,14 @@ class _Inferences:
 
     def _computed(self, node: fx.Node) -> Any:
         changed = {each: self.live[each] for each in node.all_input_nodes if each in self.live}
-        if all(isinstance(each, Patch) for each in changed.values()):
-            if patch := patches.carried(self.block, node, changed, self.samples):
-                return patch
+        patched = all(isinstance(each, Patch) for each in changed.values())
+        if patched and (patch := patches.carried(self.block, node, changed, self.samples)):
+            return patch
         for each in changed:
             self.whole(each)
-        return self.graph.compute(node, partial(self.block.value_of, live=self.live, samples=self.samples), clipped=False)
+        return self.graph.compute(
+            node, partial(self.block.value_of, live=self.live, samples=self.samples), clipped=False
+        )
 
     def _flipped_pixels(self, node: fx.Node, hits: _Hits) -> Patch:
         images = self.block.unclipped(node)
@@ -178,10 +187,10 @@ def _flipped(values: torch.Tensor, group: Group, hit: Flips) -> torch.Tensor:
 def _is_confirmed(runner: Runner, graph: TracedGraph, name: str) -> bool:
     """Whether a telling flip in a group comes out as in a whole run. That is found once for each group."""
     memo, group, node = runner.profile.memo, runner.found.hooks[name].group, graph.hooked.get(name)
-    if ("in flight", name) not in memo:
+    if (key := f"in flight: {name}") not in memo:
         fits = node is not None and node in graph.of_inputs and graph.example[node][0].numel() == group.in_flight
-        memo["in flight", name] = node is not None and fits and _agrees(runner, graph, node, group)
-    return memo["in flight", name]
+        memo[key] = node is not None and fits and _agrees(runner, graph, node, group)
+    return memo[key]
 
 
 def _agrees(runner: Runner, graph: TracedGraph, node: fx.Node, group: Group) -> bool:

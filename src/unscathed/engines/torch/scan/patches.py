@@ -39,7 +39,9 @@ def _pixels(corners: torch.Tensor, size: Any) -> tuple[torch.Tensor, torch.Tenso
     return ys[:, :, None], xs[:, None, :]
 
 
-def cut(images: torch.Tensor, rows: torch.Tensor, corners: torch.Tensor, size: Any, outside: Any = None) -> torch.Tensor:
+def cut(
+    images: torch.Tensor, rows: torch.Tensor, corners: torch.Tensor, size: Any, outside: Any = None
+) -> torch.Tensor:
     """A window of each of these `rows` of the images. Where it reaches past an edge, it holds `outside`."""
     (ys, xs), (height, width) = _pixels(corners, size), images.shape[2:]
     held_y, held_x = ys.clamp(0, height - 1), xs.clamp(0, width - 1)
@@ -56,7 +58,9 @@ def whole(patch: Patch, clean: torch.Tensor, samples: torch.Tensor) -> torch.Ten
     if patch.values.shape[2:] == clean.shape[2:]:
         return patch.values
     images, rows = clean.index_select(0, samples), torch.arange(len(samples), device=samples.device)
-    images.permute(0, 2, 3, 1)[rows[:, None, None], *_pixels(patch.corners, patch.size)] = patch.values.permute(0, 2, 3, 1)
+    images.permute(0, 2, 3, 1)[rows[:, None, None], *_pixels(patch.corners, patch.size)] = patch.values.permute(
+        0, 2, 3, 1
+    )
     return images
 
 
@@ -69,9 +73,10 @@ def carried(block: UndamagedBlock, node: fx.Node, patches: dict[fx.Node, Patch],
         return _pixel_by_pixel(block, node, patches, samples)
     if not graph.kind(node) or len(node.all_input_nodes) != 1:
         return None
+    (patch,) = patches.values()
     if type(module) is nn.Conv2d and module.padding_mode == "zeros":
-        return _convolved(block, node, *patches.values(), samples)
-    return _pooled(block, node, *patches.values(), samples) if type(module) is nn.MaxPool2d else None
+        return _convolved(block, node, patch, samples)
+    return _pooled(block, node, patch, samples) if type(module) is nn.MaxPool2d else None
 
 
 def _keeps_pixels_apart(graph: TracedGraph, clean: dict[fx.Node, Any], node: fx.Node) -> bool:
@@ -90,7 +95,9 @@ def _keeps_pixels_apart(graph: TracedGraph, clean: dict[fx.Node, Any], node: fx.
     return True
 
 
-def _pixel_by_pixel(block: UndamagedBlock, node: fx.Node, patches: dict[fx.Node, Patch], samples: torch.Tensor) -> Patch:
+def _pixel_by_pixel(
+    block: UndamagedBlock, node: fx.Node, patches: dict[fx.Node, Patch], samples: torch.Tensor
+) -> Patch:
     image = samples.new_tensor(block.clean[node].shape[2:])
     first = torch.stack([patch.corners for patch in patches.values()]).amin(0)
     size = (torch.stack([patch.corners + patch.size for patch in patches.values()]).amax(0) - first).amax(0)
@@ -98,9 +105,8 @@ def _pixel_by_pixel(block: UndamagedBlock, node: fx.Node, patches: dict[fx.Node,
 
     def window(each: fx.Node) -> Any:
         patch, clean = patches.get(each), block.clean[each]
-        if patch and torch.equal(patch.size, size):
-            if torch.equal(patch.corners, corners):
-                return patch.values
+        if patch and torch.equal(patch.size, size) and torch.equal(patch.corners, corners):
+            return patch.values
         if not block.graph.per_sample(each, clean):
             return clean
         around = cut(clean, samples, corners, size)
@@ -109,11 +115,10 @@ def _pixel_by_pixel(block: UndamagedBlock, node: fx.Node, patches: dict[fx.Node,
     return Patch(block.graph.compute(node, window, clipped=False), corners)
 
 
-def _reach(layer: Any, before: Any, patch: Patch, image: torch.Size) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For a sliding layer: the corners of the outputs that a patch reaches, and the corners and size of their inputs."""
-    kernel, stride, dilation, before, image = (
-        patch.corners.new_tensor(each).expand(2) for each in (layer.kernel_size, layer.stride, layer.dilation, before, image)
-    )
+def _reach(layer: Any, padding: Any, patch: Patch, outputs: torch.Size) -> tuple[torch.Tensor, ...]:
+    """The corners of a sliding layer's outputs that a patch reaches, and the corners and the size of their inputs."""
+    given = layer.kernel_size, layer.stride, layer.dilation, padding, outputs
+    kernel, stride, dilation, before, image = (patch.corners.new_tensor(each).expand(2) for each in given)
     span = dilation * (kernel - 1) + 1
     size = torch.minimum((patch.size + span - 2) // stride + 1, image)
     corners = torch.minimum(((patch.corners + before - span) // stride + 1).clamp(min=0), image - size)
@@ -124,14 +129,18 @@ def _convolved(block: UndamagedBlock, node: fx.Node, patch: Patch, samples: torc
     """The change alone is convolved, so that one too small to move any sum ends here, bit for bit."""
     layer: Any = block.graph.modules[node]
     change = patch.values - cut(block.clean[node.all_input_nodes[0]], samples, patch.corners, patch.size)
-    corners, *inputs = _reach(layer, padding_of(layer)[-2::-2], patch, block.clean[node].shape[2:])
-    window = _cut_from(Patch(change, patch.corners), *inputs, 0.0)
-    moved = functional.conv2d(window, block.graph.packed_weight(node), None, layer.stride, 0, layer.dilation, layer.groups)
+    corners, starts, size = _reach(layer, padding_of(layer)[-2::-2], patch, block.clean[node].shape[2:])
+    window = _cut_from(Patch(change, patch.corners), starts, size, 0.0)
+    moved = functional.conv2d(
+        window, block.graph.packed_weight(node), None, layer.stride, 0, layer.dilation, layer.groups
+    )
     return Patch(moved.add_(cut(block.unclipped(node), samples, corners, moved.shape[2:])), corners)
 
 
 def _pooled(block: UndamagedBlock, node: fx.Node, patch: Patch, samples: torch.Tensor) -> Patch:
     layer: Any = block.graph.modules[node]
-    corners, *inputs = _reach(layer, layer.padding, patch, block.clean[node].shape[2:])
-    window = _cut_from(patch, *inputs, cut(block.clean[node.all_input_nodes[0]], samples, *inputs, -torch.inf))
+    corners, starts, size = _reach(layer, layer.padding, patch, block.clean[node].shape[2:])
+    window = _cut_from(
+        patch, starts, size, cut(block.clean[node.all_input_nodes[0]], samples, starts, size, -torch.inf)
+    )
     return Patch(functional.max_pool2d(window, layer.kernel_size, layer.stride, 0, layer.dilation), corners)

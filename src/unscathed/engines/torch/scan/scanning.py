@@ -22,7 +22,7 @@ from unscathed.engines.torch.step import BinaryStep
 from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.faults.edit import KEYED_OPERATIONS, Edit
 from unscathed.faults.editing import damaged_at
-from unscathed.faults.signals import FORCING, edited_outputs
+from unscathed.faults.signals import edited_outputs
 from unscathed.faults.sites import Group
 
 # The numbers in one tensor of pairs: few enough for the processor's cache.
