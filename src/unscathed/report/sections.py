@@ -58,7 +58,8 @@ def settings_section(run: dict[str, Any]) -> Section:
         *(
             (name, note)
             for name, note in notes.items()
-            if name not in ("warnings", "added rates", "score", "gain unit", "groups in the graph", "domain", "off_chip")
+            if name
+            not in ("warnings", "added rates", "score", "gain unit", "groups in the graph", "domain", "off_chip")
         ),
         ("versions", run.get("versions")),
     ]
