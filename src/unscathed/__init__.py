@@ -36,6 +36,7 @@ _HOMES = {
     "TrainingSet": "training.trainer",
     "Whetstone": "training.whetstone.trainer",
     "compare": "campaigns.compare",
+    "declare_neuron": "engines.torch.libraries.spiking.declared",
     "export": "formats.loading",
     "from_torch": "formats.modules",
     "load": "formats.loading",

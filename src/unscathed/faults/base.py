@@ -40,6 +40,8 @@ class Fault:
     name: ClassVar[str]
     kind: ClassVar[Kind] = Kind.SYNAPSE
     needs: ClassVar[str] = "synapses"
+    # What a user can do whose model should have such sites.
+    remedy: ClassVar[str] = ""
     # False where the rate measures something else than a share of the sites, and all of them are hit.
     picks_sites: ClassVar[bool] = True
     # Whether it hits single inferences, and is no lasting defect of a chip.
@@ -267,6 +269,8 @@ class Fault:
         message = f'fault "{self.name}" needs {self.needs}, and {where} has none.'
         if others := [group.name for group in sites if self.fits(group)]:
             message += f" Select other sites for it with --only: {listing(others)}."
+        elif self.remedy:
+            message += f" {self.remedy}"
         return InputError(f"{message}\nFaults that fit it: {listing(fitting(sites), 40)}.")
 
     def __str__(self) -> str:

@@ -12,6 +12,8 @@ from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Integer
 from unscathed.support.errors import check_choice, check_number
 
+_DECLARE = "If a PyTorch module has spiking neurons of its own, declare their class with us.declare_neuron."
+
 
 class _NeuronFault(Fault):
     kind = Kind.NEURON
@@ -64,6 +66,7 @@ class NeuronRandom(_NeuronFault):
 
 @dataclass(frozen=True, kw_only=True)
 class _ParameterShift(Fault):
+    remedy = _DECLARE
     factor: float = 1.5
 
     def __post_init__(self) -> None:
@@ -95,6 +98,7 @@ class SpikeDrop(_NeuronFault):
 
     name = "spike-drop"
     needs = "spiking neurons"
+    remedy = _DECLARE
     picks_sites = False
 
     def fits(self, group: Group) -> bool:

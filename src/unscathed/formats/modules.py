@@ -35,6 +35,7 @@ def from_torch(
     time_first: bool = False,
     batch_size: int | None = None,
     output: Callable[[Any], torch.Tensor] | None = None,
+    reset: Callable[[Any], Any] | str | None = None,
 ) -> Model:
     """A model that runs `module` in evaluation mode. The module is neither copied nor changed.
 
@@ -55,8 +56,11 @@ def from_torch(
     output
         Turns what the module returns into a tensor with a row a sample. By default that is the first
         tensor, and a spiking module's record of steps is summed.
+    reset
+        Clears the state that the module keeps between calls: a function that takes the module, or the name of a
+        method. The neurons of snnTorch, SpikingJelly and Sinabs need none.
     """
-    network = ModuleNetwork(module, Calling(steps, stepwise, time_first, batch_size, output), storage)
+    network = ModuleNetwork(module, Calling(steps, stepwise, time_first, batch_size, output, reset), storage)
     return Model(network, "module", None if classes is None else tuple(np.asarray(classes).tolist()))
 
 

@@ -109,9 +109,12 @@ def test_a_module_that_writes_to_its_input_and_its_state_changes_neither():
             extra = self.total.add_(1) * self.calls * len(self.log) + self.table(torch.tensor(0))
             return self.layer(x.mul_(2)) + extra
 
+        def tidy(self):
+            self.log.clear(), self.total.fill_(2), self.calls.fill_(3)
+
     module, x = Untidy(), torch.ones(5, 6)
     before = portrait(module)
-    outputs = outputs_under(*ready(module, x, batch_size=2), [Damage()] * 2)
+    outputs = outputs_under(*ready(module, x, batch_size=2, reset="tidy"), [Damage()] * 2)
     np.testing.assert_allclose(outputs, np.broadcast_to(outputs[0, 0], outputs.shape), atol=1e-6)
     assert portrait(module) == before and not module.log and not module.total.any() and (x == 1).all()
 

@@ -49,7 +49,8 @@ def by_hand(net, weight=lambda w, step: w, spikes=lambda s, step: s, threshold=0
     w1, b1, w2, b2 = (each.detach().numpy() for each in net.parameters())
     first, second, counts = np.zeros((STEPS, 10)), np.zeros((STEPS, 3)), 0
     for step in range(STEPS):
-        first = beta * first + SPIKES[:, step] @ weight(w1, step).T + b1 - (first > threshold) * threshold
+        current = (SPIKES[:, step] @ weight(w1, step).T + b1) * (1 - beta) / 0.1
+        first = beta * first + current - (first > threshold) * threshold
         second = 0.8 * second + spikes(first > threshold, step) @ w2.T + b2 - (second > 0.1) * 0.1
         counts += second > 0.1
     return counts
@@ -72,7 +73,7 @@ CASES = {
     ),
     "all spikes dropped": ([Edit("lif1", EVEN, "drop", 1.0)], {"spikes": lambda s, _: s & ~EVEN}),
     "threshold": ([Edit("lif1.threshold", EVEN, "scale", 3.0)], {"threshold": np.where(EVEN, 1.5, 0.5)}),
-    "leak": ([Edit("lif1.beta", EVEN, "scale", 0.1)], {"beta": np.where(EVEN, 0.09, 0.9)}),
+    "leak": ([Edit("lif1.tau", EVEN, "scale", 0.2)], {"beta": np.where(EVEN, 0.5, 0.9)}),
 }
 
 
@@ -116,7 +117,7 @@ def test_the_cells_of_a_spiking_convolution_are_its_neurons():
     net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.MaxPool2d(2), first, nn.Flatten(), nn.Linear(8, 3), last)
     network, inputs = ready(net, np.ones((4, 1, 6, 6)), steps=3)
     found = {g.name: (g.kind, g.shape, g.role) for g in network.sites_on(inputs) if g.kind != "synapse"}
-    assert found["2"] == ("neuron", (2, 2, 2), "hidden") and found["5.beta"] == ("leak", (3,), "output")
+    assert found["2"] == ("neuron", (2, 2, 2), "hidden") and found["5.tau"] == ("leak", (3,), "output")
     assert len(found) == 6
 
 

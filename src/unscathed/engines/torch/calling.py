@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from unscathed.engines.torch.libraries.known import adapter_of
 from unscathed.engines.torch.samples import Samples
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_count
@@ -26,6 +27,7 @@ class Calling:
     time_first: bool = False
     batch_size: int | None = None
     output: Callable[[Any], torch.Tensor] | None = None
+    reset: Callable[[Any], Any] | str | None = None
 
     def __post_init__(self) -> None:
         if self.steps is not None:
@@ -36,6 +38,15 @@ class Calling:
             raise InputError("steps, stepwise and time_first exclude each other. Give one of them.")
         if self.output is not None and not callable(self.output):
             raise InputError(f"output must be a function of what the module returns, not {self.output!r}.")
+
+        if self.reset is not None and not callable(self.reset) and not isinstance(self.reset, str):
+            raise InputError(f"reset must be a function of the module, or the name of its method, not {self.reset!r}.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options, with a name for each function."""
+        given = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: getattr(each, "__name__", "custom") if callable(each) else each for name, each in given.items()}
 
     @property
     def looped(self) -> bool:
@@ -62,11 +73,38 @@ class Calling:
         budget = 2**19 if self.stepwise or all(each.ndim <= 2 for each in samples.tensors.values()) else 2**17
         return self.batch_size or min(max(budget // self.width(samples), 8), 4096, max(1, _LARGEST_TENSOR // largest))
 
+    def clear(self, module: nn.Module) -> None:
+        """Make a borrowed module forget its last call."""
+        for layer in module.modules():
+            adapter_of(layer).clear_state(layer)
+        if self.reset is None:
+            return
+        try:
+            getattr(module, self.reset)() if isinstance(self.reset, str) else self.reset(module)
+        except Exception as error:
+            raise InputError(
+                f"reset raised {type(error).__name__}: {str(error).rstrip('.')}. It must be a function that takes the "
+                "module and clears its state, or the name of a method that does."
+            ) from error
+
     def __call__(self, module: nn.Module, samples: Samples, on_step: Callable[[int], None]) -> torch.Tensor:
-        if not self.looped:
-            samples = samples.map(lambda each: each.transpose(0, 1).contiguous()) if self.time_first else samples
-            args, kwargs = samples.arguments()
-            return self.answer(module(*args, **kwargs))
+        adapters = [(layer, adapter_of(layer)) for layer in module.modules()]
+        for layer, adapter in adapters:
+            adapter.expect_batch(layer, len(samples), self.looped)
+        if self.looped:
+            return self._loop(module, samples, on_step)
+        count = len(samples)
+        if samples.folded:
+            samples = samples.map(lambda each: each.flatten(0, 1))
+        elif self.time_first:
+            samples = samples.map(lambda each: each.transpose(0, 1).contiguous())
+        args, kwargs = samples.arguments()
+        answer = self.answer(module(*args, **kwargs), any(adapter.is_cell for _, adapter in adapters))
+        if len(answer) > count and not len(answer) % count and any(adapter.folds_steps for _, adapter in adapters):
+            return answer.unflatten(0, (count, -1)).sum(1)
+        return answer
+
+    def _loop(self, module: nn.Module, samples: Samples, on_step: Callable[[int], None]) -> torch.Tensor:
         # Some modules take their state as an argument, and return the next one last.
         stateful = not isinstance(module, torch.jit.ScriptModule) and (
             "state" in inspect.signature(module.forward).parameters
@@ -83,9 +121,13 @@ class Calling:
             total = total + self.answer(result)
         return total
 
-    def answer(self, result: Any) -> torch.Tensor:
+    def answer(self, result: Any, spiking: bool = False) -> torch.Tensor:
+        """The tensor that counts in what the module returns. A `spiking` one may list a tensor for each step."""
         answer = self.output(result) if self.output else result
         while isinstance(answer, tuple | list | Mapping) and len(answer):
+            if spiking and _is_record(answer):
+                answer = torch.stack(list(answer))
+                break
             named = isinstance(answer, Mapping)
             answer = answer.get("logits", next(iter(answer.values()))) if named else answer[0]  # type: ignore[union-attr]
         if not isinstance(answer, torch.Tensor) or answer.ndim == 0:
@@ -95,3 +137,10 @@ class Calling:
             )
         answer = (answer.dequantize() if answer.is_quantized else answer).float()
         return answer[:, None] if answer.ndim == 1 else answer
+
+
+def _is_record(value: Any) -> bool:
+    # A list of two may be spikes and voltages.
+    if not isinstance(value, list) or len(value) < 3:
+        return False
+    return all(isinstance(each, torch.Tensor) and each.shape == value[0].shape for each in value)

@@ -81,7 +81,7 @@ class DenseNetwork(TorchNetwork):
                 module.add_module(f"act{number}", nn.Sigmoid())
             group = Group(name, Kind.NEURON, np.ones_like(bias), Integer(0, 1) if binary else Float(), role, binary)
             hooks[name] = ActivationHook(group, (Route((module[-1],)),))
-        return module.eval(), find_weights(module) | thresholds, Neurons(hooks, {}, frozenset())
+        return module.eval(), find_weights(module) | thresholds, Neurons(hooks)
 
     @cached_property
     def sites(self) -> Sites:

@@ -12,6 +12,7 @@ from torch import nn
 
 from unscathed.engines.network import Size
 from unscathed.engines.torch.calling import Calling
+from unscathed.engines.torch.libraries.known import declarations, declare
 from unscathed.engines.torch.network import TensorBatch, TorchNetwork
 from unscathed.engines.torch.runner import Runner
 from unscathed.engines.torch.samples import Samples, as_samples
@@ -144,6 +145,9 @@ class ModuleNetwork(TorchNetwork):
     def sites_on(self, inputs: TensorBatch) -> Sites:
         return self.runner(inputs).sites
 
+    def left_out(self, inputs: TensorBatch | None = None) -> dict[str, str]:
+        return {} if inputs is None else self.runner(inputs).left_out
+
     def size(self, inputs: TensorBatch | None = None) -> Size:
         synapses = sum(group.size for group in self.sites.synapses())
         if inputs is None:
@@ -161,9 +165,7 @@ class ModuleNetwork(TorchNetwork):
 
     @property
     def settings(self) -> dict[str, Any]:
-        calling = {each.name: getattr(self.calling, each.name) for each in fields(self.calling)}
-        calling["output"] = calling["output"] and getattr(calling["output"], "__name__", "custom")
-        given = {**calling, "storage": self.storage, "clipped": bool(self.ranges)}
+        given = {**self.calling.settings, "storage": self.storage, "clipped": bool(self.ranges)}
         return {name: value for name, value in given.items() if value}
 
     def tensor_file(self, header: Callable[[dict[str, Any]], dict[str, str]]) -> bytes:
@@ -180,7 +182,9 @@ class ModuleNetwork(TorchNetwork):
                 if is_plain(tensor):
                     tensors[name] = tensor.to_dense().cpu().clone(memory_format=torch.contiguous_format)
         content = {
-            "options": {name: value for name, value in self.settings.items() if name not in ("output", "clipped")},
+            "options": {
+                name: value for name, value in self.settings.items() if name not in ("output", "reset", "clipped")
+            },
             "ranges": self.ranges,
             "scales": {name: float(s.scale) for name, s in handles.items() if s.plain and s.scale is not None},
         }
@@ -215,6 +219,7 @@ class ModuleNetwork(TorchNetwork):
         import cloudpickle
 
         parts = {each.name: getattr(self, each.name) for each in fields(self)}
+        parts["declared"] = declarations(self.module)
         if self.build:
             parts["module"] = self.module.state_dict()
         # Pickle alone would turn a view of a weight into a copy.
@@ -227,4 +232,6 @@ def _unpickled(content: bytes) -> ModuleNetwork:
     if parts["build"]:
         state, parts["module"] = parts["module"], parts["build"]()
         parts["module"].load_state_dict(state)
+    for name, adapter in parts.pop("declared").items():
+        declare(type(parts["module"].get_submodule(name)), adapter)
     return ModuleNetwork(**parts)

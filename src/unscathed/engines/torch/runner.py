@@ -1,7 +1,7 @@
 """One module on one batch of samples, run under damage after damage."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
@@ -11,15 +11,20 @@ import numpy as np
 import torch
 
 from unscathed.engines.torch.libraries.known import is_cell
-from unscathed.engines.torch.neurons.discovery import Neurons, find_neurons
-from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, clip
+from unscathed.engines.torch.neurons.checking import FirstCall, compare, watch
+from unscathed.engines.torch.neurons.discovery import IDLE, Neurons, with_late_layers
+from unscathed.engines.torch.neurons.hooks import ActivationHook, Change, HookRunner
+from unscathed.engines.torch.neurons.injection import Injection
+from unscathed.engines.torch.neurons.state import leftover_hint
+from unscathed.engines.torch.neurons.timing import check_steps, record_axis
 from unscathed.engines.torch.samples import Samples
+from unscathed.engines.torch.snapshot import ModuleState
 from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.engines.torch.weights.reads import LargestResult
-from unscathed.engines.torch.working import CallProfile, WorkingModule
+from unscathed.engines.torch.working import CallProfile, WorkingModule, seeded
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import count_altered
-from unscathed.faults.sites import Sites
+from unscathed.faults.sites import Group, Sites
 from unscathed.support.devices import raise_if_out_of_memory
 from unscathed.support.errors import InputError, unknown
 
@@ -54,19 +59,29 @@ class Runner:
         self, rows: np.ndarray, listening: Listening = nullcontext, windowed: Edits | None = None
     ) -> torch.Tensor:
         """Some rows through the lent module, as it stands. It keeps no state from them."""
+        outputs = self._call(rows, listening, windowed)
+        return outputs if self.profile.time_axis is None else outputs.sum(self.profile.time_axis)
+
+    def _call(
+        self, rows: np.ndarray, listening: Listening, windowed: Edits | None = None, *, after: ModuleState | None = None
+    ) -> torch.Tensor:
+        """What the module returns. With `after`, it starts from that state, once that is cleared."""
         snapshot = self.working.snapshot
         assert snapshot
         before = snapshot.state()
-        snapshot.rewind(before)
+        snapshot.rewind(after or before)
         try:
+            # The user's own reset may clear state that lies outside the module, where rewinding does not reach.
+            if after or self.calling.reset is not None:
+                with seeded(0, self.working.device):
+                    self.calling.clear(self.module)
             # A module that draws random numbers draws the same ones in every trial.
-            with _seeded(int(rows[0]), self.working.device):
+            with seeded(int(rows[0]), self.working.device):
                 samples, on_step = self.inputs.take(rows), self._clock(windowed or {})
                 with listening():
-                    outputs = self.calling(self.module, samples, on_step)
+                    return self.calling(self.module, samples, on_step)
         finally:
             snapshot.rewind(before, original=True)
-        return outputs if self.profile.time_axis is None else outputs.sum(self.profile.time_axis)
 
     def calls(self) -> list[np.ndarray]:
         """The rows of each call of the module."""
@@ -96,9 +111,9 @@ class Runner:
         self.working.undo()
         altered, windowed, of_neurons = 0, {}, {}
         for name, edits in damage.by_group().items():
-            if name not in self.handles and name in self.found.hooks:
+            if name not in self.handles:
                 of_neurons[name] = edits
-                altered += count_altered(self.found.hooks[name].group, edits)
+                altered += count_altered(self._group(name), edits)
             elif any(edit.window for edit in edits):
                 windowed[name] = edits
                 altered += count_altered(self.handle(name).group, edits)
@@ -106,12 +121,17 @@ class Runner:
                 altered += self.install(name, edits)
         return altered, lambda rows: self.forward(rows, self.damaging(of_neurons, rows), windowed)
 
+    def _group(self, name: str) -> Group:
+        """A group of neurons, thresholds or leaks. Those of a layer that few samples use show only in a whole pass."""
+        for neurons in (lambda: self.found, lambda: self.neurons):
+            if known := neurons().hooks.get(name) or neurons().constants.get(name):
+                return known.group
+        raise unknown("group", name, (group.name for group in self.sites))
+
     def handle(self, name: str) -> WeightHandle:
-        if name in self.handles:
-            return self.handles[name]
-        if name not in self.found.constants:
-            raise unknown("group", name, (group.name for group in self.sites))
-        return self.found.constants[name]
+        if name not in self.handles:
+            raise unknown("group of weights", name, self.handles)
+        return self.handles[name]
 
     def install(self, name: str, edits: Sequence[Edit]) -> int:
         return self.working.install(self.handle(name), edits)
@@ -121,19 +141,10 @@ class Runner:
         ranges = self.working.ranges
         if not edits and not ranges:
             return nullcontext
-
-        def change(hook: ActivationHook, outputs: torch.Tensor, calls: int) -> torch.Tensor:
-            name = hook.group.name
-            if name in edits:
-                outputs = hook.damage(outputs, edits[name], rows, self._step if self.calling.looped else calls)
-            return clip(outputs, *ranges[name]) if name in ranges else outputs
-
         # Edits that bring the highest outputs of all batches spare the pass that finds those of this one.
-        told = all(edit.highest is not None for each in edits.values() for edit in each)
-        hooks = (self.found if told else self.neurons).hooks
-        if strangers := ranges.keys() - hooks.keys():
-            raise unknown("layer to clip", min(strangers), hooks)
-        return HookRunner((hook for name, hook in hooks.items() if name in edits or name in ranges), change).active
+        told = all(edit.highest is not None for name in edits if name in self.found.hooks for edit in edits[name])
+        neurons = self.found if told and ranges.keys() <= self.found.hooks.keys() else self.neurons
+        return Injection(neurons, edits, ranges, rows, (lambda: self._step) if self.calling.looped else None).active
 
     def _clock(self, windowed: Edits) -> Callable[[int], None]:
         """Time is the step of our loop or, where the module loops itself, how often a layer has run."""
@@ -158,14 +169,22 @@ class Runner:
                 )
         return on_step
 
-    def _first_call(self, rows: np.ndarray, listening: Listening) -> torch.Size:
-        """Find the form of input that the module takes. Returns the shape of its outputs."""
-        given, failures = self.inputs, []
+    def _first_call(self, rows: np.ndarray, listening: Listening) -> FirstCall:
+        """Find the form of input that the module takes."""
+        given, failures, left = self.inputs, [], []
+
+        @contextmanager
+        def keeping() -> Iterator[None]:
+            with listening():
+                yield
+            assert self.working.snapshot
+            left.append(self.working.snapshot.state())
+
         for form in [self.working.form] if self.working.form else given.forms(self.module):
             self.inputs = given.in_form(form)
             try:
                 with self.lent():
-                    shape = self.forward(rows, listening).shape
+                    outputs = self._call(rows, keeping)
             except InputError:
                 raise
             except Exception as error:
@@ -175,67 +194,76 @@ class Runner:
                 # An error refers to this frame, and would keep the batch alive in a cycle.
                 failures.clear()
                 self.working.form = form
-                return shape
+                return FirstCall(rows, outputs, left.pop())
         samples, failure = failures[0]
+        hint = leftover_hint(self.module, failure)
+        if not hint and self._is_spiking:
+            hint = " For a spiking module, steps=, stepwise= or time_first= say where the time steps are."
         raise InputError(
             f"the module cannot run on {samples}: {type(failure).__name__}: {str(failure).rstrip('.')}. "
-            "Check the data's shape and type."
+            f"Check the data's shape and type.{hint}"
         ) from failure
 
+    @property
+    def _is_spiking(self) -> bool:
+        return any(map(is_cell, self.module.modules()))
+
     def _make_profile(self) -> None:
-        rows, watch = self.few_rows(), LargestResult(self.handles)
-        shape, time_axis = self._first_call(rows, lambda: watch), None
-        if len(shape) == 3 and any(map(is_cell, self.module.modules())):
-            # Recorded spikes, with the steps before or after the samples. Only another batch size tells.
-            time_axis = 0 if shape[1] == len(rows) else 1
-            if shape[0] == shape[1]:
-                with self.lent():
-                    time_axis = int(len(self.forward(self.few_rows(True))) == len(rows) + 1)
-            shape = torch.Size([shape[1 - time_axis], shape[2]])
+        rows, largest = self.few_rows(), LargestResult(self.handles)
+        first = self._first_call(rows, lambda: largest)
+        shape, time_axis = first.outputs.shape, None
+        # Whether the module keeps state does not depend on the samples' shape.
+        if self.profile.neurons is None and (not self.working.profiles or self._is_spiking):
+            self.profile.watched = seen = watch(self.working, self._call, rows, first)
+            if self._is_spiking:
+                self.profile.neurons, other, more = compare(self.working, self._call, seen, self.few_rows(True))
+                self.profile.watched = None
+                check_steps(self.calling, seen, other)
+                time_axis = record_axis(shape, more, seen, self.calling.looped)
+        shape = torch.Size(size for axis, size in enumerate(shape) if axis != time_axis)
         if shape[0] != len(rows):
             raise InputError(
                 f"the module returns shape {tuple(shape)} for {len(rows)} samples, not a row a sample. "
                 "Pass output=, a function that reduces what it returns to that."
             )
-        largest = max(1, max(watch.size, shape.numel()) // len(rows))
-        self.profile = replace(self.profile, output_shape=tuple(shape[1:]), largest=largest, time_axis=time_axis)
+        each = max(1, max(largest.size, shape.numel()) // len(rows))
+        self.profile = replace(self.profile, output_shape=tuple(shape[1:]), largest=each, time_axis=time_axis)
 
     @property
     def found(self) -> Neurons:
-        """The neurons that samples of this shape show. Their highest outputs are not filled in."""
-
-        def run(listening: Listening, other: bool) -> int:
-            rows = self.few_rows(other)
-            try:
-                with self.lent():
-                    return len(self.forward(rows, listening))
-            except Exception as error:
-                # A module that is written for one batch size fails on the other.
-                if not other or isinstance(error, MemoryError):
-                    raise
-                return 0
-
+        """The neurons that samples of this shape have shown. Their highest outputs are not filled in."""
         if self.profile.neurons is None:
-            self.profile.neurons = find_neurons(self.module, self.handles, run)
+            seen = self.profile.watched or watch(self.working, self._call, self.few_rows())
+            rows = np.arange(seen.samples + 1) % len(self.inputs)
+            self.profile.neurons, self.profile.watched = compare(self.working, self._call, seen, rows).neurons, None
         return self.profile.neurons
 
     @cached_property
     def neurons(self) -> Neurons:
-        """The neurons, each with the highest output that its group gives on this batch."""
+        """All neurons that this batch uses, each with the highest output that its group gives on it."""
         if self.working.neurons:
             return self.working.neurons
+        if self.found.idle:
+            _ = self.extremes
         hooks = {}
         for name, hook in self.found.hooks.items():
             highest = 1 if hook.group.spiking else self.extremes.get(name, (0, 0, 0))[2]
             hooks[name] = replace(hook, group=replace(hook.group, values=np.full_like(hook.group.values, highest)))
-        return self.found._replace(hooks=hooks)
+        return replace(self.found, hooks=hooks)
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The layers, thresholds and leaks that no fault of neurons can hit, each with the reason."""
+        return self.neurons.left_out | dict.fromkeys(self.neurons.idle, IDLE)
 
     @cached_property
     def extremes(self) -> dict[str, tuple[float, float, float]]:
         """Each group's lowest and highest output, undamaged and unclipped, and its highest outside any padding."""
         seen: dict[str, tuple[float, float, float]] = {}
 
-        def note(hook: ActivationHook, outputs: torch.Tensor, calls: int) -> torch.Tensor:
+        def note(hook: ActivationHook, outputs: torch.Tensor, step: int) -> torch.Tensor:
+            if not outputs.numel():
+                return outputs
             values = outputs.float().nan_to_num(0.0)
             low, high = map(float, values.aminmax())
             real = high if mask is None else float(hook.unpadded(values, mask[rows]).max())
@@ -243,11 +271,11 @@ class Runner:
             seen[hook.group.name] = min(low, before[0]), max(high, before[1]), max(real, before[2])
             return outputs
 
-        hooks, mask = self.found.hooks.values(), self.inputs.tensors.get("attention_mask")
+        mask = self.inputs.tensors.get("attention_mask")
         skips_padding = any(getattr(each, "use_nested_tensor", False) for each in self.module.modules())
         with self.lent():
             for rows in self.calls():
-                outputs = self.forward(rows, HookRunner(hooks, note).active)
+                outputs = self._with_all_hooks(rows, note)
                 if skips_padding and (self.forward(rows) - outputs).abs().max() > 0.02 * outputs.abs().max():
                     raise InputError(
                         "the module's outputs change when its neurons are watched: nn.TransformerEncoder then computes "
@@ -255,19 +283,30 @@ class Runner:
                     )
         return seen
 
+    def _with_all_hooks(self, rows: np.ndarray, change: Change) -> torch.Tensor:
+        """A call with a hook on all neurons, also on those of a layer that these rows are the first to use."""
+        known, woken = self.found, set()
+
+        @contextmanager
+        def listening() -> Iterator[None]:
+            with ExitStack() as stack:
+                for layer in known.idle.values():
+                    stack.enter_context(layer.register_forward_pre_hook(lambda layer, _: woken.add(layer)))
+                stack.enter_context(HookRunner(known.hooks.values(), change).active())
+                yield
+
+        outputs = self.forward(rows, listening)
+        if not woken:
+            return outputs
+        seen = watch(self.working, self._call, rows)
+        late = compare(self.working, self._call, seen, np.append(rows, rows[0])).neurons
+        self.profile.neurons = with_late_layers(self.module, known, late, woken)
+        return self._with_all_hooks(rows, change)
+
     @cached_property
     def sites(self) -> Sites:
         neurons, looped = self.neurons, self.calling.looped
         groups = [(handle.group, handle.owner in neurons.repeated) for handle in self.handles.values()]
         groups += [(hook.group, False) for hook in neurons.hooks.values()]
-        groups += [(handle.group, False) for handle in neurons.constants.values()]
+        groups += [(constant.group, False) for constant in neurons.constants.values()]
         return Sites(replace(g, timed=True) if (looped or again) and not g.timed else g for g, again in groups)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    torch.default_generator.manual_seed(seed)
-    with torch.random.fork_rng([device]) if device.type == "cuda" else nullcontext():
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        yield

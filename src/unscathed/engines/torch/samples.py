@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from unscathed.engines.torch.libraries.known import adapter_of
 from unscathed.support.devices import check_device
 from unscathed.support.errors import InputError, listing
 
@@ -17,10 +18,14 @@ Key = str | int | None
 
 
 class InputForm(NamedTuple):
-    """How a module takes its inputs: the type of each, and whether they go in `together`, as one tuple or dict."""
+    """How a module takes its inputs: the type of each, and whether they go in `together`, as one tuple or dict.
+
+    If `folded`, it takes (samples, steps, ...) as (samples * steps, ...).
+    """
 
     types: dict[Key, torch.dtype]
     together: bool
+    folded: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +34,7 @@ class Samples:
 
     tensors: dict[Key, torch.Tensor]
     together: bool = False
+    folded: bool = False
 
     def __len__(self) -> int:
         return len(self.first)
@@ -49,7 +55,7 @@ class Samples:
         return sum(each.shape[1:].numel() for each in self.tensors.values())
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Samples":
-        return Samples({key: change(each) for key, each in self.tensors.items()}, self.together)
+        return Samples({key: change(each) for key, each in self.tensors.items()}, self.together, self.folded)
 
     def take(self, rows: np.ndarray) -> "Samples":
         """A copy of these rows."""
@@ -67,8 +73,10 @@ class Samples:
         real = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
         choices = [_types(each, real, alone=len(self.tensors) == 1) for each in self.tensors.values()]
         together = self._go_together(module)
+        folds = self.first.ndim > 2 and any(adapter_of(layer).folds_steps for layer in module.modules())
         for types in dict.fromkeys(zip(*choices, strict=True)):
-            yield InputForm(dict(zip(self.tensors, types, strict=True)), together)
+            for folded in (False, True)[: 1 + folds]:
+                yield InputForm(dict(zip(self.tensors, types, strict=True)), together, folded)
 
     def in_form(self, form: InputForm) -> "Samples":
         if self.tensors.keys() != form.types.keys():
@@ -83,7 +91,7 @@ class Samples:
                     f"the module took the first batch as {new.dtype}, but another has values of type {old.dtype} "
                     "that this cannot hold. Give all batches one type."
                 )
-        return replace(self, tensors=tensors, together=form.together)
+        return replace(self, tensors=tensors, together=form.together, folded=form.folded)
 
     def _go_together(self, module: nn.Module) -> bool:
         """Whether `forward` has one parameter for the whole tuple or dict, rather than one for each part."""

@@ -27,7 +27,14 @@ def _private(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         # Not detached: repair takes gradients through weights that are kept as buffers or attributes.
         return value.clone()
-    return copy(value) if isinstance(value, list | dict | set) else value
+    if not isinstance(value, list | dict | set):
+        return value
+    fresh = copy(value)
+    for key, part in () if isinstance(value, set) else value.items() if isinstance(value, dict) else enumerate(value):
+        # A state may lie in a container. Weights and views of them are left as they are, since nothing writes to them.
+        if type(part) is torch.Tensor and not isinstance(part._base, nn.Parameter):
+            fresh[key] = part.clone()  # type: ignore[index]
+    return fresh
 
 
 def _stand_in(module: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:

@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from unscathed.engines.tensors import slope_under, substitute
+from unscathed.engines.torch.calling import Calling
 from unscathed.engines.torch.module import ModuleNetwork, check_module
-from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, RowOrder
+from unscathed.engines.torch.neurons.discovery import Neurons
+from unscathed.engines.torch.neurons.injection import Injection
 from unscathed.engines.torch.samples import as_samples
 from unscathed.engines.torch.weights.finding import find_weights
 from unscathed.engines.torch.weights.handles import WeightHandle
@@ -36,6 +38,7 @@ def under_damage(
     *,
     only: str | Sequence[str] | None = None,
     inputs: Any = None,
+    **options: Any,
 ) -> Iterator[Damage]:
     """Within the block, `module` computes under one freshly drawn damage, which is yielded.
 
@@ -50,6 +53,8 @@ def under_damage(
         Glob patterns that select groups.
     inputs
         A tensor, tuple or dict that the module can run on. Faults of neurons need it to find them.
+    options
+        How the module is run on `inputs`, as for `from_torch`: `steps`, `stepwise`, `time_first`, `output`, `reset`.
 
     Examples
     --------
@@ -58,23 +63,16 @@ def under_damage(
     >>> loss.backward()  # doctest: +SKIP
     """
     check_module(module)
-    fault, handles, hooks = as_fault(fault), find_weights(module), {}
+    fault, handles, neurons = as_fault(fault), find_weights(module), Neurons({})
     sites = Sites(handle.group for handle in handles.values())
     if not all(part.kind.is_weight for part in fault.parts):
         if inputs is None:
             raise InputError(f'fault "{fault}" has to find the neurons. Pass a batch as inputs=.')
-        network = ModuleNetwork(module)
+        network = ModuleNetwork(module, Calling(**options))
         runner = network.runner(network.prepare(inputs, device=str(as_samples(inputs, None).first.device)))
-        handles, hooks = handles | runner.neurons.constants, runner.neurons.hooks
-        sites = Sites(replace(group, timed=False) for group in runner.sites)
+        neurons, sites = runner.neurons, Sites(replace(group, timed=False) for group in runner.sites)
     (damage,) = fault.draw(sites.select(only), rate, np.random.default_rng(seed))
     edits = damage.by_group()
-
-    def change(hook: ActivationHook, outputs: torch.Tensor, calls: int) -> torch.Tensor:
-        # The user's batches are of any size, so each row counts as a sample.
-        rows = np.arange(outputs.shape[hook.batch_axis])
-        return replace(hook, order=RowOrder.BY_SAMPLE).damage(outputs, edits[hook.group.name], rows, calls)
-
     with ExitStack() as stack:
         for name in edits.keys() & handles.keys():
             for holder, key, value in handles[name].places(_following(handles[name], edits[name])):
@@ -83,8 +81,8 @@ def under_damage(
                 else:
                     stack.callback(holder.pop, key)
                 holder[key] = value
-        if hit := [hook for name, hook in hooks.items() if name in edits]:
-            stack.enter_context(HookRunner(hit, change).active())
+        if edits.keys() - handles.keys():
+            stack.enter_context(Injection(neurons, edits).active())
         # Watching slows the block, so each group is checked only the first time that it is hit.
         checked = _checked.setdefault(module, set())
         if new := (edits.keys() & handles.keys()) - checked:

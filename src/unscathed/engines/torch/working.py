@@ -1,7 +1,7 @@
 """What all batches of a run share: the borrowed module, and one working copy of each group that faults hit."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from unscathed.engines.torch.calling import Calling
-from unscathed.engines.torch.libraries.known import adapter_of
 from unscathed.engines.torch.neurons.discovery import Neurons
+from unscathed.engines.torch.neurons.paths import PathFinder
 from unscathed.engines.torch.samples import InputForm
 from unscathed.engines.torch.snapshot import ModuleSnapshot, ModuleState, borrowed, move
 from unscathed.engines.torch.weights.handles import WeightHandle
@@ -31,6 +31,8 @@ class CallProfile:
         The numbers that one sample takes in the largest tensor that the module makes.
     time_axis
         Where the module returns a record of steps: their axis.
+    watched
+        What the test call that found the neurons saw, until a further one has been compared with it.
     memo
         What shortcuts have found out.
     """
@@ -39,6 +41,7 @@ class CallProfile:
     largest: int = 1
     time_axis: int | None = None
     neurons: Neurons | None = None
+    watched: PathFinder | None = None
     memo: dict[str, Any] = field(default_factory=dict)
 
 
@@ -95,8 +98,8 @@ class WorkingModule:
                     snapshot.rewind(outer[1])
                 else:
                     move(snapshot, self.device, self._moved)
-                    for layer in snapshot.modules:
-                        adapter_of(layer).clear_state(layer)
+                    with seeded(0, self.device):
+                        self.calling.clear(self.module)
                     for handle, tensor in self._resting:
                         handle.install(tensor)
                 self.snapshot, self._clean = snapshot, snapshot.state()
@@ -125,3 +128,12 @@ class WorkingModule:
         self._applied[handle] = applied
         handle.install(applied.tensor)
         return applied.altered
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    torch.default_generator.manual_seed(seed)
+    with torch.random.fork_rng([device]) if device.type == "cuda" else nullcontext():
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield

@@ -1,12 +1,12 @@
 """What the engine asks of a layer that another library has made."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 
+from unscathed.engines.torch.libraries.probe import Probe
 from unscathed.engines.torch.weights.handles import WeightHandle
-from unscathed.faults.sites import Kind
 
 
 class Adapter:
@@ -14,18 +14,22 @@ class Adapter:
 
     # Glob patterns for the full name of a layer's class, or of one of its bases.
     classes: ClassVar[tuple[str, ...]] = ()
-    # Whether such a layer is a set of neurons with a state, and which of its attributes are sites of which kind.
+    # Whether such a layer is a set of neurons with membranes.
     is_cell: ClassVar[bool] = False
-    constants: ClassVar[Mapping[str, Kind]] = {}
+    # Whether its neurons are reached through `run`, and not by following its output.
+    opens: ClassVar[bool] = False
+    # Whether it takes and gives (samples * steps, ...).
+    folds_steps: ClassVar[bool] = False
 
-    def spikes(self, layer: Any) -> bool:
-        return self.is_cell
+    def run(self, layer: Any, forward: Callable[..., Any], probe: Probe, /, *args: Any, **kwargs: Any) -> Any:
+        """What the layer's own `forward` returns, with the outputs of all its neurons passed through `probe`."""
+        raise NotImplementedError
 
     def clear_state(self, layer: Any) -> None:
-        """Forget what the last batch of training left behind."""
+        """Forget what the last call left behind."""
 
-    def feed_back(self, layer: Any, outputs: torch.Tensor) -> None:
-        """Tell a layer that reads its own last outputs what damage has made of them."""
+    def expect_batch(self, layer: Any, samples: int, looped: bool) -> None:
+        """Set a borrowed layer to the size of the next call. With `looped`, that call is one time step."""
 
     def is_site(self, layer: Any, attribute: str) -> bool:
         """Whether a parameter or a buffer can be a weight, a bias or a statistic."""

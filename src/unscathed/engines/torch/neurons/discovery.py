@@ -1,224 +1,226 @@
-"""Finding a module's neurons by watching it run."""
+"""A module's groups of neurons, from what two test calls of unlike size showed."""
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from math import prod
 
 import numpy as np
 import torch
 from torch import nn
 
-from unscathed.engines.torch.libraries.known import adapter_of, is_cell
-from unscathed.engines.torch.neurons.hooks import ActivationHook, Call, CallListener, Route, RowOrder
-from unscathed.engines.torch.weights.handles import WeightHandle, as_values
-from unscathed.engines.torch.weights.references import Reference, joined, writes_to
+from unscathed.engines.torch.libraries.known import cell_adapter, is_cell
+from unscathed.engines.torch.libraries.recurrent import REVERSE
+from unscathed.engines.torch.neurons.constants import CellConstant, constants_of
+from unscathed.engines.torch.neurons.flow import Past, Within
+from unscathed.engines.torch.neurons.hooks import ActivationHook, RowOrder
+from unscathed.engines.torch.neurons.paths import RECURRENT, OutputPath, PathFinder, is_standard, kind_of
+from unscathed.engines.torch.weights.references import joined
 from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Float, Integer
 
-ACTIVATIONS = frozenset(
-    {"relu", "relu6", "leakyrelu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid"}
-    | {"hardsigmoid", "logsigmoid", "tanh", "hardtanh", "hardswish", "softplus", "softsign", "threshold"}
-    | {"clamp", "clampmin", "clip", "sign", "heaviside"}
-)
-_NORMS = ("batchnorm", "layernorm", "groupnorm", "instancenorm", "rmsnorm", "dropout")
-# Calls that belong to a layer only if its activation comes after them.
-_BRIDGES = ("maxpool", "avgpool", "adaptivemaxpool", "adaptiveavgpool", "add", "iadd")
-_WHOLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_NO_NEURONS = ("embedding", "lstm", "gru", "rnn", "multiheadattention")
+# A layer, and the part of it if its neurons lie inside.
+_Source = tuple[nn.Module, str | None]
+
+_DECLARE = "Declare its class with us.declare_neuron"
+IDLE = "it does not run on this data, so its neurons are not found"
 
 
-def kind_of(call: Call) -> str:
-    """One name for a function, the module that wraps it, and a quantised form of that such as QuantReLU."""
-    name = call if isinstance(call, str) else type(call).__name__.removeprefix("Quant")
-    return name.lower().replace("_", "")
+@dataclass(frozen=True, eq=False)
+class Neurons:
+    """What is known of a module's neurons.
 
-
-class Neurons(NamedTuple):
-    """The hooks in the order in which they run; the cells' constants; the layers that run more than once."""
+    Attributes
+    ----------
+    hooks
+        By the name of each group, in the order in which they run.
+    constants
+        The cells' thresholds and leaks, by the name of their group.
+    repeated
+        The layers that run more than once.
+    left_out
+        The neurons, thresholds and leaks that are no sites, each with the reason.
+    idle
+        The layers that no test call has used, by name.
+    """
 
     hooks: dict[str, ActivationHook]
-    constants: dict[str, WeightHandle]
-    repeated: frozenset[nn.Module]
+    constants: dict[str, CellConstant] = field(default_factory=dict)
+    repeated: frozenset[nn.Module] = frozenset()
+    left_out: dict[str, str] = field(default_factory=dict)
+    idle: dict[str, nn.Module] = field(default_factory=dict)
 
 
-class _SeenCall(NamedTuple):
-    """A call, the shape that came out, whether that was its own input, and whether it wrote to its input."""
+def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) -> Neurons:
+    """`other` watched the same samples and one more. It is None if the module runs at one batch size only.
 
-    call: Call
-    shape: torch.Size
-    same: bool = False
-    wrote: bool = False
-
-
-class _OutputPath:
-    """The calls that one output of a layer went through. `tensor` is where it has got to; None at its end."""
-
-    def __init__(self, layer: nn.Module, result: torch.Tensor) -> None:
-        self.layer = layer
-        self.steps: list[_SeenCall] = []
-        self.tensor: torch.Tensor | None = None
-        self.writes = 0
-        # Enough of the layer's output to tell its rows apart.
-        self.sums = (result.dequantize() if result.is_quantized else result).float().sum(-1)
-        self.extend(layer, result)
-
-    def extend(self, call: Call, result: torch.Tensor) -> None:
-        same = result is self.tensor
-        self.steps.append(_SeenCall(call, result.shape, same, same and writes_to(result) != self.writes))
-        self.activated = kind_of(call) in ACTIVATIONS or (isinstance(call, nn.Module) and is_cell(call))
-        self.tensor, self.writes = None if self.activated else result, writes_to(result)
-
-    @property
-    def own(self) -> list[_SeenCall]:
-        """The steps that belong to the layer's neurons."""
-        steps = self.steps
-        if self.activated:
-            return steps
-        steps = [steps[0], *takewhile(lambda step: not kind_of(step.call).startswith(_BRIDGES), steps[1:])]
-        # Dropout hands back its input, which the module may also read under its earlier name.
-        while steps[-1].same and not steps[-1].wrote:
-            steps.pop()
-        return steps
-
-    @property
-    def route(self) -> Route:
-        steps = self.own
-        return Route(tuple(step.call for step in steps), steps[-1].wrote)
-
-
-class _PathFinder(CallListener):
-    """Follows each output of each of the `layers` from call to call, up to its activation."""
-
-    def __init__(self, layers: set[nn.Module]) -> None:
-        super().__init__()
-        self.layers = layers
-        self.paths: list[_OutputPath] = []
-        self._open: list[_OutputPath] = []
-
-    def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
-        # A write such as `x *= 2` makes another signal of the same tensor, and ends a path as `x * 2` would.
-        self._open = [each for each in self._open if each.tensor is not None and writes_to(each.tensor) == each.writes]
-        return given
-
-    def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
-        path = next((each for each in self._open if given is not None and each.tensor is given), None)
-        if isinstance(call, nn.Module) and call in self.layers:
-            if path:
-                path.tensor = None
-            self.paths.append(_OutputPath(call, result))
-            self._open.append(self.paths[-1])
-        elif path and given is not None and _carries_on(call, given, result):
-            path.extend(call, result)
-        return result
-
-
-def _carries_on(call: Call, given: torch.Tensor, result: torch.Tensor) -> bool:
-    kind = kind_of(call)
-    if kind.startswith(_BRIDGES):
-        return True
-    if result.shape != given.shape or "softm" in kind or kind.startswith(_NO_NEURONS):
-        return False
-    return isinstance(call, nn.Module) or kind in ACTIVATIONS or kind.startswith(_NORMS)
-
-
-def _units(module: nn.Module, weighted: set[nn.Module]) -> Iterator[nn.Module]:
-    """The submodules that are heard as a whole: cells, layers, and whatever holds neither."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return
-    below = [each for each in module.modules() if each is not module]
-    whole = is_cell(module) or isinstance(module, _WHOLE)
-    container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-    if whole or not (container or any(each in weighted or is_cell(each) for each in below)):
-        yield module
-    else:
-        for child in module.children():
-            yield from _units(child, weighted)
-
-
-def _constants(name: str, cell: nn.Module, neurons: Group) -> Iterator[WeightHandle]:
-    """A cell's threshold and leak, one for each neuron even where the cell keeps one for all."""
-    for attribute, kind in adapter_of(cell).constants.items():
-        tensor = cell._parameters.get(attribute, cell._buffers.get(attribute))
-        if tensor is None or tensor.ndim > len(neurons.shape):
-            continue
-        each = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float16)).expand(neurons.shape)
-        each = (each if tensor.is_floating_point() else each.float()).contiguous()
-        group = Group(joined(name, attribute), kind, *as_values(each), neurons.role, timed=neurons.timed)
-        yield WeightHandle(group, (Reference(cell, attribute),), each)
-
-
-def find_neurons(
-    module: nn.Module, handles: Mapping[str, WeightHandle], run: Callable[[Callable[[], Any], bool], int]
-) -> Neurons:
-    """`run(listening, other)` runs one batch within `listening()`; with `other`, one with a further sample.
-
-    It returns the number of samples, or 0 if the module failed. Each group's values are still zeros: the highest
-    outputs need a run with the hooks.
+    Each group's values are still zeros: the highest outputs need a run with the hooks.
     """
-    names = {each: name for name, each in module.named_modules()}
-    matrices = [handle for handle in handles.values() if handle.like.ndim > 1]
-    weighted = {home.module for handle in matrices for home in handle.homes}
-    units = set(_units(module, weighted))
-    layers = {
-        unit
-        for unit in units
-        if is_cell(unit) or (weighted & set(unit.modules()) and not kind_of(unit).startswith(_NO_NEURONS))
-    }
-    finder, other = _PathFinder(layers), _PathFinder(layers)
-    samples = run(lambda: finder.attached(units), False)
-    compared = run(lambda: other.attached(units), True)
-
-    calls, others = _by_layer(finder.paths), _by_layer(other.paths)
+    names = {each: name or "output" for name, each in module.named_modules()}
+    calls, others = _by_source(seen), _by_source(other) if other else {}
+    axes = {source: _batch_axis(paths[0], others.get(source, paths)[0]) for source, paths in calls.items()}
     # One layer may serve signals of several sizes, and then has a group of neurons for each.
-    sizes: dict[tuple[nn.Module, torch.Size], list[_OutputPath]] = {}
-    axes = {layer: _batch_axis(paths[0], others.get(layer, paths)[0]) for layer, paths in calls.items()}
+    sizes: dict[tuple[_Source, torch.Size], list[OutputPath]] = {}
     last = None
-    for path in finder.paths:
-        if len(path.steps[0].shape) > 1:
-            last = path.layer, _neuron_shape(path, axes[path.layer])
+    for path in seen.paths:
+        source = path.layer, path.part
+        if len(path.steps[0].shape) > 1 and not _is_weight(path, calls[source][0], others.get(source)):
+            last = source, _neuron_shape(path, axes[source])
             sizes.setdefault(last, []).append(path)
-    if any(map(is_cell, calls)):
+    left_out = {names[layer]: reason for layer, reason in _without_neurons(module, seen)}
+    if any(is_cell(layer) for layer, _ in calls):
         # Among spiking cells, a layer without an activation of its own only carries current.
         sizes = {key: paths for key, paths in sizes.items() if key == last or any(t.activated for t in paths)}
     hooks: dict[str, ActivationHook] = {}
-    constants: dict[str, WeightHandle] = {}
-    for (layer, shape), paths in sizes.items():
-        shapes = [each for owner, each in sizes if owner is layer]
-        name = (names[layer] or "output") + _suffix(layer, shape, shapes)
-        role = "output" if (layer, shape) == last else "hidden"
-        routes = tuple(path.route if path in paths else None for path in calls[layer])
-        spiking, sequence = adapter_of(layer).spikes(layer), is_cell(layer) and axes[layer] == 1
-        storage = Integer(0, 1) if spiking else Float()
-        timed = len(paths) > 1 or sequence
-        group = Group(name, Kind.NEURON, np.zeros(shape, np.float32), storage, role, spiking, timed)
+    constants: dict[str, CellConstant] = {}
+    for (source, shape), paths in sizes.items():
+        (layer, part), shapes = source, [each for owner, each in sizes if owner == source]
+        name = (joined(names[layer], part) if part else names[layer]) + _suffix(layer, shape, shapes)
+        is_last = last is not None and (layer, (part or "").removesuffix(REVERSE), shape) == (
+            last[0][0],
+            (last[0][1] or "").removesuffix(REVERSE),
+            last[1],
+        )
         order = RowOrder.BY_SAMPLE
-        if compared and len(others.get(layer, ())) == len(routes):
-            twin = others[layer][calls[layer].index(paths[0])]
-            order = _row_order(paths[0], twin, axes[layer], samples)
-        elif compared:
+        if other and len(others.get(source, ())) == len(calls[source]):
+            order = _row_order(paths[0], others[source][calls[source].index(paths[0])], axes[source], seen.samples)
+        elif other:
             # How often the layer runs depends on the samples, as for an expert or in a loop over them.
             order = RowOrder.UNKNOWN
-        hooks[name] = ActivationHook(group, routes, axes[layer], sequence, order)
-        if is_cell(layer) and len(shapes) == 1:
-            constants |= {handle.group.name: handle for handle in _constants(names[layer], layer, group)}
-    repeated = [layer for layer, paths in calls.items() if len(paths) > 1]
-    return Neurons(hooks, constants, frozenset(each for layer in repeated for each in layer.modules()))
+        rows = [prod(path.own[-1].shape) / prod(shape) / (order is RowOrder.SHARED or seen.samples) for path in paths]
+        hook = ActivationHook(
+            _group(name, shape, paths, is_last, seen),
+            () if part is not None else tuple(path.route if path in paths else None for path in calls[source]),
+            axes[source],
+            order,
+            inside=None if part is None else (layer, part),
+            sequence=max(seen.steps.get(layer, [1])) > 1,
+            one_of_several=len(shapes) > 1,
+            repeats=round(sum(rows)) if order in (RowOrder.BY_SAMPLE, RowOrder.BY_STEP) else 0,
+            rows=frozenset(rows),
+        )
+        constants |= {each.group.name: each for each in constants_of(hook, paths[0].dtype, left_out)}
+        if reason := _not_cut(layer, paths, is_last, seen):
+            left_out[name] = reason
+        else:
+            hooks[name] = hook
+    ran = {layer for layer, _ in calls} | seen.closed.keys() | seen.steps.keys()
+    idle = {names[unit]: unit for unit in seen.layers.units if unit in seen.layers.with_neurons - ran}
+    for layer in (layer for layer in seen.steps if not any(owner is layer for (owner, _), _ in sizes)):
+        left_out[names[layer]] = "its neurons cannot be reached: it gives no output with an axis for the samples"
+    again = [layer for (layer, part), paths in calls.items() if part is None and len(paths) > 1]
+    again += [layer for layer, steps in seen.steps.items() if len(steps) > 1 and max(steps) == 1]
+    repeated = frozenset(each for layer in again for each in layer.modules())
+    return Neurons(_of_experts(module, hooks), constants, repeated, left_out, idle)
 
 
-def _by_layer(paths: list[_OutputPath]) -> dict[nn.Module, list[_OutputPath]]:
-    calls: dict[nn.Module, list[_OutputPath]] = {}
-    for path in paths:
-        calls.setdefault(path.layer, []).append(path)
+def with_late_layers(module: nn.Module, known: Neurons, late: Neurons, layers: set[nn.Module]) -> Neurons:
+    """`known`, with what `late` shows of `layers` that only some samples use."""
+    new = {name: hook for name, hook in late.hooks.items() if hook.layer in layers}
+    return Neurons(
+        _of_experts(
+            module, known.hooks | {name: replace(hook, order=RowOrder.UNKNOWN, repeats=0) for name, hook in new.items()}
+        ),
+        known.constants | {name: each for name, each in late.constants.items() if each.hook.layer in layers},
+        known.repeated | late.repeated,
+        late.left_out | known.left_out,
+        {name: layer for name, layer in known.idle.items() if layer not in layers},
+    )
+
+
+def _of_experts(module: nn.Module, hooks: dict[str, ActivationHook]) -> dict[str, ActivationHook]:
+    """Where the samples decide which layers run, these in an order and with roles that do not depend on the samples.
+
+    If one expert of a list holds the outputs, the same layer of the others does too.
+    """
+    if all(hook.order is not RowOrder.UNKNOWN for hook in hooks.values()):
+        return hooks
+    places = {layer: place for place, layer in enumerate(module.modules())}
+    lists = [name for name, each in module.named_modules() if isinstance(each, nn.ModuleList | nn.ModuleDict)]
+
+    def counterpart(name: str) -> str:
+        prefix = max((each for each in lists if name.startswith(f"{each}.")), key=len, default=None)
+        return name if prefix is None else f"{prefix}.*." + name[len(prefix) + 1 :].partition(".")[2]
+
+    routed = {name: hook for name, hook in hooks.items() if hook.order in (RowOrder.UNKNOWN, RowOrder.SHARED)}
+    outputs = {(counterpart(name), hook.group.shape) for name, hook in routed.items() if hook.group.role == "output"}
+    for name, hook in hooks.items():
+        if (counterpart(name), hook.group.shape) in outputs:
+            routed[name] = replace(hook, group=replace(hook.group, role="output"))
+    return dict(sorted((hooks | routed).items(), key=lambda item: places[item[1].layer]))
+
+
+def _group(name: str, shape: torch.Size, paths: list[OutputPath], is_last: bool, seen: PathFinder) -> Group:
+    layer = paths[0].layer
+    cell = cell_adapter(layer)
+    spiking = bool(cell and cell.spikes(layer) and all(path.whole_numbers for path in paths))
+    real = str(paths[0].dtype).removeprefix("torch.") if paths[0].dtype.is_floating_point else "float32"
+    storage, role = Integer(0, 1) if spiking else Float(real), "output" if is_last else "hidden"
+    timed = len(paths) > 1 or bool(cell and cell.time_axis(layer) is not None)
+    return Group(name, Kind.NEURON, np.zeros(shape, np.float32), storage, role, spiking, timed)
+
+
+def _without_neurons(module: nn.Module, seen: PathFinder) -> Iterator[tuple[nn.Module, str]]:
+    """The layers whose neurons are out of reach, each with the reason."""
+    yield from seen.closed.items()
+    for layer in seen.spotter.emitters:
+        yield (
+            layer,
+            (
+                f"{type(layer).__name__} seems to emit spikes, but is no known spiking neuron, so it takes no fault of "
+                f"spikes, thresholds or leaks. {_DECLARE}, with the neurons in a module of their own"
+            ),
+        )
+    for unit in seen.layers.units:
+        if unit not in seen.layers.with_neurons and kind_of(unit).startswith(RECURRENT):
+            yield unit, "its neurons lie inside a kernel, where no fault can reach them"
+    for each in (module, *seen.layers.around):
+        for script in [each] if isinstance(each, torch.jit.ScriptModule) else each.children():
+            if isinstance(script, torch.jit.ScriptModule) and not seen.layers.weighted.isdisjoint(script.modules()):
+                yield script, "its neurons lie inside TorchScript, where no fault can reach them"
+
+
+def _not_cut(layer: nn.Module, paths: list[OutputPath], is_last: bool, seen: PathFinder) -> str:
+    """Why a fault in these outputs would not be a fault of neurons. Empty if it would."""
+    if is_cell(layer) and Past(layer) in seen.labels:
+        return (
+            "a signal gets past its outputs: weights read its membranes, or spikes that it keeps for itself. If that "
+            "is an attribute of a class that you declared, name it as feedback="
+        )
+    if is_cell(layer) and Within(layer) in seen.labels:
+        return "the module's outputs are computed from its membranes, which a fault of its spikes would not change"
+    if Past(layer) in seen.labels:
+        return "it feeds a signal back to its own weights, and a fault of its output would not reach that"
+    ends_in_spikes = any(step.call in seen.spotter.emitters for step in paths[0].own)
+    if not (is_last or ends_in_spikes or any(path.activated for path in paths)):
+        for emitter in seen.spotter.emitters:
+            if layer in emitter.modules():
+                return f"it carries current to spikes that {type(emitter).__name__} makes. {_DECLARE}"
+    return ""
+
+
+def _is_weight(path: OutputPath, first: OutputPath, others: list[OutputPath] | None) -> bool:
+    """Whether this is the call of a module that only prepares a weight, and so gives the same for any batch."""
+    if path.part is not None or is_standard(path.layer):
+        return False
+    if others:
+        return first.steps[0].shape == others[0].steps[0].shape and torch.equal(first.sums, others[0].sums)
+    return any(path.steps[0].shape == each.shape for each in path.layer.parameters())
+
+
+def _by_source(finder: PathFinder) -> dict[_Source, list[OutputPath]]:
+    calls: dict[_Source, list[OutputPath]] = {}
+    for path in finder.paths:
+        calls.setdefault((path.layer, path.part), []).append(path)
     return calls
 
 
-def _batch_axis(path: _OutputPath, other: _OutputPath) -> int:
+def _batch_axis(path: OutputPath, other: OutputPath) -> int:
     """The axis whose length differs between two batch sizes; else the first."""
     sizes = zip(path.own[-1].shape[:-1], other.own[-1].shape, strict=False)
     return next((at for at, (size, then) in enumerate(sizes) if size != then), 0)
 
 
-def _row_order(path: _OutputPath, other: _OutputPath, axis: int, samples: int) -> RowOrder:
+def _row_order(path: OutputPath, other: OutputPath, axis: int, samples: int) -> RowOrder:
     """From one call of a layer on `samples`, and the same call with one `other` sample after them."""
     if path.own[-1].shape == other.own[-1].shape:
         return RowOrder.SHARED
@@ -234,9 +236,9 @@ def _row_order(path: _OutputPath, other: _OutputPath, axis: int, samples: int) -
     return RowOrder.BY_STEP if 2 * few.dist(by_step) < few.dist(by_sample) else RowOrder.BY_SAMPLE
 
 
-def _neuron_shape(path: _OutputPath, batch_axis: int) -> torch.Size:
+def _neuron_shape(path: OutputPath, batch_axis: int) -> torch.Size:
     shape = path.own[-1].shape
-    return shape[batch_axis + 1 :] if is_cell(path.layer) or hasattr(path.layer, "kernel_size") else shape[-1:]
+    return shape[batch_axis + 1 :] if is_cell(path.layer) else shape[-path.axes :]
 
 
 def _suffix(layer: nn.Module, shape: torch.Size, shapes: list[torch.Size]) -> str:

@@ -1,25 +1,25 @@
 """A module's neurons: where their outputs can be read and changed while it runs.
 
 A layer's neurons end at its activation, which may be a shared module or a plain function. So the layer's
-output is followed from call to call, by the identity of the tensor.
+output is followed from call to call, by the identity of the tensor. A layer whose neurons lie inside it, such
+as a spiking or a recurrent one, is run by its adapter instead, which reports each step to a probe.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property, partial
-from math import prod
+from functools import cached_property, partial, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from unscathed.engines.torch.eager import EagerMode
+from unscathed.engines.torch.eager import EagerMode, uncompiled
 from unscathed.engines.torch.libraries.known import adapter_of
-from unscathed.engines.torch.weights.references import replaced
+from unscathed.engines.torch.libraries.probe import UNCHANGED, CellSettings, Probe, replacing, signal, with_signal
 from unscathed.faults.damage import Edit
 from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group
@@ -54,19 +54,43 @@ class ActivationHook:
     """The neurons whose outputs appear at the end of a route, which starts at their layer.
 
     A layer that runs several times takes its `routes` in turn; None marks a call that serves another group.
-    The group's shape is that of the last axes. `batch_axis` holds the samples; in a `sequence`, axis 0 holds
-    the time steps.
+    Neurons `inside` a layer have no routes, but that layer and the part of it that they are.
+
+    Attributes
+    ----------
+    group
+        Its shape is that of the last axes. `batch_axis` holds the samples.
+    sequence, one_of_several
+        Whether one call of the layer runs several time steps, and whether the layer also runs at another size.
+    repeats
+        How many values one inference computes for each neuron: tokens × calls × steps. 0 where that is not one number.
+    rows
+        How many rows each call was seen to have, for each sample or, if they are shared, in all.
     """
 
     group: Group
     routes: tuple[Route | None, ...]
     batch_axis: int = 0
-    sequence: bool = False
     order: RowOrder = RowOrder.BY_SAMPLE
+    inside: tuple[nn.Module, str] | None = None
+    sequence: bool = False
+    one_of_several: bool = False
+    repeats: int = 1
+    rows: frozenset[float] | None = None
 
     @cached_property
     def layer(self) -> Any:
-        return next(route.calls[0] for route in self.routes if route)
+        return self.inside[0] if self.inside else next(route.calls[0] for route in self.routes if route)
+
+    def fits(self, outputs: torch.Tensor) -> bool:
+        """Whether these outputs have the group's shape. A cell's neurons are all that follows the samples."""
+        whole = self.inside and adapter_of(self.layer).is_cell
+        return outputs.shape[self.batch_axis + 1 if whole else -len(self.group.shape) :] == self.group.shape
+
+    def takes(self, inputs: torch.Tensor) -> bool:
+        """Whether a cell that gets these inputs, of one step or of several, runs this group's neurons."""
+        leading = inputs.ndim - len(self.group.shape) - self.batch_axis
+        return inputs.shape[-len(self.group.shape) :] == self.group.shape and 1 <= leading <= 1 + self.sequence
 
     def damage(self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int) -> torch.Tensor:
         """The outputs under the edits. `samples` holds the place in its batch of each sample in this call."""
@@ -76,15 +100,28 @@ class ActivationHook:
                     f'"{edit.group}" has {self.group.size} neurons in one batch and {len(edit.highest)} in another, '
                     "so a fault would not hit the same ones. Pad or resize the samples to one shape."
                 )
-            if self.order is RowOrder.UNKNOWN and edit.operation in ("random", "drop"):
+            if edit.operation in ("random", "drop") and not self._knows_rows(outputs, len(samples)):
                 raise InputError(
                     f'the rows of "{edit.group}" cannot be matched to samples, so it takes no fault that is drawn anew '
                     "for each sample. Leave it out with only=, or draw the fault once a trial."
                 )
-        if self.sequence:
-            steps = [self._damage(each, 0, edits, samples, at) for at, each in enumerate(outputs, step)]
-            return torch.stack(steps)
-        return self._damage(outputs, self.batch_axis, edits, samples, step)
+        if not outputs.numel():
+            return outputs
+        rows = outputs.movedim(self.batch_axis, 0)
+        count = outputs.numel() // self.group.size
+        if self.order in (RowOrder.SHARED, RowOrder.UNKNOWN) or count % len(samples):
+            # All rows count as the first sample of the whole data, whichever batch this is.
+            samples = np.array([-edits[0].first_sample])
+        elif self.order is RowOrder.BY_STEP:
+            samples = np.tile(samples, len(rows) // len(samples))
+        flat = damage_outputs(rows.reshape(len(samples), -1, self.group.size), self.group, edits, samples, step)
+        return flat.reshape(rows.shape).movedim(0, self.batch_axis)
+
+    def _knows_rows(self, outputs: torch.Tensor, samples: int) -> bool:
+        """Whether this call has the rows that the test calls led us to expect. An expert's depend on the data."""
+        if self.order is RowOrder.UNKNOWN or self.rows is None:
+            return self.order is not RowOrder.UNKNOWN
+        return outputs.numel() / self.group.size / (1 if self.order is RowOrder.SHARED else samples) in self.rows
 
     def unpadded(self, outputs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """The outputs at the tokens that an attention mask keeps, if they have a row for each token."""
@@ -93,33 +130,9 @@ class ActivationHook:
             return outputs
         return rows[(mask.T if self.order is RowOrder.BY_STEP else mask).flatten() != 0]
 
-    def _damage(
-        self, outputs: torch.Tensor, axis: int, edits: Sequence[Edit], samples: np.ndarray, step: int
-    ) -> torch.Tensor:
-        rows = outputs.movedim(axis, 0)
-        count = prod(rows.shape[: rows.ndim - len(self.group.shape)])
-        if self.order in (RowOrder.SHARED, RowOrder.UNKNOWN) or count % len(samples):
-            # All rows count as the first sample of the whole data, whichever batch this is.
-            samples = np.array([-edits[0].first_sample])
-        elif self.order is RowOrder.BY_STEP:
-            samples = np.tile(samples, len(rows) // len(samples))
-        flat = rows.reshape(len(samples), -1, self.group.size)
-        return damage_outputs(flat, self.group, edits, samples, step).reshape(rows.shape).movedim(0, axis)
-
 
 def clip(outputs: torch.Tensor, low: float, high: float) -> torch.Tensor:
     return outputs.nan_to_num(0.0).clamp(low, high)
-
-
-def signal(value: Any) -> torch.Tensor | None:
-    """The tensor that a call takes or gives: itself, or the first part of a tuple."""
-    while isinstance(value, tuple) and value:
-        value = value[0]
-    return value if isinstance(value, torch.Tensor) else None
-
-
-def _with_signal(value: Any, tensor: torch.Tensor) -> Any:
-    return replaced(value, (0,), _with_signal(value[0], tensor)) if isinstance(value, tuple) else tensor
 
 
 def function_name(function: Any) -> str:
@@ -149,7 +162,7 @@ class CallListener(EagerMode):
         self._depth += 1
         try:
             changed = tell(tensor)
-            return value if changed is tensor else _with_signal(value, changed)
+            return value if changed is tensor else with_signal(value, changed)
         finally:
             self._depth -= 1
 
@@ -183,6 +196,12 @@ class CallListener(EagerMode):
                 yield
 
 
+def opened(layer: nn.Module, run: Callable[..., Any]) -> AbstractContextManager:
+    """Within the block, a call of the layer is `run(its own forward, the arguments)`."""
+    # The signature stays, since callers look there for a parameter that takes a state.
+    return replacing(layer, "forward", wraps(layer.forward)(partial(run, layer.forward)))
+
+
 @dataclass(eq=False)
 class _PendingRoute:
     """One call of a layer on its way to the activation: `tensor` has come out of the first `done` calls."""
@@ -199,21 +218,87 @@ class _PendingRoute:
         return self.tensor is given and call == self.route.calls[self.done]
 
 
-class HookRunner(CallListener):
-    """Replaces the outputs at each hook by `change(hook, outputs, number of earlier calls)`."""
+Change = Callable[[ActivationHook, torch.Tensor, int], torch.Tensor]
+Settings = Callable[[torch.Tensor, int], CellSettings]
+
+
+class _HookProbe(Probe):
+    """Passes what a layer reports to the hooks inside it."""
 
     def __init__(
-        self, hooks: Iterable[ActivationHook], change: Callable[[ActivationHook, torch.Tensor, int], torch.Tensor]
+        self, hooks: list[ActivationHook], change: Change, force: Change | None, settings: Settings | None
     ) -> None:
         super().__init__()
-        self._hooks, self._change = list(hooks), change
+        self._hooks, self._change, self._force, self._settings = hooks, change, force, settings
+
+    def _through(self, change: Change | None, outputs: torch.Tensor, step: int, part: str) -> torch.Tensor:
+        for hook in self._hooks:
+            if change and hook.inside and hook.inside[1] == part and hook.fits(outputs):
+                return change(hook, outputs, step)
+        return outputs
+
+    def emit(self, outputs: torch.Tensor, step: int, part: str = "") -> torch.Tensor:
+        return self._through(self._change, outputs, step, part)
+
+    def force(self, values: torch.Tensor, step: int) -> torch.Tensor:
+        return self._through(self._force, values, step, "")
+
+    def settings(self, inputs: torch.Tensor, step: int) -> CellSettings:
+        return self._settings(inputs, step) if self._settings else UNCHANGED
+
+
+class HookRunner(CallListener):
+    """Replaces the outputs at each hook by `change(hook, outputs, step)`. Without steps, earlier calls are counted.
+
+    `force` does the same for `Probe.force`, and `settings` serves `Probe.settings` for some layers.
+
+    Attributes
+    ----------
+    missed
+        After the run: the hooks whose layers' outputs did not take their route.
+    """
+
+    def __init__(
+        self,
+        hooks: Iterable[ActivationHook],
+        change: Change,
+        force: Change | None = None,
+        settings: Mapping[nn.Module, Settings] | None = None,
+    ) -> None:
+        super().__init__()
+        self._change = change
+        self._hooks: list[ActivationHook] = []
+        inside: dict[nn.Module, list[ActivationHook]] = {layer: [] for layer in settings or ()}
+        for hook in hooks:
+            (inside.setdefault(hook.layer, []) if hook.inside else self._hooks).append(hook)
+        self._probes = {
+            layer: _HookProbe(each, change, force, (settings or {}).get(layer)) for layer, each in inside.items()
+        }
         self._layer_calls: Counter[Call] = Counter()
         self._calls: Counter[ActivationHook] = Counter()
         self._under_way: list[_PendingRoute] = []
+        self.missed: list[ActivationHook] = []
 
-    def active(self) -> Any:
+    @contextmanager
+    def active(self) -> Iterator[None]:
         calls = {call for hook in self._hooks for route in hook.routes if route for call in route.calls}
-        return self.attached(call for call in calls if isinstance(call, nn.Module))
+        with ExitStack() as stack:
+            for layer, probe in self._probes.items():
+                stack.enter_context(opened(layer, partial(self._run, layer, probe)))
+            # A mode slows every call. It is needed to follow routes, and to keep fused kernels from skipping a layer.
+            if self._hooks or not all(adapter_of(layer).is_cell for layer in self._probes):
+                stack.enter_context(self.attached(call for call in calls if isinstance(call, nn.Module)))
+            else:
+                stack.enter_context(uncompiled())
+            yield
+        self.missed += [each.hook for each in self._under_way]
+
+    def _run(self, layer: nn.Module, probe: Probe, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            return adapter_of(layer).run(layer, forward, probe, *args, **kwargs)
+        finally:
+            self._depth -= 1
 
     def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
         for each in self._under_way:
@@ -235,8 +320,10 @@ class HookRunner(CallListener):
                 each.tensor = result
                 self._under_way.append(each)
                 continue
-            if result.shape[-len(each.hook.group.shape) :] == each.hook.group.shape:
+            if each.hook.fits(result):
                 result = self._changed(each.hook, result, each.earlier_calls)
+            else:
+                self.missed.append(each.hook)
             # After `x.relu_()` the module reads `x`, and not what the call returned.
             if each.target is not None and result is not each.target:
                 result = each.target.copy_(result)
@@ -254,5 +341,4 @@ class HookRunner(CallListener):
         changed = self._change(hook, result.dequantize() if result.is_quantized else result, earlier_calls)
         if result.is_quantized:
             return torch.quantize_per_tensor(changed, result.q_scale(), result.q_zero_point(), result.dtype)
-        adapter_of(hook.layer).feed_back(hook.layer, changed)
         return changed

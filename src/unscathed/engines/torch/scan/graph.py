@@ -11,8 +11,8 @@ from torch import fx, nn
 
 from unscathed.engines.network import Chain
 from unscathed.engines.torch.libraries.known import is_cell
-from unscathed.engines.torch.neurons.discovery import ACTIVATIONS, kind_of
 from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, clip, function_name
+from unscathed.engines.torch.neurons.paths import ACTIVATIONS, kind_of
 from unscathed.engines.torch.runner import TEST_ROWS, Runner
 from unscathed.engines.torch.samples import Samples
 from unscathed.engines.torch.scan.tracing import InPlaceWrites, trace

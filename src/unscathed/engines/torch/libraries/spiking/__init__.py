@@ -1,0 +1,1 @@
+"""The spiking libraries, one adapter a file, and what they have in common."""
