@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from unscathed.engines.torch.neurons.discovery import ACTIVATIONS
+from unscathed.engines.torch.neurons.paths import ACTIVATIONS
 from unscathed.engines.torch.scan.graph import IDLE, TracedGraph
 from unscathed.engines.torch.scan.undamaged import UndamagedBlock, padding_of
 

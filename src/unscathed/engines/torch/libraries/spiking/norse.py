@@ -32,7 +32,12 @@ def _with_spikes(state: Any, spikes: torch.Tensor) -> Any:
 class Norse(CellAdapter):
     """A cell, which runs one step."""
 
-    classes: ClassVar[tuple[str, ...]] = ("norse.*.SNNCell", "norse.*.SNNRecurrentCell", "norse.*.LILinearCell", "norse.*.CobaLIFCell")
+    classes: ClassVar[tuple[str, ...]] = (
+        "norse.*.SNNCell",
+        "norse.*.SNNRecurrentCell",
+        "norse.*.LILinearCell",
+        "norse.*.CobaLIFCell",
+    )
 
     def spikes(self, layer: Any) -> bool:
         """Leaky integrators have no threshold."""
