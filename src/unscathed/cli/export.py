@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -12,19 +13,23 @@ def export(
     model: o.Source,
     /,
     *,
-    to: Annotated[str, Parameter(help="risp (TENNLab JSON) or nir.")],
+    to: Annotated[str, Parameter(help="risp (TENNLab JSON), nir or tflite.")],
     out: o.File,
+    defects: Annotated[
+        Path | None, Parameter(help="For tflite: a defect map whose faults the file is to hold.")
+    ] = None,
     force: o.Force = False,
     json: o.Json = False,
     foreign: o.Foreign = o.NOT_FOREIGN,
 ) -> None:
-    """Write a model for TENNLab's processor, or as a NIR graph."""
+    """Write a model for TENNLab's processor, as a NIR graph, or as its own TFLite file with faults in it."""
     from unscathed.formats import loading
+    from unscathed.formats.defects import load_defects
 
     check_choice("format", to, loading.EXPORTS)
-    with writing(force, model, foreign.weights):
+    with writing(force, model, foreign.weights, defects):
         out = model_output(out)
-        loading.export(read_model(model, foreign), out, to=to)
+        loading.export(read_model(model, foreign), out, to=to, damage=load_defects(defects) if defects else None)
     if json:
         show_json(model=out)
     say(f"Model: {out}")

@@ -11,7 +11,9 @@ Several = Parameter(consume_multiple=True, show_default=False)
 Data = Annotated[
     str, Parameter(help="iris, wine, cancer or digits; a table; an .npz with X and y; or a folder of images or speech.")
 ]
-Source = Annotated[str, Parameter(help="A .safetensors model, a TENNLab JSON, a .nir file, or file.py:function.")]
+Source = Annotated[
+    str, Parameter(help="A .safetensors model, a TENNLab JSON, a .nir, .tflite or .onnx file, or file.py:function.")
+]
 Folder = Annotated[Path, Parameter(help="The result folder. The same command again finishes what is missing.")]
 File = Annotated[Path, Parameter(help="The file to write.")]
 Faults = Annotated[
@@ -71,10 +73,18 @@ class Foreign:
         Parameter(
             name="--set",
             help="NAME=VALUE for what a foreign model's file does not hold. TENNLab: steps, spikes, gap, ranges, "
-            "complement, low, high. NIR: framework, step, reset. PyTorch: storage, batch_size.",
+            "complement, low, high. NIR: framework, step, reset. TFLite and ONNX: inputs, layout, outputs. "
+            "PyTorch: storage, batch_size.",
         ),
     ] = field(default_factory=list)
     weights: Annotated[Path | None, Parameter(help="Tensors to load into a file.py:function module.")] = None
+    rounding: Annotated[
+        str | None,
+        Parameter(
+            help="The runtime whose arithmetic to follow. TFLite: tflite-micro (the default), litert-reference, litert "
+            "or xnnpack. ONNX: onnxruntime (the default) or onnxruntime-int8."
+        ),
+    ] = None
 
 
 @Parameter(name="*", group="Running")

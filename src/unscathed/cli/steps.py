@@ -36,7 +36,8 @@ def read_model(source: str, foreign: Foreign, data: "Dataset | None" = None) -> 
 
 
 def _options(foreign: Foreign) -> dict[str, Any]:
-    return parse_settings(foreign.settings, None, "option") | ({"weights": foreign.weights} if foreign.weights else {})
+    named = {"weights": foreign.weights, "rounding": foreign.rounding}
+    return parse_settings(foreign.settings, None, "option") | {name: value for name, value in named.items() if value}
 
 
 def read_both(

@@ -11,6 +11,7 @@ from unscathed.data.dataset import Dataset, take
 from unscathed.data.outliers import find_limits, held_within
 from unscathed.engines.event.network import EventNetwork
 from unscathed.engines.layered.nir.nodes import NirRules
+from unscathed.faults.damage import Damage
 from unscathed.formats.model_file import read_header, read_model
 from unscathed.formats.recognition import ModelForm, form_of
 from unscathed.formats.tennlab import is_unchanged_tennlab, read_tennlab, write_tennlab
@@ -20,12 +21,12 @@ from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, check_number, reading
 from unscathed.support.progress import log
 
-EXPORTS = ("risp", "nir")
+EXPORTS = ("risp", "nir", "tflite")
 _ENCODER = ("spikes", "gap", "ranges", "complement", "low", "high")
 
 
 def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> Model:
-    """Read a model file, a TENNLab JSON, a .nir graph, or `file.py:function` returning a PyTorch module.
+    """Read a model file, a TENNLab JSON, a .nir, .tflite or .onnx file, or `file.py:function` for a PyTorch module.
 
     Parameters
     ----------
@@ -34,7 +35,8 @@ def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> 
     options
         For a TENNLab network: `steps`; its encoder's `spikes`, `gap`, `ranges`, `complement`, and `low` and
         `high` in place of `data`; `classes`; `encoding`. For a NIR graph: `framework`, `step` and the others
-        of docs/nir.md. For a module: `weights`, and those of `from_torch`.
+        of docs/nir.md. For a TFLite or ONNX file: `rounding`, `inputs`, `layout`, `outputs` and `classes`, as in
+        docs/integer-models.md. For a module: `weights`, and those of `from_torch`.
     """
     form = form_of(source)
     if form is ModelForm.MODULE:
@@ -52,11 +54,24 @@ def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> 
         path = files.existing(source)
         with reading(path, "NIR graph"):
             return read_nir(path, **options)
+    if form in (ModelForm.TFLITE, ModelForm.ONNX):
+        return _read_integer_model(files.existing(source, limits.INTEGER_MODEL_BYTES), form, options)
     ours = form is ModelForm.MODEL_FILE
     path = files.existing(source, limits.ARRAY_BYTES if ours else limits.TEXT_BYTES)
     with reading(path, "model file" if ours else "TENNLab network"):
         model = read_model(path) if ours else read_tennlab(path)
     return configured(model, data, options)
+
+
+def _read_integer_model(path: Path, form: ModelForm, options: Mapping[str, Any]) -> Model:
+    from unscathed.formats.graphs.options import GraphOptions
+    from unscathed.formats.onnx.reading import read_onnx
+    from unscathed.formats.tflite.reading import read_tflite
+
+    what, read = ("TFLite model", read_tflite) if form is ModelForm.TFLITE else ("ONNX model", read_onnx)
+    _check_options(options, "an integer model", [each.name for each in fields(GraphOptions)])
+    with reading(path, what):
+        return read(path, GraphOptions(**options))
 
 
 def _check_options(options: Mapping[str, Any], what: str, known: list[str]) -> None:
@@ -127,10 +142,19 @@ def is_ours(path: Path) -> bool:
         return False
 
 
-def export(model: Model, path: str | Path, *, to: str) -> None:
-    """Write a model for TENNLab's processor (`to="risp"`) or as a NIR graph (`to="nir"`)."""
+def export(model: Model, path: str | Path, *, to: str, damage: Damage | None = None) -> None:
+    """Write a model for TENNLab's processor (`to="risp"`), as a NIR graph (`to="nir"`), or as a TFLite file.
+
+    With `to="tflite"`, the model must come from such a file, and the new one holds the stored faults of `damage`.
+    """
     check_choice("format", to, EXPORTS)
-    if to == "risp":
+    if to == "tflite":
+        from unscathed.formats.tflite.writing import write_tflite
+
+        write_tflite(model, Path(path), damage or Damage())
+    elif damage is not None:
+        raise InputError("only a TFLite file can be written with faults in it.")
+    elif to == "risp":
         write_tennlab(model, Path(path))
     else:
         from unscathed.formats.nir import write_nir

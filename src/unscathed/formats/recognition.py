@@ -12,9 +12,18 @@ class ModelForm(Enum):
     MODEL_FILE = auto()
     NIR = auto()
     TENNLAB = auto()
+    TFLITE = auto()
+    ONNX = auto()
 
 
-_SUFFIXES = {".safetensors": ModelForm.MODEL_FILE, ".nir": ModelForm.NIR, ".json": ModelForm.TENNLAB}
+_SUFFIXES = {
+    ".safetensors": ModelForm.MODEL_FILE,
+    ".nir": ModelForm.NIR,
+    ".json": ModelForm.TENNLAB,
+    ".tflite": ModelForm.TFLITE,
+    ".onnx": ModelForm.ONNX,
+    ".qonnx": ModelForm.ONNX,
+}
 
 
 def module_parts(source: str | Path) -> tuple[Path, str] | None:
@@ -39,4 +48,7 @@ def form_of(source: str | Path) -> ModelForm | None:
     if is_safetensors(path):
         return ModelForm.MODEL_FILE
     with path.open("rb") as file:
-        return form or (ModelForm.TENNLAB if file.read(256).lstrip().startswith(b"{") else None)
+        start = file.read(256)
+    if start[4:8] == b"TFL3":
+        return ModelForm.TFLITE
+    return form or (ModelForm.TENNLAB if start.lstrip().startswith(b"{") else None)

@@ -4,6 +4,7 @@ from unscathed.support.errors import InputError
 
 TEXT_BYTES = 2**30
 ARRAY_BYTES = 2**34
+INTEGER_MODEL_BYTES = 2**30
 NEURONS = 1_000_000
 SYNAPSES = 50_000_000
 DELAY = 100_000

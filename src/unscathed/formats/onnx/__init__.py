@@ -1,0 +1,1 @@
+"""Quantised ONNX files (QDQ, QOperator and QONNX), read as integer graphs."""
