@@ -167,7 +167,7 @@ class TensorGraph:
                 layer, "scales", np.array([layer.scale, layer.output_scale], np.float32)
             )
             total = sum(windows(signal.codes.centred(source) * scale, 0).unbind(4)) / cells / output_scale
-            first = layer.output.zero * layer.zero_first
+            first = (layer.output.zero + layer.lift) * layer.zero_first
             codes = ((total + first).round() + (layer.output.zero - first)).clamp(layer.output.low, layer.output.high)
         return codes if layer.sliding.channels_first else codes.movedim(1, -1)
 

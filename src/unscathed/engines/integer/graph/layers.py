@@ -233,12 +233,14 @@ class FloatPool(Pool):
 
     code = clamp(rint(Σ (x − the input's zero point) · `scale` / n / `output_scale` + z)), summed row by row over
     a window's n cells. The output's zero point z is added before rounding if `zero_first`, and otherwise after.
+    `lift` is added with it and taken off after rounding, for a runtime that computes int8 codes as uint8.
     """
 
     scale: float
     output_scale: float
     output: Codes
     zero_first: bool = False
+    lift: int = 0
 
     def signal(self, source: Signal) -> Signal:
         for scale in (self.scale, self.output_scale):
