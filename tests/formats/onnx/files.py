@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import onnxruntime
 import torch
+from llvmlite.binding import get_host_cpu_features
 from onnxruntime import quantization
 from torch import nn
 
@@ -60,6 +61,8 @@ def quantise(source, X, path, form="QDQ", activations="QInt8", weights="QInt8", 
             Calibration(X),
             quantization.QuantFormat[form],
             per_channel=per_channel,
+            # Without VNNI, onnxruntime lets pairs of products saturate at 16 bits, which 7-bit weights cannot reach.
+            reduce_range=not get_host_cpu_features().get("avx512vnni"),
             activation_type=quantization.QuantType[activations],
             weight_type=quantization.QuantType[weights],
             extra_options=extra,
@@ -70,8 +73,6 @@ def quantise(source, X, path, form="QDQ", activations="QInt8", weights="QInt8", 
 def run(path, X, rounding="onnxruntime", batch=None):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
-    # Without VNNI, the default kernels let pairs of products saturate at 16 bits.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     options.add_session_config_entry("session.qdqisint8allowed", str(int(rounding == "onnxruntime-int8")))
     session = onnxruntime.InferenceSession(path, options)
     name, batch = session.get_inputs()[0].name, batch or len(X)

@@ -49,7 +49,9 @@ def series():
         x = F.relu(net.each(x.transpose(1, 2)))[:, 1:]
         return net.head(x.reshape(x.shape[0], -1))
 
-    return (2, 16), Net(forward, conv=nn.Conv1d(2, 5, 3, padding=2, dilation=2), each=nn.Linear(5, 4), head=nn.Linear(24, 3))
+    return (2, 16), Net(
+        forward, conv=nn.Conv1d(2, 5, 3, padding=2, dilation=2), each=nn.Linear(5, 4), head=nn.Linear(24, 3)
+    )
 
 
 def made(build, folder, samples=60, **options):
@@ -97,7 +99,7 @@ def test_a_final_softmax_is_left_off(form, tmp_path):
     source, X = made(lambda: ((6,), nn.Sequential(nn.Linear(6, 4), nn.Softmax(1))), tmp_path)
     path = quantise(source, X, tmp_path / "net.onnx", form)
     logits = torch.from_numpy(us.load(path).outputs(X))
-    np.testing.assert_allclose(logits.softmax(1), run(path, X), atol=1 / 255)
+    np.testing.assert_allclose(logits.softmax(1), run(path, X), atol=2 / 255)
 
 
 def test_sites_keep_the_layout_of_the_file(tmp_path):

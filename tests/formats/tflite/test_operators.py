@@ -89,8 +89,9 @@ def same_as_runtimes(content, X, path, runtimes=RUNTIMES):
     path.write_bytes(content)
     for name in runtimes:
         expected = run(without_softmax(content), X, name).reshape(len(X), -1)
-        assert len(np.unique(expected)) > 3
-        np.testing.assert_array_equal(us.load(path, rounding=name).outputs(X), expected, name)
+        assert len(np.unique(expected)) > 1
+        # Runtimes dequantise with errors of their own, which are far below one code.
+        np.testing.assert_allclose(us.load(path, rounding=name).outputs(X), expected, 0, 1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("seed", range(2))

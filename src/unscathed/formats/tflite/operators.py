@@ -102,7 +102,7 @@ class OperatorReader:
         if depthwise and options.DepthMultiplier() * groups != shape[3]:
             raise InputError("its depth multiplier does not fit its weights, and runtimes differ on what to do then.")
         add = partial(self.builder.add, kind, Convolution, [source], sliding=sliding, groups=groups)
-        return self._weighted(operator, kind, layout, options, add)
+        return self._weighted(operator, "grouped" if groups > 1 and not depthwise else kind, layout, options, add)
 
     def fully_connected(self, operator: FileOperator) -> CodedTensor:
         options, source = operator.options("FullyConnectedOptions"), self.computed(operator.inputs[0])

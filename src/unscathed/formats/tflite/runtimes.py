@@ -43,7 +43,7 @@ class MicroRuntime:
         return (("divide", scale),), "away"
 
     def rounding(self, kind: str, channels: int) -> Any:
-        """The rounding of a "conv", a "depthwise" or a "dense" layer."""
+        """The rounding of a "conv", a "grouped" or "depthwise" one, or a "dense" layer."""
         return "twice-away"
 
     def multiplier(self, source: Quantisation, weights: np.ndarray, output: Quantisation) -> np.ndarray:
@@ -115,6 +115,8 @@ class OptimisedRuntime(ReferenceRuntime):
         return (("multiply", 1 / scale),), "even"
 
     def rounding(self, kind: str, channels: int) -> Any:
+        if kind == "grouped":
+            return "twice-away"
         return _by_channel(channels, 8) if kind == "depthwise" else "twice-up"
 
     def image_mean(
