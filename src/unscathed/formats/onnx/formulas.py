@@ -11,7 +11,7 @@ from unscathed.engines.integer.graph.activations import Rescale, Thresholds
 from unscathed.engines.integer.graph.codes import INT32, Codes
 from unscathed.engines.integer.graph.layers import FloatPool, Sliding
 from unscathed.formats.graphs.builder import CodedTensor, GraphBuilder, Shape, all_codes
-from unscathed.formats.onnx.quantisers import Grid, QuantisedConstant
+from unscathed.formats.onnx.quantisers import CodeGrid, QuantisedConstant
 from unscathed.formats.onnx.reals import (
     NO_QUANTISER,
     Dequantised,
@@ -38,7 +38,7 @@ class FloatInput(Formula):
     def shape(self) -> Shape:
         return self.own_shape
 
-    def quantised(self, builder: GraphBuilder, steps: Steps, grid: Grid) -> CodedTensor:
+    def quantised(self, builder: GraphBuilder, steps: Steps, grid: CodeGrid) -> CodedTensor:
         if not grid.rounding:
             raise InputError("the input's quantiser must round to the nearest code.")
         ends = [*arithmetic(builder, steps, self.shape, "before its first quantiser"), ("divide", grid.step)]
@@ -99,14 +99,14 @@ class WeightedSums(Formula):
             builder.left_out[f"{tensor.source}'s float bias or batch norm"] = "it is folded into thresholds"
         return tensor
 
-    def quantised(self, builder: GraphBuilder, steps: Steps, grid: Grid) -> CodedTensor:
+    def quantised(self, builder: GraphBuilder, steps: Steps, grid: CodeGrid) -> CodedTensor:
         if grid.kernel and is_uniform(steps) and all(name in ("maximum", "minimum") for name, _ in steps):
             low, high = grid(applied(steps, f32([-np.inf, np.inf]))).ravel().tolist()
             rescale = Rescale(self.source.scale * self.weight_scale / grid.step, "float", (low, high))
             return self._added(builder, rescale, grid.codes, steps)
         return self._added(builder, self._thresholds(builder, steps, grid), grid.codes, steps)
 
-    def _thresholds(self, builder: GraphBuilder, steps: Steps, grid: Grid) -> Thresholds:
+    def _thresholds(self, builder: GraphBuilder, steps: Steps, grid: CodeGrid) -> Thresholds:
         """For each channel and code, the first accumulator that reaches it, found by bisecting the file's formula."""
         shape = (1,) * (len(self.shape) + self.axis) + self.scale.shape
         if not is_monotone(steps) or np.broadcast_shapes(shape, *(operand.shape for _, operand in steps)) != shape:
@@ -146,7 +146,7 @@ class PairOfTensors(Formula):
     def shape(self) -> Shape:
         return np.broadcast_shapes(self.first.shape, self.second.shape)
 
-    def quantised(self, builder: GraphBuilder, steps: Steps, grid: Grid) -> CodedTensor:
+    def quantised(self, builder: GraphBuilder, steps: Steps, grid: CodeGrid) -> CodedTensor:
         if not is_uniform(steps):
             raise InputError(f"it scales or shifts each channel of a float {self.operation}. {NO_QUANTISER}")
         (a, rows), (b, columns), codes = self.first.as_table(), self.second.as_table(), grid.codes
@@ -157,7 +157,7 @@ class PairOfTensors(Formula):
             table = grid(applied(((self.operation, columns), *steps), rows[:, None])).reshape(len(rows), -1)
         return builder.pair(self.operation[:3], a.tensor, b.tensor, table, codes)
 
-    def _kernel(self, a: Dequantised, b: Dequantised, grid: Grid) -> np.ndarray:
+    def _kernel(self, a: Dequantised, b: Dequantised, grid: CodeGrid) -> np.ndarray:
         """onnxruntime's QLinearAdd and QLinearMul."""
         zero = f32(grid.codes.zero + grid.lift)
         if self.operation == "multiply":
@@ -197,7 +197,7 @@ class Averages(Formula):
     def shape(self) -> Shape:
         return self.own_shape
 
-    def quantised(self, builder: GraphBuilder, steps: Steps, grid: Grid) -> CodedTensor:
+    def quantised(self, builder: GraphBuilder, steps: Steps, grid: CodeGrid) -> CodedTensor:
         if not is_uniform(steps):
             raise InputError(f"it scales or shifts each channel of a float average. {NO_QUANTISER}")
         scale, inner, codes = self.source.scale, self.source.tensor.codes, grid.codes
@@ -231,7 +231,7 @@ class JoinedTensors(Formula):
         shape[self.axis] = sum(part.shape[self.axis] for part in self.parts)
         return tuple(shape)
 
-    def quantised(self, builder: GraphBuilder, steps: Steps, grid: Grid) -> CodedTensor:
+    def quantised(self, builder: GraphBuilder, steps: Steps, grid: CodeGrid) -> CodedTensor:
         parts, start = [], 0
         for part in self.parts:
             stop = start + part.shape[self.axis]

@@ -18,7 +18,7 @@ from unscathed.formats.onnx.constants import FOLDED, RESHAPES, new_shape, order_
 from unscathed.formats.onnx.file import QONNX_OPERATORS, OnnxNode
 from unscathed.formats.onnx.formulas import Averages, JoinedTensors, PairOfTensors, WeightedSums
 from unscathed.formats.onnx.moves import MOVES, as_image, move_of, reduced_axes, sliding_of
-from unscathed.formats.onnx.quantisers import Grid, QuantisedConstant, check_fit, compact, linear_grid, qonnx_grid
+from unscathed.formats.onnx.quantisers import CodeGrid, QuantisedConstant, check_fit, compact, linear_grid, qonnx_grid
 from unscathed.formats.onnx.reals import Dequantised, RealTensor
 from unscathed.support.errors import InputError
 
@@ -71,13 +71,13 @@ class NodeReader:
             raise InputError("it is supported on constants only.")
         return OPERATORS[node.operator](self, node, *inputs)
 
-    def _codes(self, value: Any, grid: Grid) -> Any:
+    def _codes(self, value: Any, grid: CodeGrid) -> Any:
         if isinstance(value, RealTensor):
             return value.quantised(self.builder, grid)
         check_fit(_floats(value).shape, grid)
         return grid(_floats(value)).reshape(value.shape)
 
-    def _values(self, codes: Any, grid: Grid, memory: str) -> Any:
+    def _values(self, codes: Any, grid: CodeGrid, memory: str) -> Any:
         if isinstance(codes, np.ndarray):
             return QuantisedConstant.of(codes if codes.dtype.kind in "iu" else codes.astype(np.int8), grid, memory)
         if not isinstance(codes, CodedTensor):

@@ -43,7 +43,7 @@ def compact(values: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class CodeGrid:
     """A code stands for (code − zero) · scale, and a bipolar one for ±scale. Scale and zero broadcast to the codes.
 
     Attributes
@@ -97,7 +97,7 @@ def _constant(value: Any) -> np.ndarray:
     return value
 
 
-def linear_grid(scale: Any, zero: Any, kind: Any, rank: int = 0, axis: int = 0, lifted: bool = False) -> Grid:
+def linear_grid(scale: Any, zero: Any, kind: Any, rank: int = 0, axis: int = 0, lifted: bool = False) -> CodeGrid:
     """ONNX's own quantiser, for codes of the type `kind` unless `zero` has a type. Several scales lie on `axis`."""
     name = np.dtype(kind).name if zero is None else _constant(zero).dtype.name
     if name not in _RANGES or _constant(scale).dtype != f32:
@@ -112,15 +112,15 @@ def linear_grid(scale: Any, zero: Any, kind: Any, rank: int = 0, axis: int = 0, 
 
     scale, zero = along_axis(checked_scale(scale)), along_axis(np.array(0) if zero is None else zero.astype(np.int64))
     kernel = "uint8" if lifted and name == "int8" else name
-    return Grid(Integer(*_RANGES[name]), scale, zero, lambda x: np.rint(x / scale) + zero, "even", kernel)
+    return CodeGrid(Integer(*_RANGES[name]), scale, zero, lambda x: np.rint(x / scale) + zero, "even", kernel)
 
 
-def qonnx_grid(node: OnnxNode, *settings: Any) -> Grid:
+def qonnx_grid(node: OnnxNode, *settings: Any) -> CodeGrid:
     """Quant, BipolarQuant or Trunc, with the float32 arithmetic of qonnx's executor."""
     scale, *others = (_constant(each).astype(f32) for each in settings)
     scale, none = checked_scale(scale), np.array(0)
     if node.operator == "BipolarQuant":
-        return Grid(BIPOLAR.storage, scale, none, lambda x: x >= 0, "even", bipolar=True)
+        return CodeGrid(BIPOLAR.storage, scale, none, lambda x: x >= 0, "even", bipolar=True)
     zero, bits = others[0], others[-1].item()
     signed, narrow = node.attributes.get("signed", 1), node.attributes.get("narrow", 0)
     check_choice("rounding mode", mode := node.attributes.get("rounding_mode", "ROUND").upper(), _ROUNDING_MODES)
@@ -135,11 +135,11 @@ def qonnx_grid(node: OnnxNode, *settings: Any) -> Grid:
             raise InputError("this version of Trunc does not say its range. Export it with Brevitas 0.12 or later.")
         wider = checked_scale(others[2])
         ratio = 2 ** np.rint(np.log2(wider / scale))
-        return Grid(storage, wider, none, lambda x: rounded(np.rint(x / scale) / ratio), None)
+        return CodeGrid(storage, wider, none, lambda x: rounded(np.rint(x / scale) / ratio), None)
     if bipolar:
-        return Grid(BIPOLAR.storage, scale, none, lambda x: x / scale >= 0, "even", bipolar=True)
+        return CodeGrid(BIPOLAR.storage, scale, none, lambda x: x / scale >= 0, "even", bipolar=True)
     rounding = "even-with-zero" if rounded is np.rint else None
-    return Grid(storage, scale, zero.astype(np.int64), lambda x: rounded(x / scale + zero), rounding)
+    return CodeGrid(storage, scale, zero.astype(np.int64), lambda x: rounded(x / scale + zero), rounding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,12 +150,12 @@ class QuantisedConstant:
     """
 
     values: np.ndarray
-    grid: Grid
+    grid: CodeGrid
     memory: Hashable
     order: tuple[int, ...]
 
     @classmethod
-    def of(cls, values: np.ndarray, grid: Grid, memory: Hashable) -> "QuantisedConstant":
+    def of(cls, values: np.ndarray, grid: CodeGrid, memory: Hashable) -> "QuantisedConstant":
         check_fit(values.shape, grid)
         return cls(values, grid, memory, tuple(range(values.ndim)))
 
@@ -194,6 +194,6 @@ class QuantisedConstant:
         return weights, np.broadcast_to(parts[0], weights.length("O"))
 
 
-def check_fit(shape: Shape, grid: Grid) -> None:
+def check_fit(shape: Shape, grid: CodeGrid) -> None:
     if np.prod(np.broadcast_shapes(shape, grid.scale.shape, grid.zero.shape), dtype=float) != np.prod(shape):
         raise InputError(f"its scales or zero points do not fit shape {shape}.")

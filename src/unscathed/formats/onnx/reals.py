@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from unscathed.engines.integer.graph.ends import ARITHMETIC, Arithmetic
 from unscathed.formats.graphs.builder import CodedTensor, GraphBuilder, Shape, all_codes
-from unscathed.formats.onnx.quantisers import Grid, compact
+from unscathed.formats.onnx.quantisers import CodeGrid, compact
 from unscathed.support.errors import InputError
 
 f32 = np.float32
@@ -59,7 +59,7 @@ class Formula(ABC):
     def shape(self) -> Shape: ...
 
     @abstractmethod
-    def quantised(self, builder: GraphBuilder, steps: Steps, grid: Grid) -> CodedTensor:
+    def quantised(self, builder: GraphBuilder, steps: Steps, grid: CodeGrid) -> CodedTensor:
         """Add the layers that give the codes of `steps` applied to it."""
 
     def as_output(self, builder: GraphBuilder) -> tuple[CodedTensor, Steps]:
@@ -69,7 +69,7 @@ class Formula(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Dequantised(Formula):
-    """Codes, less their zero point, times `scale`. `kernel` is that of their `Grid`."""
+    """Codes, less their zero point, times `scale`. `kernel` is that of their `CodeGrid`."""
 
     tensor: CodedTensor
     scale: np.float32
@@ -88,7 +88,7 @@ class Dequantised(Formula):
         codes = self.tensor.codes
         return applied(steps, f32(codes.centred(all_codes(codes))).reshape(-1, *[1] * len(self.shape)) * self.scale)
 
-    def quantised(self, builder: GraphBuilder, steps: Steps, grid: Grid) -> CodedTensor:
+    def quantised(self, builder: GraphBuilder, steps: Steps, grid: CodeGrid) -> CodedTensor:
         shape = np.broadcast_shapes((1,) * len(self.shape), *(operand.shape for _, operand in steps))
         axes = [axis - len(shape) for axis, length in enumerate(shape) if length > 1]
         if len(axes) > 1:
@@ -175,7 +175,7 @@ class RealTensor:
             raise InputError(f"it takes floats that are not quantised. {NO_QUANTISER}")
         return replace(source, scale=source.scale * factor, kernel=None if self.steps else source.kernel)
 
-    def quantised(self, builder: GraphBuilder, grid: Grid) -> CodedTensor:
+    def quantised(self, builder: GraphBuilder, grid: CodeGrid) -> CodedTensor:
         tensor = builder.reshape(self.formula.quantised(builder, self.steps, grid), self.formula.shape)
         for move in self.moves:
             tensor = move.apply(builder, tensor)
