@@ -102,7 +102,7 @@ def test_our_own_exports_are_replaced_until_they_are_edited():
     content = json.loads(Path("c.json").read_text())
     Path("c.json").write_text(json.dumps(content | {"Edges": content["Edges"][1:]}))
     with h5py.File("c.nir", "r+") as file:
-        file["node/nodes/layer0/v_threshold"][0] = 9
+        file["node/nodes/neurons/v_threshold"][0] = 9
     assert run("export c.safetensors --to nir --out c.nir") == run("export c.safetensors --to risp --out c.json") == 2
 
 

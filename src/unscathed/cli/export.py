@@ -13,7 +13,7 @@ def export(
     model: o.Source,
     /,
     *,
-    to: Annotated[str, Parameter(help="risp (TENNLab JSON), nir or tflite.")],
+    to: Annotated[str, Parameter(help="risp (TENNLab JSON), nir, nir-native (with Delay nodes) or tflite.")],
     out: o.File,
     defects: Annotated[
         Path | None, Parameter(help="For tflite: a defect map whose faults the file is to hold.")
@@ -29,7 +29,11 @@ def export(
     check_choice("format", to, loading.EXPORTS)
     with writing(force, model, foreign.weights, defects):
         out = model_output(out)
-        loading.export(read_model(model, foreign), out, to=to, damage=load_defects(defects) if defects else None)
+        loads = loading.export(
+            read_model(model, foreign), out, to=to, damage=load_defects(defects) if defects else None
+        )
     if json:
-        show_json(model=out)
+        show_json(model=out, **({"loads_in": loads} if loads else {}))
+    for framework, answer in loads.items():
+        say(f"Loads in {framework}? {answer[0].upper()}{answer[1:]}.")
     say(f"Model: {out}")

@@ -1,7 +1,7 @@
 """MODEL, whichever of its forms it has; and models written for other tools."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 from unscathed.data.dataset import Dataset, take
 from unscathed.data.outliers import find_limits, held_within
 from unscathed.engines.event.network import EventNetwork
-from unscathed.engines.layered.nir.nodes import NirRules
 from unscathed.faults.damage import Damage
 from unscathed.formats.model_file import read_header, read_model
 from unscathed.formats.recognition import ModelForm, form_of
@@ -21,7 +20,7 @@ from unscathed.support import files, limits
 from unscathed.support.errors import InputError, check_choice, check_number, reading
 from unscathed.support.progress import log
 
-EXPORTS = ("risp", "nir", "tflite")
+EXPORTS = ("risp", "nir", "nir-native", "tflite")
 _ENCODER = ("spikes", "gap", "ranges", "complement", "low", "high")
 
 
@@ -48,9 +47,8 @@ def load(source: str | Path, *, data: Dataset | None = None, **options: Any) -> 
             f"{source} is not a model. Name a PyTorch module as file.py:function, where the function returns it."
         )
     if form is ModelForm.NIR:
-        from unscathed.formats.nir import read_nir
+        from unscathed.formats.nir.files import read_nir
 
-        _check_options(options, "a NIR graph", [*(rule.name for rule in fields(NirRules)), "classes"])
         path = files.existing(source)
         with reading(path, "NIR graph"):
             return read_nir(path, **options)
@@ -134,7 +132,7 @@ def is_ours(path: Path) -> bool:
         with path.open("rb") as file:
             if file.read(4) != b"\x89HDF":
                 return is_unchanged_tennlab(files.existing(path, limits.TEXT_BYTES))
-        from unscathed.formats.nir import is_unchanged_nir
+        from unscathed.formats.nir.files import is_unchanged_nir
 
         return is_unchanged_nir(path)
     except Exception:
@@ -142,10 +140,12 @@ def is_ours(path: Path) -> bool:
         return False
 
 
-def export(model: Model, path: str | Path, *, to: str, damage: Damage | None = None) -> None:
+def export(model: Model, path: str | Path, *, to: str, damage: Damage | None = None) -> dict[str, str]:
     """Write a model for TENNLab's processor (`to="risp"`), as a NIR graph (`to="nir"`), or as a TFLite file.
 
     With `to="tflite"`, the model must come from such a file, and the new one holds the stored faults of `damage`.
+    "nir-native" keeps the Threshold and Delay nodes that "nir" writes as neurons. For NIR, the result says whether each
+    framework can load the graph.
     """
     check_choice("format", to, EXPORTS)
     if to == "tflite":
@@ -157,6 +157,7 @@ def export(model: Model, path: str | Path, *, to: str, damage: Damage | None = N
     elif to == "risp":
         write_tennlab(model, Path(path))
     else:
-        from unscathed.formats.nir import write_nir
+        from unscathed.formats.nir.files import write_nir
 
-        write_nir(model, Path(path))
+        return write_nir(model, Path(path), native=to == "nir-native")
+    return {}

@@ -45,7 +45,6 @@ class Sequences:
     """`values[sample, step, input]`, then zeros up to `steps`; or, if `held`, one step's values throughout.
 
     `spiking` tells that the values are counts of spikes, and `memo` keeps what a network learns of them.
-    `is_first` is False for the further batches of some data.
     """
 
     values: np.ndarray
@@ -53,7 +52,6 @@ class Sequences:
     held: bool
     device: str
     memo: dict[Any, Any] = field(default_factory=dict)
-    is_first: bool = True
 
     def __post_init__(self) -> None:
         self.active, self.spiking, self.binary = 0, not self.held, True

@@ -1,39 +1,40 @@
 """A NIR graph as a network, run step by step."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, reduce
 from itertools import accumulate
 from math import prod
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from unscathed.engines.layered.nir.inputs import Sequences, as_sequences
-from unscathed.engines.layered.nir.nodes import NirNode, NirRules
+from unscathed.engines.layered.nir.nodes import OURS, NirNode, NirRules
 from unscathed.engines.layered.nir.sites import (
     Sparse,
     arrays_of,
     exported_synapses,
     groups_of,
+    left_out_of,
     longest_delay,
     stored_groups,
 )
 from unscathed.engines.layered.nir.steps import Memory, NodeStep, Signal, StepBuilder, dense
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
 from unscathed.engines.network import Network
+from unscathed.engines.rounding import parse_storage
 from unscathed.faults.damage import Damage, Edit, spans
 from unscathed.faults.editing import damaged
 from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Sites
 from unscathed.support import limits
-from unscathed.support.devices import check_device
-from unscathed.support.errors import InputError
+from unscathed.support.devices import check_device, computing_on
+from unscathed.support.errors import InputError, check_choice
 
-# The rules of a graph that this package wrote are known to be right.
-OURS = "unscathed"
 # Samples run in blocks whose widest signal has about this many numbers, and so stays in a core's cache.
 _SIGNAL = 2**16
 # With fewer samples than this, outputs that stay at 0 may well be those samples' answer.
@@ -74,6 +75,13 @@ class NirNetwork(Network):
     """Nodes with no nested graphs, and edges as (source, target) names.
 
     Several Inputs, or Outputs, lie side by side in the order of their names.
+
+    Attributes
+    ----------
+    storage, scales
+        The format that weights are stored in, if not float32, and what each group's codes are multiplied by.
+    site_order
+        The nodes in the order of their groups, which a seed's damage follows. By default, that in which they run.
     """
 
     engine = "layered"
@@ -81,10 +89,17 @@ class NirNetwork(Network):
     nodes: tuple[NirNode, ...]
     edges: tuple[Edge, ...]
     rules: NirRules = field(default_factory=NirRules)
+    storage: str | None = field(default=None, metadata={"optional": True})
+    scales: dict[str, np.ndarray] = field(default_factory=dict, metadata={"optional": True})
+    site_order: tuple[str, ...] = field(default=(), metadata={"optional": True})
 
     def __post_init__(self) -> None:
         if not isinstance(self.rules, NirRules) or not all(isinstance(node, NirNode) for node in self.nodes):
             raise InputError("a NIR network is made of NirNodes and NirRules.")
+        for name in self.rules.nodes:
+            check_choice("node of neurons", name, [node.name for node in self.nodes if node.is_neuron])
+        if self.site_order and sorted(self.site_order) != sorted(self.wiring.order):
+            raise InputError("a NIR network's site_order must name each node once.")
         widths = sum(map(self.wiring.size, self.wiring.order))
         limits.check_limit("the width of all nodes together", widths, 4 * limits.LAYER_WIDTH)
         limits.check_limit("the number of weights", self.size().synapses, limits.WEIGHTS)
@@ -98,23 +113,47 @@ class NirNetwork(Network):
 
     @cached_property
     def _arrays(self) -> dict[str, dict[str, np.ndarray]]:
-        return {node.name: arrays_of(node, self.wiring, self.rules) for node in self.nodes}
+        return {node.name: arrays_of(node, self.wiring, self.rules.of(node)) for node in self.nodes}
 
     @property
     def _timed(self) -> bool:
         return bool(self.wiring.lagged) or any(node.timed for node in self.nodes)
 
+    @property
+    def _is_watched(self) -> bool:
+        """Whether a wrong step is possible, so that undamaged runs are watched for its signs."""
+        return self._timed and self.rules.framework != OURS
+
     @cached_property
     def sites(self) -> Sites:
-        return Sites(groups_of(self.wiring, self._arrays, self._timed, self._sparse))
+        groups = groups_of(self.wiring, self.site_order or self.wiring.order, self._arrays, self._timed, self._sparse)
+        if self.storage is None:
+            return Sites(groups)
+        rounded, weights = parse_storage(self.storage).rounded, Sites(groups).synapses()
+        return Sites(rounded(g, self.scales.get(g.name))[0] if g in weights else g for g in groups)
+
+    def stored_as(self, storage: str) -> "NirNetwork":
+        """This network with its weights rounded to a format. Biases stay float."""
+        floats = replace(self, storage=None, scales={})
+        rounded = {group.name: parse_storage(storage).rounded(group) for group in floats.sites.synapses()}
+        scales = {name: scale for name, (_, scale) in rounded.items() if scale is not None}
+        stored = replace(self, storage=storage, scales=scales)
+        return stored.with_values({name: group.values for name, (group, _) in rounded.items()})
+
+    def left_out(self, inputs: Any = None) -> dict[str, str]:
+        nodes = (self.wiring.nodes[name] for name in self.wiring.order)
+        return reduce(or_, (left_out_of(node, self._arrays[node.name], self._sparse) for node in nodes))
 
     @cached_property
     def _sparse(self) -> dict[str, Sparse]:
-        # Of the graphs that this package writes, only those of event networks run in time.
-        return exported_synapses(self.wiring, self.edges) if self.rules.framework == OURS and self._timed else {}
+        # Of the graphs that this package makes, only those of event networks have delays.
+        of_events = self.rules.framework == OURS and any(node.kind == "Delay" for node in self.nodes)
+        return exported_synapses(self.wiring, self.edges) if of_events else {}
 
     def _whole(self, group: str, values: np.ndarray, like: np.ndarray) -> np.ndarray:
         """A node's array `like`, holding these values of its group's sites."""
+        if group in self.scales:
+            values = np.reshape(values, self.sites[group].shape) * self.scales[group]
         if group not in self._sparse:
             return np.reshape(values, like.shape)
         np.put(whole := like.copy(), self._sparse[group].positions, values)
@@ -165,7 +204,7 @@ class NirNetwork(Network):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return asdict(self.rules)
+        return self.rules.in_force | ({"storage": self.storage} if self.storage else {})
 
     def input_spikes(self, inputs: Sequences) -> float | None:
         return float(inputs.values.sum(dtype=np.float64)) / len(inputs) if inputs.spiking else None
@@ -179,14 +218,13 @@ class NirNetwork(Network):
 
     def prepare_like(self, first: Sequences, inputs: Any, *, device: str = "cpu") -> Sequences:
         further = self.prepare(inputs, device=device)
-        # A few samples of measured values may all be whole numbers, and a few samples may well leave all silent.
+        # A few samples of measured values may all be whole numbers.
         further.spiking &= first.spiking
-        further.is_first = False
         return further
 
     def forward(self, inputs: Sequences, damage: Damage) -> np.ndarray:
         stretches, outputs = self._stretches(inputs, damage), []
-        watched = not damage.edits and self.rules.framework != OURS
+        watched = not damage.edits and self._is_watched
         spiking = [node.name for node in self.nodes if node.spiking]
         silent = watched and bool(spiking)
         for rows in self._blocks(inputs):
@@ -196,9 +234,31 @@ class NirNetwork(Network):
                 silent = silent and not any(dense(state.signals[name]).any() for name in spiking)
             outputs.append(total.cpu().numpy())
         values = np.concatenate(outputs)
-        if watched and self._timed and inputs.active:
-            self._check_alive(values, silent, inputs.is_first)
+        if watched:
+            inputs.memo[self, "silent"] = silent
+            if inputs.active and not np.isfinite(values).all():
+                raise self._wrong_step("diverges")
         return values
+
+    def respond(self, inputs: Sequences, damage: Damage | None = None) -> np.ndarray:
+        """`forward`. Without a `damage`, these inputs count as all of the data, and must not leave it silent."""
+        outputs = super().respond(inputs, damage)
+        if damage is None:
+            self.check_undamaged([(inputs, outputs)])
+        return outputs
+
+    def check_undamaged(self, runs: Iterable[tuple[Sequences, np.ndarray]]) -> None:
+        """Refuse a network that is silent on all of the data. Single batches may well be."""
+        samples, fired, answered = 0, False, False
+        for inputs, outputs in runs if self._is_watched else ():
+            samples += len(inputs) * bool(inputs.active)
+            fired, answered = fired or not inputs.memo[self, "silent"], answered or bool(outputs.any())
+            if fired and answered:
+                return
+        if samples and not fired:
+            raise self._wrong_step("is silent: no neuron ever fires")
+        if samples >= _TELLING_SAMPLES:
+            raise self._wrong_step("is silent: its outputs stay at 0")
 
     def run(self, spikes: Any, *, damage: Damage | None = None, state: NirState | None = None) -> NirRun:
         """Run all samples together, and record every neuron.
@@ -236,16 +296,11 @@ class NirNetwork(Network):
 
         return NirRun(total.cpu().numpy(), stacked(fired), stacked(voltages), last)
 
-    def _check_alive(self, outputs: np.ndarray, silent: bool, is_first: bool) -> None:
-        if not np.isfinite(outputs).all():
-            problem = "diverges"
-        elif is_first and (silent or (len(outputs) >= _TELLING_SAMPLES and not outputs.any())):
-            problem = "is silent: " + ("no neuron ever fires" if silent else "its outputs stay at 0")
-        else:
-            return
-        raise InputError(
+    def _wrong_step(self, problem: str) -> InputError:
+        return InputError(
             f"the undamaged network {problem}. Look at step, now {self.rules.step:g}: it must be the one "
-            "that the graph was written for, which framework=NAME sets. Then look at the inputs' scale."
+            "that the graph was written for, which framework=NAME sets. Then look at the inputs' scale, and at the "
+            "settings that were assumed."
         )
 
     def _blocks(self, inputs: Sequences) -> list[range]:
@@ -260,7 +315,8 @@ class NirNetwork(Network):
         for key, group in stored_groups(name, arrays).items():
             if hits := edits.get(group):
                 arrays[key] = self._whole(group, damaged(self.sites[group], hits), arrays[key])
-        builder = StepBuilder(self.wiring.nodes[name], self.wiring.taken[name], arrays, self.rules, device)
+        rules = self.rules.of(node := self.wiring.nodes[name])
+        builder = StepBuilder(node, self.wiring.taken[name], arrays, rules, device)
         return builder.build(longest_delay(self._arrays[name]))
 
     def _stretches(self, inputs: Sequences, damage: Damage, start: int = 0) -> list[_Stretch]:
@@ -288,8 +344,8 @@ class NirNetwork(Network):
             {name: {} for name in wiring.order},
             {name: torch.zeros(len(rows), wiring.size(name), device=inputs.device) for name, _ in wiring.lagged},
         )
-        for times, steps, neuron_edits in stretches:
-            for time in times:
+        with computing_on(inputs.device):
+            for time, (_, steps, neuron_edits) in ((time, each) for each in stretches for time in each.times):
                 now: dict[str, Signal] = {}
                 for name in wiring.order:
                     parts = [(before if (each, name) in wiring.lagged else now)[each] for each in wiring.sources[name]]

@@ -1,6 +1,6 @@
 """NIR's nodes as plain data, and the rules of simulation that its files leave open."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from math import prod
 from typing import Any
 
@@ -45,8 +45,16 @@ OPTIONS: dict[str, tuple[str, ...]] = {
     "SumPool2d": _POOL,
     "AvgPool2d": _POOL,
 }
+# The `framework` of a graph that this package wrote. Its rules are known to be right.
+OURS = "unscathed"
 FIRINGS = (">", ">=", "multiple")
-RESETS = ("value", "zero", "subtract", "subtract-next-step", "subtract-snntorch")
+RESETS = (
+    *("value", "zero", "subtract", "none"),
+    *("subtract-next-step", "subtract-snntorch", "zero-next-step", "zero-whole-step"),
+)
+# The rules that one node can have for itself.
+NODE_RULES = ("firing", "reset", "floor", "decay", "start", "norm_input", "v_reset", "tau_syn")
+_OPTIONAL = {"optional": True}
 
 
 @dataclass(frozen=True)
@@ -58,32 +66,77 @@ class NirRules:
     step
         The time step, in the unit of the graph's time constants.
     floor
-        Whether a spiking neuron's voltage is held at or above −θ.
+        The voltage that a spiking neuron is held at or above. True stands for −θ.
     steps
         How long a sample runs; by default as long as its input lasts.
     readout
         How the output's steps become one vector: their "sum", their "max", or the "last".
     framework
-        The preset that these rules started from, for the record.
+        The preset that these rules started from.
+    decay
+        What a step leaves of a leaky value: 1 − step/τ for "euler", and exp(−step/τ) for "exact".
+    start
+        The first voltage: "zero", "v_reset", or "v_leak", which is v_reset for a neuron without a leak.
+    norm_input
+        Whether an input is multiplied by 1 − decay on its way into a leaky voltage, as NIR's equation has it.
+    v_reset, tau_syn
+        A reset voltage in place of the file's, and a synaptic time constant for neurons that it gives none.
+    nodes
+        For single nodes by name: the rules that they have in place of these.
     """
 
     step: float = 1.0
     firing: str = ">"
     reset: str = "value"
-    floor: bool = False
+    floor: bool | float = False
     steps: int | None = None
     readout: str = "sum"
     framework: str | None = None
+    decay: str = field(default="euler", metadata=_OPTIONAL)
+    start: str = field(default="zero", metadata=_OPTIONAL)
+    norm_input: bool = field(default=True, metadata=_OPTIONAL)
+    v_reset: float | None = field(default=None, metadata=_OPTIONAL)
+    tau_syn: float | None = field(default=None, metadata=_OPTIONAL)
+    nodes: dict[str, dict[str, Any]] = field(default_factory=dict, metadata=_OPTIONAL)
 
     def __post_init__(self) -> None:
         check_number("step", self.step, 1e-15, 1_000_000)
         check_choice("firing", self.firing, FIRINGS)
         check_choice("reset", self.reset, RESETS)
         check_choice("readout", self.readout, ("sum", "max", "last"))
+        check_choice("decay", self.decay, ("euler", "exact"))
+        check_choice("start", self.start, ("zero", "v_leak", "v_reset"))
         if not isinstance(self.floor, bool):
-            raise InputError(f"floor must be true or false, not {self.floor!r}.")
+            check_number("floor, unless it is true or false,", self.floor, -1e30, 1e30)
+        if not isinstance(self.norm_input, bool):
+            raise InputError(f"norm_input must be true or false, not {self.norm_input!r}.")
         if self.steps is not None:
             check_count("steps", self.steps, 1, limits.STEPS)
+        if self.v_reset is not None:
+            check_number("v_reset", self.v_reset, -1e30, 1e30)
+        if self.tau_syn is not None:
+            check_number("tau_syn", self.tau_syn, 1e-15, 1e30)
+        for own in self.nodes.values():
+            for name in own:
+                check_choice("rule of a node", name, NODE_RULES)
+            replace(self, nodes={}, **own)
+
+    def of(self, node: "NirNode") -> "NirRules":
+        """The rules of one node. A neuron that does not spike has a floor only if it is given its own."""
+        own: dict[str, Any] = ({} if node.spiking else {"floor": False}) | self.nodes.get(node.name, {})
+        return replace(self, nodes={}, **own)
+
+    @property
+    def in_force(self) -> dict[str, Any]:
+        """The rules by name, less the optional ones that are as NIR has them."""
+        rules, plain = asdict(self), asdict(NirRules())
+        return {f.name: rules[f.name] for f in fields(self) if not f.metadata or rules[f.name] != plain[f.name]}
+
+    def share(self, tau: np.ndarray) -> np.ndarray:
+        """1 − decay. Damage may shorten τ below the step: the neuron then forgets within one, and no faster."""
+        if self.decay == "euler":
+            return self.step / np.maximum(tau, self.step)
+        return -np.expm1(-self.step / np.maximum(tau, 1e-3 * self.step))
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +193,11 @@ class NirNode:
     def timed(self) -> bool:
         """Whether what it gives depends on earlier steps."""
         return self.kind == "Delay" or "r" in self.arrays
+
+    @property
+    def membrane_tau(self) -> str | None:
+        """The name of the array that holds the membrane's time constant, if it leaks."""
+        return next((key for key in ("tau", "tau_mem") if key in self.arrays), None)
 
     def along(self, key: str, axes: int) -> tuple[int, ...]:
         """An option with one number for each of the node's axes."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from unscathed.engines.layered.nir.nodes import NirNode, NirRules
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
-from unscathed.faults.sites import Group, Kind
+from unscathed.faults.sites import Axes, Group, Kind
 from unscathed.faults.storage import Float, Integer
 from unscathed.support import limits
 from unscathed.support.errors import InputError
@@ -26,6 +26,13 @@ _STORED = {
     "tau": ("tau", Kind.LEAK),
     "tau_mem": ("tau", Kind.LEAK),
 }
+_CONSTANTS = {
+    "r": "a neuron's input resistance, which no fault changes",
+    "w_in": "a neuron's synaptic gain, which no fault changes",
+    "tau_syn": "a synaptic time constant; leak-shift changes the membrane's",
+    "v_leak": "a resting voltage, which no fault changes",
+    "v_reset": "a reset voltage, which no fault changes",
+}
 
 
 class Sparse(NamedTuple):
@@ -36,11 +43,11 @@ class Sparse(NamedTuple):
 
 
 def arrays_of(node: NirNode, wiring: Wiring, rules: NirRules) -> dict[str, np.ndarray]:
-    """A node's checked arrays, with a value for each element, and delays in steps."""
+    """A node's checked arrays under its own `rules`, with a value for each element, and delays in steps."""
     arrays = node.spread_arrays(wiring.given[node.name])
     for key, values in node.arrays.items():
         # Single precision leaves a τ of exactly one step a hair below it.
-        if key.startswith("tau") and values.min() < rules.step * (1 - 1e-5):
+        if key.startswith("tau") and values.min() <= (rules.step * (1 - 1e-5) if rules.decay == "euler" else 0):
             raise node.error(
                 f"has a {key} of {values.min():g}, below the step of {rules.step:g}, so it would diverge. "
                 "Look at step: it must be the one that the graph was written for, which framework=NAME sets"
@@ -49,7 +56,27 @@ def arrays_of(node: NirNode, wiring: Wiring, rules: NirRules) -> dict[str, np.nd
         raise node.error('has a threshold that is not positive, which firing="multiple" needs')
     if "delay" in arrays:
         arrays["delay"] = _in_steps(node, arrays["delay"], rules.step)
-    return arrays
+    return arrays | _from_rules(node, arrays, rules) if "r" in arrays else arrays
+
+
+def _from_rules(node: NirNode, arrays: Mapping[str, np.ndarray], rules: NirRules) -> dict[str, np.ndarray]:
+    """What the rules add to a neuron's arrays, or change. It follows the undamaged values, so no fault moves it."""
+    ones = np.ones(arrays["r"].shape)
+    added = {"v_reset": ones * rules.v_reset} if node.spiking and rules.v_reset is not None else {}
+    v_reset = added.get("v_reset", arrays.get("v_reset", 0 * ones))
+    if rules.start != "zero":
+        added["v_start"] = arrays.get("v_leak", v_reset) if rules.start == "v_leak" else v_reset
+    if rules.floor is True and not node.spiking:
+        raise node.error("has no threshold for floor=true to follow. Give its floor as a number")
+    if rules.floor is not False:
+        added["v_floor"] = -arrays["v_threshold"] if rules.floor is True else ones * rules.floor
+    if node.membrane_tau and not rules.norm_input:
+        added["r"] = arrays["r"] / rules.share(arrays[node.membrane_tau])
+    if rules.tau_syn is not None and "tau_syn" not in arrays:
+        # As in Sinabs, the input decays in the step that it arrives in.
+        share = rules.share(ones * rules.tau_syn)
+        added |= {"tau_syn": ones * rules.tau_syn, "w_in": (1 - share) / share}
+    return added
 
 
 def _in_steps(node: NirNode, delays: np.ndarray, step: float) -> np.ndarray:
@@ -91,11 +118,27 @@ def stored_groups(node: str, arrays: Mapping[str, np.ndarray]) -> dict[str, str]
     return {key: f"{node}.{_STORED[key][0]}" for key in arrays if key in _STORED}
 
 
+def left_out_of(node: NirNode, arrays: Mapping[str, np.ndarray], sparse: Mapping[str, Sparse]) -> dict[str, str]:
+    """Each of a node's arrays and values that no fault can hit, with the reason."""
+    found = {f"{node.name}.{key}": what for key, what in _CONSTANTS.items() if key in arrays and arrays[key].any()}
+    if "r" in arrays and node.spiking:
+        found[f"{node.name}.voltage"] = "a neuron's state; faults change what it sends"
+    if node.kind.endswith("Pool2d"):
+        found[node.name] = "a pool, which stores nothing and has no neurons"
+    if (real := sparse.get(f"{node.name}.weight")) and not len(real.positions):
+        found[f"{node.name}.weight"] = "wiring, which the chip does not store"
+    return found
+
+
 def groups_of(
-    wiring: Wiring, arrays: Mapping[str, Mapping[str, np.ndarray]], timed: bool, sparse: Mapping[str, Sparse]
+    wiring: Wiring,
+    order: Sequence[str],
+    arrays: Mapping[str, Mapping[str, np.ndarray]],
+    timed: bool,
+    sparse: Mapping[str, Sparse],
 ) -> list[Group]:
     groups = []
-    for name in wiring.order:
+    for name in order:
         node = wiring.nodes[name]
         role = "input" if node.kind == "Input" else wiring.role(name) if node.is_neuron else "hidden"
         if node.is_neuron or (node.kind == "Input" and timed):
@@ -107,6 +150,11 @@ def groups_of(
             kind, values, real = _STORED[key][1], arrays[name][key], sparse.get(group_name)
             stored = Integer(0, longest_delay(arrays[name])) if kind is Kind.DELAY else Float(values.dtype.name)
             group = Group(group_name, kind, values, stored, "bias" if key == "bias" else role, timed=timed, layer=name)
+            if key == "weight" and "groups" in node.options:
+                group = replace(group, axes=Axes(0, node.options["groups"][0], 0))
+            elif key == "weight" and values.ndim == 3:
+                # A stack of matrices, each with inputs and outputs of its own.
+                group = replace(group, axes=Axes(1, len(values), 0))
             groups.append(replace(group, values=group.flat[real.positions], grid=real.grid) if real else group)
     if len({group.name for group in groups}) < len(groups):
         raise InputError("a node has the name of another node's weights or thresholds. Rename it.")

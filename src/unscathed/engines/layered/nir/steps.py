@@ -9,12 +9,14 @@ import torch
 from torch.nn import functional
 
 from unscathed.engines.layered.nir.inputs import StepInput
-from unscathed.engines.layered.nir.nodes import NirNode, NirRules, Shape
+from unscathed.engines.layered.nir.nodes import OURS, NirNode, NirRules, Shape
 
 Signal = torch.Tensor | StepInput
 # What a node carries from step to step; empty before the first.
 Memory = dict[str, torch.Tensor]
 NodeStep = Callable[[Signal, Memory, int], Signal]
+# A neuron's step, from its input to its output.
+Update = Callable[[torch.Tensor, Memory], torch.Tensor]
 
 
 def dense(signal: Signal) -> torch.Tensor:
@@ -129,25 +131,34 @@ class StepBuilder:
         compare = torch.ge if self.rules.firing == ">=" else torch.gt
         return lambda voltage: compare(voltage, threshold, out=torch.empty_like(voltage))
 
-    def _share(self, key: str) -> np.ndarray:
-        """step/τ. Damage may shorten τ below the step: the neuron then forgets within one, and no faster."""
-        return self.rules.step / np.maximum(self.arrays[key], self.rules.step)
+    def _optional(self, key: str) -> torch.Tensor | None:
+        return self._flat(self.arrays[key]) if key in self.arrays else None
 
-    def _integration(self) -> Callable[[torch.Tensor, Memory], torch.Tensor]:
-        """Forward Euler: the current, then the voltage from the new current. Both change in place."""
-        arrays = self.arrays
-        leak = next((self._share(key) for key in ("tau", "tau_mem") if key in arrays), None)
+    def _beginning(self) -> Callable[[torch.Tensor], Memory]:
+        """Makes a neuron's memory before its first step."""
+        start, keys = self._optional("v_start"), ("voltage", "current")[: 1 + ("tau_syn" in self.arrays)]
+
+        def begin(x: torch.Tensor) -> Memory:
+            memory = {key: x.new_zeros(x.shape) for key in keys}
+            if start is not None:
+                memory["voltage"] += start
+            return memory
+
+        return begin
+
+    def _integration(self) -> Update:
+        """One step: the current, then the voltage from the new current. Both change in place."""
+        arrays, tau = self.arrays, self.node.membrane_tau
+        leak = self.rules.share(arrays[tau]) if tau else None
         gain = self._flat(arrays["r"] * (self.rules.step if leak is None else leak))
         decay = None if leak is None else self._flat(1 - leak)
         rest = self._flat(leak * arrays["v_leak"]) if leak is not None and arrays["v_leak"].any() else None
         synapse = None
         if "tau_syn" in arrays:
-            share = self._share("tau_syn")
+            share = self.rules.share(arrays["tau_syn"])
             synapse = self._flat(1 - share), self._flat(share * arrays["w_in"])
 
         def integrate(x: torch.Tensor, memory: Memory) -> torch.Tensor:
-            if not memory:
-                memory.update({key: x.new_zeros(x.shape) for key in ("voltage", "current")[: 1 + bool(synapse)]})
             if synapse:
                 x = memory["current"].mul_(synapse[0]).addcmul_(x, synapse[1])
             voltage = memory["voltage"] if decay is None else memory["voltage"].mul_(decay)
@@ -157,31 +168,53 @@ class StepBuilder:
         return integrate
 
     def _neuron(self) -> NodeStep:
-        integrate, reset = self._integration(), self.rules.reset
-        if not self.node.spiking:
-            return lambda signal, memory, time: integrate(dense(signal), memory).clone()
-        threshold = self._flat(self.arrays["v_threshold"])
-        fire, lowest = self._firing(threshold), -threshold if self.rules.floor else None
-        after = self._flat(self.arrays["v_reset"]) if reset == "value" and self.arrays["v_reset"].any() else None
-        largest, late = torch.finfo(torch.float32).max, reset in ("subtract-next-step", "subtract-snntorch")
+        begin, integrate, lowest = self._beginning(), self._integration(), self._optional("v_floor")
+        update = self._spiking(integrate) if self.node.spiking else lambda x, memory: integrate(x, memory).clone()
 
         def step(signal: Signal, memory: Memory, time: int) -> torch.Tensor:
             x = dense(signal)
-            owed = fire(memory["voltage"] if memory else torch.zeros_like(x)) if late else None
+            if not memory:
+                memory.update(begin(x))
+            outputs = update(x, memory)
+            if lowest is not None:
+                memory["voltage"].clamp_(min=lowest)
+            return outputs
+
+        return step
+
+    def _spiking(self, integrate: Update) -> Update:
+        """Integration, firing and the reset, in the order that the reset has them."""
+        reset, threshold = self.rules.reset, self._flat(self.arrays["v_threshold"])
+        fire, late = self._firing(threshold), reset.endswith(("-step", "-snntorch"))
+        after = self._flat(self.arrays["v_reset"]) if reset == "value" and self.arrays["v_reset"].any() else None
+        # The frameworks reset by a product, so there a voltage that has overflowed turns into NaN for good.
+        largest = torch.finfo(torch.float32).max if self.rules.framework in (None, OURS) else None
+
+        def clear(voltage: torch.Tensor, spikes: torch.Tensor) -> torch.Tensor:
+            # v − z·v is quicker than a masked fill.
+            fired = spikes.clamp(max=1) if self.rules.firing == "multiple" else spikes
+            if largest:
+                voltage.clamp_(-largest, largest)
+            voltage.addcmul_(fired, voltage, value=-1)
+            return fired
+
+        def update(x: torch.Tensor, memory: Memory) -> torch.Tensor:
+            # A late reset tests the last step's voltage again, as snnTorch does.
+            owed = fire(memory["voltage"]) if late else x
+            if reset == "zero-next-step":
+                clear(memory["voltage"], owed)
             voltage = integrate(x, memory)
-            if owed is not None:
+            if reset == "zero-whole-step":
+                clear(voltage, owed)
+            elif reset in ("subtract-next-step", "subtract-snntorch"):
                 voltage.addcmul_(owed, threshold, value=-1)
             spikes = fire(voltage)
             if reset in ("value", "zero"):
-                # v − z·v is quicker than a masked fill, and the bound keeps an overflow from leaving NaN.
-                fired = spikes.clamp(max=1) if self.rules.firing == "multiple" else spikes
-                voltage.clamp_(-largest, largest).addcmul_(fired, voltage, value=-1)
+                fired = clear(voltage, spikes)
                 if after is not None:
                     voltage.addcmul_(fired, after)
-            elif reset != "subtract-next-step":
-                voltage.addcmul_(spikes if owed is None else spikes - owed, threshold, value=-1)
-            if lowest is not None:
-                voltage.clamp_(min=lowest)
+            elif reset in ("subtract", "subtract-snntorch"):
+                voltage.addcmul_(spikes - owed if late else spikes, threshold, value=-1)
             return spikes
 
-        return step
+        return update

@@ -107,6 +107,16 @@ class Wiring:
         except CycleError as error:
             raise InputError(f"the cycle {' → '.join(error.args[1])} passes through no neuron.") from None
 
+    @property
+    def order_of_use(self) -> list[str]:
+        """`order`, but with a recurrent connection after the neurons that feed it, as a module lists its layers."""
+        order = self.order.copy()
+        for source, target in sorted(self.lagged):
+            if self.sources[target] == [source] and target != source:
+                order.remove(target)
+                order.insert(order.index(source) + 1, target)
+        return order
+
     def role(self, name: str) -> str:
         """Neurons are outputs if they reach an Output with no weights or other neurons between."""
 

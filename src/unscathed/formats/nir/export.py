@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from graphlib import TopologicalSorter
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -11,8 +11,8 @@ from scipy.sparse.csgraph import connected_components
 
 from unscathed.engines.event.network import EventNetwork
 from unscathed.engines.integer.network import FixedNetwork
-from unscathed.engines.layered.nir.network import OURS, NirNetwork
-from unscathed.engines.layered.nir.nodes import NirNode, NirRules
+from unscathed.engines.layered.nir.network import NirNetwork
+from unscathed.engines.layered.nir.nodes import OURS, NirNode, NirRules
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
 from unscathed.engines.layered.slayer.network import SlayerNetwork
 from unscathed.engines.torch.dense import DenseNetwork
@@ -40,7 +40,7 @@ def as_nir(model: Model) -> NirNetwork:
         case FixedNetwork():
             return _from_fixed(network)
         case EventNetwork():
-            return _from_events(network)
+            return from_events(network)
         case SlayerNetwork():
             raise _refusal("SLAYER's neurons have a refractory response, and NIR's have only a reset")
     raise InputError(
@@ -76,10 +76,14 @@ def _from_fixed(network: FixedNetwork) -> NirNetwork:
     pairs = zip(network.weights, network.biases, strict=True)
     if max(128 * np.abs(w, dtype=float).sum(axis=1).max() + np.abs(b, dtype=float).max() for w, b in pairs) >= _EXACT:
         raise _refusal("its sums can pass what single precision holds")
-    return _layers(network.weights, network.biases, [table[0] - 0.5 for table in network.thresholds])
+    # snnTorch takes a voltage of 0 above a negative threshold for a spike, so the bias lifts such a threshold.
+    lifts = [max(0, 1 - int(table[0])) for table in network.thresholds]
+    biases = [np.asarray(bias, np.int64) + lift for bias, lift in zip_longest(network.biases, lifts, fillvalue=0)]
+    thresholds = [table[0] + lift - 0.5 for table, lift in zip(network.thresholds, lifts, strict=True)]
+    return _layers(network.weights, biases, thresholds)
 
 
-class _Events:
+class EventCharges:
     """An event network's numbers as its processor uses them, checked against NIR's IF neuron."""
 
     def __init__(self, network: EventNetwork) -> None:
@@ -134,9 +138,9 @@ def _depths(network: EventNetwork) -> np.ndarray:
     return depth[part]
 
 
-def _from_events(network: EventNetwork) -> NirNetwork:
+def from_events(network: EventNetwork) -> NirNetwork:
     """Layers of IF neurons. Between two, a matrix copies spikes onto synapses, which delay and weigh."""
-    events, sources, targets = _Events(network), network.sources, network.targets
+    events, sources, targets = EventCharges(network), network.sources, network.targets
     limits.check_limit("neurons × synapses", len(events.levels) * len(sources), limits.WEIGHTS // 8)
     layer = np.unique(2 * _depths(network) + events.leaky, return_inverse=True)[1]
     members = [np.flatnonzero(layer == each) for each in range(layer.max() + 1)]

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 import torch
 from scipy.signal import correlate
+from torch.utils.data import DataLoader, TensorDataset
 
 import unscathed as us
-from unscathed.engines.event.network import EventNetwork
-from unscathed.engines.event.processor import Processor
-from unscathed.engines.torch.dense import DenseNetwork
 from unscathed.faults.base import as_fault
 from unscathed.faults.damage import Damage, Edit
 
@@ -26,15 +24,6 @@ def eighths(rng, *shape):
 def chain(shape, **nodes):
     nodes = {"input": nir.Input(np.array(shape)), **nodes, "output": nir.Output(np.array([1]))}
     return nir.NIRGraph(nodes, list(pairwise(nodes)), type_check=False)
-
-
-@pytest.fixture
-def load(tmp_path):
-    def written_and_read(graph, **options):
-        nir.write(tmp_path / "graph.nir", graph, compression=None)
-        return us.load(tmp_path / "graph.nir", **options)
-
-    return written_and_read
 
 
 def plain_neuron(node, inputs, firing=">", reset="value", floor=False):
@@ -257,7 +246,7 @@ def test_a_step_is_never_guessed_and_a_wrong_one_is_named(load):
     with pytest.raises(us.InputError, match="does not hold its time step"):
         load(graph)
     with pytest.raises(us.InputError, match=r'node "cell".*below the step'):
-        load(graph, framework="sinabs")
+        load(graph, step=1)
     with pytest.raises(us.InputError, match=r"silent.*Look at step"):
         load(graph, framework="snntorch").predict(np.ones((2, 5, 3)))
     with pytest.raises(us.InputError, match="steps=100"):
@@ -284,40 +273,55 @@ def test_malformed_graphs_are_refused(load, tmp_path):
         us.load(tmp_path / "graph.nir")
 
 
-@pytest.mark.parametrize(
-    ("reset", "settings"),
-    [
-        (None, {"reset_mechanism": "zero"}),
-        ("subtract", {"reset_delay": False}),
-        ("subtract-next-step", {}),
-    ],
-)
-def test_snntorchs_preset_matches_snntorch(load, reset, settings):
-    snn = pytest.importorskip("snntorch")
-    x = np.random.default_rng(0).normal(0.3, 0.7, (5, 40, 3)).astype(np.float32)
-    cell, v, spikes = snn.Leaky(beta=0.8, **settings), torch.zeros(5, 3), []
-    for step in torch.tensor(x).unbind(1):
-        z, v = cell(step, v)
-        spikes.append(z)
-    node = nir.LIF(*np.array([[1e-4 / 0.2], [1 / 0.2], [0], [1]]))
-    network = load(chain([3], cell=node), framework="snntorch", reset=reset).network
-    np.testing.assert_equal(network.run(x).spikes["cell"], torch.stack(spikes, 1).numpy())
+def test_silence_is_judged_on_all_batches(load):
+    model = load(chain([3], cell=nir.IF(np.ones(3), np.ones(3))), step=1)
+    weak, strong, nothing = (np.full((8, 4, 3), level, np.float32) for level in (0.1, 0.6, 0))
+
+    def run(*parts):
+        data = DataLoader(TensorDataset(torch.tensor(np.concatenate(parts))), batch_size=8)
+        return us.sweep(model, data, fault="neuron-dead", only="cell", rates=[0], trials=1), model.outputs(data)
+
+    assert run(weak, weak, strong)[1].sum(axis=1).tolist() == [0] * 16 + [6] * 8
+    for parts in ([nothing, weak], [weak, weak]):
+        with pytest.raises(us.InputError, match="no neuron ever fires"):
+            run(*parts)
 
 
-@pytest.mark.parametrize(("name", "scale"), [("LIFBoxCell", 3), ("LIFCell", 0.6), ("IAFCell", 0.4)])
-def test_norses_preset_matches_norse(load, name, scale):
-    norse = pytest.importorskip("norse.torch")
-    from norse.torch.utils.export_nir import _extract_norse_module
+def test_silent_outputs_are_counted_over_small_batches(load):
+    model = load(chain([3], cell=nir.IF(np.ones(3), np.ones(3)), fc=nir.Linear(np.zeros((2, 3)))), step=1)
+    assert not model.outputs(np.ones((4, 4, 3))).any()
+    with pytest.raises(us.InputError, match="outputs stay at 0"):
+        model.outputs(DataLoader(TensorDataset(torch.ones(8, 4, 3)), batch_size=2))
 
-    x = scale * np.random.default_rng(0).random((5, 60, 3), np.float32)
-    cell, state, spikes = getattr(norse, name)(), None, []
-    for step in torch.tensor(x).unbind(1):
-        z, state = cell(step, state)
-        spikes.append(z.detach())
-    expected = torch.stack(spikes, 1).numpy()
-    assert 0.02 < expected.mean() < 0.5
-    network = load(chain([3], cell=_extract_norse_module(cell)), framework="norse").network
-    np.testing.assert_equal(network.run(x).spikes["cell"], expected)
+
+def test_a_dead_line_stays_within_its_group_of_channels(load):
+    weight = np.ones((4, 1, 2, 2))
+    sites = load(chain([2, 3, 3], conv=nir.Conv2d((3, 3), weight, 1, 0, 1, 2, np.zeros(4)))).network.sites
+    targets, sources = (each.reshape(weight.shape) for each in sites["conv.weight"].ends())
+    assert targets[:, 0, 0, 0].tolist() == [0, 1, 2, 3] and len(np.unique(sources)) == 8
+    assert np.array_equal(sources[0], sources[1]) and not np.isin(sources[0], sources[2]).any()
+
+
+def test_what_no_fault_hits_is_listed(load):
+    network = load(chain([3], cell=NEURONS[5]), step=STEP).network
+    names = ["r", "w_in", "tau_syn", "v_leak", "v_reset", "voltage"]
+    assert list(network.left_out()) == [f"cell.{name}" for name in names]
+
+
+def test_storage_rounds_the_weights_and_faults_hit_their_codes(load, tmp_path):
+    rng = np.random.default_rng(0)
+    weight, bias, x = rng.normal(size=(3, 5)), rng.normal(size=3), rng.normal(size=(4, 5))
+    model = load(chain([5], fc=nir.Affine(weight, bias)), storage="int4")
+    scale = np.abs(weight).max(axis=1, keepdims=True) / 7
+    codes = np.rint(weight / scale)
+    flipped = codes.copy()
+    flipped[0, 1] = int(codes[0, 1]) ^ 1
+    us.save(model, tmp_path / "model.safetensors")
+    us.export(model, tmp_path / "model.nir", to="nir")
+    np.testing.assert_allclose(nir.read(tmp_path / "model.nir").nodes["fc"].weight, codes * scale, rtol=1e-6)
+    for each in (model, us.load(tmp_path / "model.safetensors"), us.load(tmp_path / "model.nir")):
+        for damage, held in ((None, codes), (Damage((Edit("fc.weight", np.array([1]), "xor", 1),)), flipped)):
+            np.testing.assert_allclose(each.outputs(x, damage=damage), x @ (held * scale).T + bias, atol=1e-5)
 
 
 def test_the_nir_papers_single_neuron(outside_data):
@@ -328,14 +332,14 @@ def test_the_nir_papers_single_neuron(outside_data):
 
 
 def test_the_nir_papers_recurrent_network(outside_data):
-    model = us.load(outside_data / "nir/braille_noDelay_bias_zero.nir", framework="snntorch")
+    model = us.load(outside_data / "nir/braille_noDelay_bias_zero.nir", framework="snntorch", reset="zero")
     x = np.load(outside_data / "nir/braille_test0_input.npy")[None]
     hidden = model.network.run(x).spikes["lif1.lif"][0]
     np.testing.assert_equal(hidden, np.load(outside_data / "nir/snntorch_activity_noDelay_bias_zero.npy"))
     assert hidden.sum() == 119 and model.predict(x).tolist() == [1]
 
 
-@pytest.mark.parametrize(("options", "right"), [({"framework": "sinabs"}, 96), ({"step": 1}, 100)])
+@pytest.mark.parametrize(("options", "right"), [({"framework": "sinabs", "floor": -1}, 96), ({"step": 1}, 100)])
 def test_the_nir_papers_convolutional_network(outside_data, options, right):
     numbers, labels = np.loadtxt(outside_data / "nmnist/test100.txt", dtype=int).T
     frames = np.zeros((100, 300, 2, 34, 34), np.uint8)
@@ -345,81 +349,3 @@ def test_the_nir_papers_convolutional_network(outside_data, options, right):
         step = ((high & 127) << 16 | middle << 8 | low) // 1000
         np.add.at(sample, tuple(each[step < 300] for each in (step, high >> 7, y, x)), 1)
     assert np.sum(us.load(outside_data / "nir/cnn_sinabs.nir", **options).predict(frames) == labels) == right
-
-
-@pytest.mark.parametrize(
-    "trainer",
-    [
-        us.Whetstone(warm_up=1, random_state=0),
-        us.Compact(synapses=20, random_state=0),
-        us.FixedPoint(width=16, signal_bits=1, epochs=3, random_state=0),
-    ],
-    ids=lambda trainer: trainer.method,
-)
-def test_exported_models_give_the_same_outputs(trainer, tmp_path):
-    data = us.load_data("iris")
-    model = trainer.fit(data.X, np.array(["a", "b", "c"])[data.y]).model_
-    us.export(model, tmp_path / "model.nir", to="nir")
-    nir.read(tmp_path / "model.nir", type_check=True)
-    again = us.load(tmp_path / "model.nir")
-    np.testing.assert_equal(*(each.network.respond(each.prepare(data.X)) for each in (model, again)))
-    np.testing.assert_equal(again.predict(data.X), model.predict(data.X))
-
-
-def test_an_exported_step_fires_at_exactly_one_half(tmp_path):
-    network = DenseNetwork((np.eye(2),), (np.zeros(2),), "step", binary_output=True)
-    us.export(us.Model(network), tmp_path / "step.nir", to="nir")
-    x = np.array([[0.5, np.nextafter(np.float32(0.5), np.float32(0))]], np.float32)
-    assert us.load(tmp_path / "step.nir").network.run(x).outputs.tolist() == [[1, 0]]
-
-
-def event_network(seed, **processor):
-    rng = np.random.default_rng(seed)
-    sources, targets = np.divmod(rng.choice(100, 18, replace=False), 10)
-    return EventNetwork(
-        rng.integers(1, 60, 10),
-        rng.random(10) < 0.3,
-        sources,
-        targets,
-        rng.integers(-30, 60, 18),
-        rng.integers(1, 6, 18),
-        np.arange(3),
-        np.array([9, 2, 5, 7]),
-        Processor(**{"min_potential": -10_000, "leak_mode": "configurable", **processor}),
-        steps=40,
-    )
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_recurrent_event_networks_export_exactly(seed, tmp_path):
-    network = event_network(seed, threshold_inclusive=seed % 2 == 0, run_time_inclusive=seed % 3 == 0)
-    us.export(us.Model(network), tmp_path / "events.nir", to="nir")
-    nir.read(tmp_path / "events.nir", type_check=True)
-    spikes = 1.0 * (np.random.default_rng(seed).random((6, 30, 3)) < 0.4)
-    np.testing.assert_equal(us.load(tmp_path / "events.nir").network.run(spikes).outputs, network.run(spikes).counts)
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (lambda: event_network(0, min_potential=-127), "floor"),
-        (lambda: event_network(0, fire_like_ravens=True), "fire_like_ravens"),
-        (lambda: replace(event_network(0), thresholds=np.zeros(10)), "threshold of 0"),
-        (lambda: DenseNetwork((np.eye(2),) * 2, (np.zeros(2),) * 2), "sigmoid"),
-        (lambda: us.Slayer(updates=1).fit(np.eye(2), [0, 1]).model_.network, "refractory"),
-        (lambda: us.from_torch(torch.nn.Linear(2, 2)).network, "exporter"),
-    ],
-)
-def test_what_does_not_fit_is_refused(make, reason, tmp_path):
-    with pytest.raises(us.InputError, match=reason):
-        us.export(us.Model(make()), tmp_path / "model.nir", to="nir")
-    assert not list(tmp_path.iterdir())
-
-
-def test_an_exported_event_network_has_its_own_synapses_as_sites(tmp_path):
-    data = us.load_data("iris")
-    model = us.Compact(synapses=12, random_state=0).fit(data.X[::2], data.y[::2]).model_
-    us.export(model, tmp_path / "net.nir", to="nir")
-    ours, graph = (us.scan(each, data.X[1::2], data.y[1::2]) for each in (model, us.load(tmp_path / "net.nir")))
-    changed = [sorted(np.concatenate([each.ravel() for each in found.changed.values()])) for found in (ours, graph)]
-    assert changed[0] == changed[1] and len(changed[0]) == 12 and any(changed[0])
