@@ -7,12 +7,12 @@ from unscathed.engines.layered.nir.nodes import OURS
 from unscathed.support.errors import listing
 
 SNNTORCH, NORSE, SPIKINGJELLY, SINABS = "snnTorch 1.0", "Norse 1.1", "SpikingJelly 2.0", "Sinabs 3.1"
-_COMMON = {"Input", "Output", "Affine", "Conv2d", "Flatten", "IF", "LIF"}
+_COMMON = {"Input", "Output", "Affine", "Conv2d", "SumPool2d", "Flatten", "IF", "LIF"}
 KINDS_READ = {
-    SNNTORCH: _COMMON | {"Linear", "Conv1d", "SumPool2d", "AvgPool2d", "CubaLIF"},
-    NORSE: _COMMON | {"Linear", "SumPool2d", "CubaLIF"},
+    SNNTORCH: _COMMON | {"Linear", "Conv1d", "AvgPool2d", "CubaLIF"},
+    NORSE: _COMMON | {"Linear", "CubaLIF"},
     SPIKINGJELLY: _COMMON | {"Linear", "Conv1d", "AvgPool2d", "CubaLIF"},
-    SINABS: _COMMON | {"SumPool2d", "LI"},
+    SINABS: _COMMON | {"LI"},
 }
 _CALLS = {
     SNNTORCH: "snntorch.import_nir.import_from_nir(graph)",
@@ -28,7 +28,8 @@ def what_importers_do(network: NirNetwork, *, made_here: bool) -> dict[str, str]
     Only of a graph that was `made_here`, from one of this package's own networks, can the answer be yes.
     """
     made_here &= network.rules.framework == OURS
-    answers = {}
+    answers, steps = {}, network.rules.steps
+    lasting = f" summed over {steps:,} steps" if steps else "" if network.wiring.lagged else " in one step"
     for name, kinds in KINDS_READ.items():
         if missing := sorted({node.kind for node in network.nodes} - kinds):
             silently = ", and leaves out such a node without a word" if name in (NORSE, SINABS) else ""
@@ -36,7 +37,7 @@ def what_importers_do(network: NirNetwork, *, made_here: bool) -> dict[str, str]
         elif obstacle := _obstacle(name, network):
             answers[name] = f"no: {obstacle}"
         elif made_here:
-            answers[name] = f"yes: {_CALLS[name].format(step=network.rules.step)} gives the same outputs"
+            answers[name] = f"yes: {_CALLS[name].format(step=network.rules.step)} gives the same outputs{lasting}"
         else:
             answers[name] = "perhaps: it has these kinds of node, but runs them by its own rules, so compare outputs"
     return answers
