@@ -1,7 +1,7 @@
 """MODEL, whichever of its forms it has; and models written for other tools."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
