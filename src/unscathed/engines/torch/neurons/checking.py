@@ -17,7 +17,7 @@ from torch import nn
 from unscathed.engines.torch.libraries.probe import CellSettings
 from unscathed.engines.torch.neurons.constants import CellConstant, combined, serving
 from unscathed.engines.torch.neurons.discovery import Neurons, find_neurons
-from unscathed.engines.torch.neurons.paths import Layers, PathFinder
+from unscathed.engines.torch.neurons.paths import ModuleLayers, PathFinder
 from unscathed.engines.torch.neurons.state import Leftovers, held_by_name, same_outputs, stateful_error
 from unscathed.engines.torch.snapshot import ModuleState
 from unscathed.engines.torch.working import WorkingModule
@@ -49,7 +49,7 @@ def watch(working: WorkingModule, forward: Forward, rows: np.ndarray, first: Fir
 
     A layer that cannot be run through its adapter, or that then computes something else, is left closed.
     """
-    layers, module = Layers.of(working.module, working.handles), working.module
+    layers, module = ModuleLayers.of(working.module, working.handles), working.module
     closed: dict[nn.Module, str] = {}
     coarse = any(each.is_floating_point() and each.element_size() < 4 for each in module.parameters())
     while True:
@@ -109,7 +109,7 @@ def _repeats(working: WorkingModule, forward: Forward, first: FirstCall, coarse:
         return False
 
 
-class Comparison(NamedTuple):
+class Discovery(NamedTuple):
     """The neurons, and the call on one more sample with the shape of its outputs, if the module takes that."""
 
     neurons: Neurons
@@ -117,7 +117,7 @@ class Comparison(NamedTuple):
     shape: torch.Size | None
 
 
-def compare(working: WorkingModule, forward: Forward, seen: PathFinder, rows: np.ndarray) -> Comparison:
+def compare(working: WorkingModule, forward: Forward, seen: PathFinder, rows: np.ndarray) -> Discovery:
     """Find the neurons from the call `seen` on all `rows` but the last, and a call on all of them."""
     module, refused = working.module, {}
     # Until the samples' axis is known, the first one is taken for it.
@@ -145,7 +145,7 @@ def compare(working: WorkingModule, forward: Forward, seen: PathFinder, rows: np
         neurons = find_neurons(module, seen, other)
     refused = {name: reason for name, reason in refused.items() if name in neurons.constants}
     constants = {name: each for name, each in neurons.constants.items() if name not in refused}
-    return Comparison(replace(neurons, constants=constants, left_out=neurons.left_out | refused), other, shape)
+    return Discovery(replace(neurons, constants=constants, left_out=neurons.left_out | refused), other, shape)
 
 
 def _with_constants(

@@ -91,7 +91,7 @@ class OutputPath:
         return Route(tuple(step.call for step in steps), steps[-1].wrote)
 
 
-class Layers(NamedTuple):
+class ModuleLayers(NamedTuple):
     """A module's `units`, which are heard as a whole, and those of them that have neurons.
 
     Attributes
@@ -108,7 +108,7 @@ class Layers(NamedTuple):
     weighted: set[nn.Module]
 
     @classmethod
-    def of(cls, module: nn.Module, handles: Mapping[str, WeightHandle]) -> "Layers":
+    def of(cls, module: nn.Module, handles: Mapping[str, WeightHandle]) -> "ModuleLayers":
         weighted = {home.module for handle in handles.values() if handle.like.ndim > 1 for home in handle.homes}
         parts = dict(_parts(module, weighted))
         units = [each for each, whole in parts.items() if whole]
@@ -168,7 +168,10 @@ class PathFinder(CallListener):
     """
 
     def __init__(
-        self, layers: Layers, closed: Mapping[nn.Module, str], settings: Mapping[nn.Module, Settings] | None = None
+        self,
+        layers: ModuleLayers,
+        closed: Mapping[nn.Module, str],
+        settings: Mapping[nn.Module, Settings] | None = None,
     ) -> None:
         super().__init__()
         self.layers, self.closed, self._settings = layers, closed, settings or {}

@@ -72,11 +72,11 @@ def declare_neuron(
     if feedback and time_axis is not None:
         raise InputError("feedback needs a layer that runs one step a call. Declare the class that does so.")
     check_number("dt", dt, 1e-12, 1e12)
-    declare(kind, Declared(dict(state or {}), threshold, tau, decay, bool(decay_input), dt, time_axis, feedback))
+    declare(kind, DeclaredNeuron(dict(state or {}), threshold, tau, decay, bool(decay_input), dt, time_axis, feedback))
 
 
 @dataclass(frozen=True, eq=False)
-class Declared(CellAdapter):
+class DeclaredNeuron(CellAdapter):
     """The arguments of `declare_neuron`."""
 
     state: dict[str, Any]
