@@ -234,6 +234,10 @@ class Network(ABC):
         """The hidden layers whose neurons can be reordered."""
         return []
 
+    def reordered(self, chain: Chain, order: np.ndarray) -> "Network":
+        """This network with what a chain's neurons have besides their groups, such as scales, put in this order."""
+        return self
+
     def permuted(self, best_order: Callable[[list[Group]], np.ndarray]) -> "Network | None":
         """For a chip that keeps synapses or neurons in tables: this network with each table's entries reordered.
 

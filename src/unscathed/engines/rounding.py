@@ -25,7 +25,8 @@ class WeightFormat:
     def rounded(self, group: Group, scale: Any = None) -> tuple[Group, np.ndarray | None]:
         """A group of float weights as codes, and the scale that these are multiplied by, which broadcasts to them.
 
-        Unless it is given, the scale maps the largest weight that it serves to the largest code. 16-bit floats have none.
+        Unless it is given, the scale maps the largest weight that it serves to the largest code.
+        16-bit floats have none.
         """
         storage = self.storage
         if isinstance(storage, Float) and storage.name in _HALVES:

@@ -15,18 +15,20 @@ import torch
 from torch import nn
 
 from unscathed.engines.torch.calling import Calling
-from unscathed.engines.torch.module import CODES, ModuleNetwork, is_plain
+from unscathed.engines.torch.libraries.exported import as_module, fixed_batch
+from unscathed.engines.torch.module import ModuleNetwork
+from unscathed.engines.torch.weights.saving import load_tensors
 from unscathed.formats.model_file import read_header
 from unscathed.formats.recognition import module_parts
 from unscathed.formats.records import from_fields
 from unscathed.models.model import Model
 from unscathed.support import files, limits
-from unscathed.support.errors import InputError, check_choice, listing, reading, unknown
+from unscathed.support.errors import InputError, check_choice, reading, unknown
 from unscathed.support.identity import digest
 
 
 def from_torch(
-    module: nn.Module,
+    module: nn.Module | torch.export.ExportedProgram,
     *,
     classes: Sequence[Any] | None = None,
     storage: str | None = None,
@@ -44,7 +46,8 @@ def from_torch(
     classes
         The label of each output. Without them, labels are the outputs' numbers.
     storage
-        Hold float weights as "float16", "bfloat16", "int2" to "int16", or such as "int8-sign-magnitude".
+        Hold float synapses as "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int2" to "int16", or such as
+        "int8-sign-magnitude". Integers and float8 have a scale for each channel, or one in all as in "int8-per-tensor".
     steps
         Call the module this many times with the same input, and sum its outputs.
     stepwise
@@ -60,6 +63,8 @@ def from_torch(
         Clears the state that the module keeps between calls: a function that takes the module, or the name of a
         method. The neurons of snnTorch, SpikingJelly and Sinabs need none.
     """
+    module = as_module(module)
+    batch_size = batch_size or fixed_batch(module, time_first)
     network = ModuleNetwork(module, Calling(steps, stepwise, time_first, batch_size, output, reset), storage)
     return Model(network, "module", None if classes is None else tuple(np.asarray(classes).tolist()))
 
@@ -84,13 +89,16 @@ def read_module(spec: str, /, weights: str | Path | None = None, **options: Any)
             content = read_header(path)
             if "model" in content:
                 raise InputError("it is a whole model, so name it in place of the module.")
-            kept = {"values": _load_tensors(module, path)}
+            kept = {"values": load_tensors(module, safetensors.torch.load_file(path), shifted="scales" in content)}
+            if "scales" in content and str(content["options"].get("storage")).startswith("int"):
+                # The first version had one scale a tensor, and no word for it.
+                content["options"]["storage"] += "-per-tensor"
             if content:
                 options = content["options"] | {k: v for k, v in options.items() if v is not None}
                 saved = from_fields(content["surroundings"])
                 kept["ranges"] = {name: tuple(ends) for name, ends in content["ranges"].items()}
                 if options.get("storage") == content["options"].get("storage"):
-                    kept["scales"] = {name: float(scale) for name, scale in content["scales"].items()}
+                    kept["scales"] = dict(content.get("scales") or content.get("channel scales") or {})
     model: Any = from_torch(module, **options)
     saved |= {"method": function, "classes": model.classes or saved.get("classes")}
     return replace(model, network=replace(model.network, build=build, **kept), **saved)
@@ -112,6 +120,7 @@ def _build(path: Path, function: str) -> nn.Module:
                 own = (k for k, v in vars(source).items() if getattr(v, "__module__", None) == name)
                 raise unknown(f"function of {path.name}", function, own)
             module = getattr(source, function)()
+            module = as_module(module)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
@@ -121,28 +130,3 @@ def _build(path: Path, function: str) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise InputError(f"{path}:{function} must return a torch.nn.Module, not a {type(module).__name__}.")
     return module
-
-
-def _load_tensors(module: nn.Module, path: Path) -> dict[str, np.ndarray]:
-    """Load a file's tensors into a module of our own. Returns the stored values that came beside them."""
-    tensors = safetensors.torch.load_file(path)
-    codes = {name.removesuffix(CODES): tensors.pop(name).numpy() for name in list(tensors) if CODES in name}
-    state = module.state_dict()
-    plain = {name: tensor for name, tensor in state.items() if is_plain(tensor)}
-    # A file may hold tied tensors once.
-    loaded = {plain[name].data_ptr() for name in tensors if name in plain and plain[name].layout == torch.strided}
-    missing = [
-        name
-        for name, tensor in plain.items()
-        if name not in tensors and not (tensor.layout == torch.strided and tensor.data_ptr() in loaded)
-    ]
-    if missing:
-        raise InputError(f"it lacks the module's tensors {listing(missing, 5)}. Is it for another module?")
-    for name, tensor in tensors.items():
-        like = plain.get(name)
-        state[name] = tensor if like is None or like.layout == torch.strided else tensor.to_sparse(layout=like.layout)
-    try:
-        module.load_state_dict(state)
-    except RuntimeError as error:
-        raise InputError(f"its tensors do not fit the module. {' '.join(str(error).split())}") from error
-    return codes

@@ -37,6 +37,7 @@ def placed(evaluator: Evaluator, damage: Damage) -> Network:
         if width <= _WIDEST:
             order = _best_order(sites, now, axes, edits, width, chain.neurons)
             values |= {name: _reordered(now[name], axis, order) for name, axis in axes.items()}
+            network = network.reordered(chain, order)
     try:
         return network.with_values(values) if values else network
     except NotImplementedError:

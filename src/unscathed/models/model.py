@@ -108,7 +108,9 @@ class Model:
             and outputs not in (None, self.decoder.outputs_for(len(self.classes)))
         ):
             raise InputError(f"the network's {outputs} outputs do not fit {len(self.classes)} classes.")
-        self.hardware.check(self.network.sites)
+        # Listing a module's sites without data takes a run of its layers.
+        if self.hardware is not DIRECT:
+            self.hardware.check(self.network.sites)
 
     @property
     def protection(self) -> Protection | None:

@@ -16,8 +16,7 @@ from unscathed.engines.torch.neurons.discovery import Neurons
 from unscathed.engines.torch.neurons.hooks import ActivationHook, Route
 from unscathed.engines.torch.samples import Samples, as_samples
 from unscathed.engines.torch.step import BinaryStep
-from unscathed.engines.torch.weights.finding import find_weights
-from unscathed.engines.torch.weights.handles import WeightHandle
+from unscathed.engines.torch.weights.handles import WeightHandle, handle_of
 from unscathed.engines.torch.weights.references import Reference
 from unscathed.engines.torch.weights.storing import checked_values
 from unscathed.engines.torch.working import WorkingModule
@@ -67,12 +66,15 @@ class DenseNetwork(TorchNetwork):
     @cached_property
     def _parts(self) -> tuple[nn.Module, dict[str, WeightHandle], Neurons]:
         """The module of layers `fcN` and activations `actN`; its stored values; its neurons, known without a run."""
-        module, thresholds, hooks = nn.Sequential(), {}, {}
+        module, weights, thresholds, hooks = nn.Sequential(), {}, {}, {}
         for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True), 1):
             name, hidden = f"fc{number}", number < len(self.weights)
             role, binary = ("hidden", self.activation == "step") if hidden else ("output", self.binary_output)
             module.add_module(name, layer := nn.Linear(weight.shape[1], len(weight), device="meta"))
             layer.weight, layer.bias = (nn.Parameter(torch.from_numpy(each), False) for each in (weight, bias))
+            for part, part_role in (("weight", "hidden"), ("bias", "bias")):
+                homes, tensor = (Reference(layer, part),), getattr(layer, part)
+                weights[f"{name}.{part}"] = handle_of(f"{name}.{part}", homes, tensor, role=part_role)
             if binary:
                 module.add_module(f"act{number}", step := BinaryStep(len(bias)))
                 group = Group(f"{name}.threshold", Kind.THRESHOLD, step.threshold.numpy(), Float(), role)
@@ -81,7 +83,7 @@ class DenseNetwork(TorchNetwork):
                 module.add_module(f"act{number}", nn.Sigmoid())
             group = Group(name, Kind.NEURON, np.ones_like(bias), Integer(0, 1) if binary else Float(), role, binary)
             hooks[name] = ActivationHook(group, (Route((module[-1],)),))
-        return module.eval(), find_weights(module) | thresholds, Neurons(hooks)
+        return module.eval(), weights | thresholds, Neurons(hooks)
 
     @cached_property
     def sites(self) -> Sites:

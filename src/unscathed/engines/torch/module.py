@@ -10,38 +10,34 @@ import numpy as np
 import torch
 from torch import nn
 
-from unscathed.engines.network import Size
+from unscathed.engines.network import Chain, Size
+from unscathed.engines.rounding import parse_storage
 from unscathed.engines.torch.calling import Calling
+from unscathed.engines.torch.libraries.exported import check_batches
 from unscathed.engines.torch.libraries.known import declarations, declare
 from unscathed.engines.torch.network import TensorBatch, TorchNetwork
 from unscathed.engines.torch.runner import Runner
 from unscathed.engines.torch.samples import Samples, as_samples
-from unscathed.engines.torch.snapshot import borrowed, lock_of
-from unscathed.engines.torch.weights.changes import content_of, versions_of
-from unscathed.engines.torch.weights.finding import find_weights
-from unscathed.engines.torch.weights.handles import WeightHandle
-from unscathed.engines.torch.weights.reach import check_reach
-from unscathed.engines.torch.weights.storing import checked_values, parse_storage, stored_as
+from unscathed.engines.torch.snapshot import lock_of
+from unscathed.engines.torch.weights.handles import WeightHandle, as_values
+from unscathed.engines.torch.weights.reading.reading import Reading, RunError
+from unscathed.engines.torch.weights.references import flattened
+from unscathed.engines.torch.weights.saving import tensors_to_save
+from unscathed.engines.torch.weights.stored import layers_of
+from unscathed.engines.torch.weights.storing import checked_values, scales_of, stored_as
+from unscathed.engines.torch.weights.survey import WeightSurvey
 from unscathed.engines.torch.working import WorkingModule
 from unscathed.faults.sites import Sites
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
 
-# In a file of tensors, this marks the stored values of a group that a state dict has no plain tensor for.
-CODES = "#codes"
 
+class _Weights(NamedTuple):
+    """A network's handles and sites, with the reading of the module that they were made from."""
 
-class _FoundWeights(NamedTuple):
-    """A module's weights and their sites, with the state of the module that they were found in."""
-
+    reading: Reading
     handles: dict[str, WeightHandle]
     sites: Sites
-    versions: list[tuple]
-    content: list[tuple]
-
-
-def is_plain(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_quantized
 
 
 def check_module(module: Any) -> None:
@@ -59,96 +55,118 @@ class ModuleNetwork(TorchNetwork):
     Attributes
     ----------
     storage, scales
-        The format that float weights are rounded to, if any, and fixed integer steps for some groups.
+        The format that float weights are rounded to, if any, and for some groups a fixed scale, or one a channel.
     values
         Stored values that replace the module's own, by group.
     ranges
         The lowest and the highest output that each group of neurons is clipped to.
     build
         Makes the module anew in another process. Without it, the module itself is pickled.
+    survey
+        What has been seen of the module's tensors. It passes to the networks that are made from this one.
     """
 
     module: nn.Module
     calling: Calling = field(default_factory=Calling)
     storage: str | None = None
-    scales: dict[str, float] = field(default_factory=dict)
+    scales: dict[str, Any] = field(default_factory=dict)
     values: dict[str, np.ndarray] = field(default_factory=dict)
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     build: Callable[[], nn.Module] | None = None
+    survey: WeightSurvey = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         check_module(self.module)
         super().__post_init__()
         vars(self)["_runs"] = WeakSet()
-        self._survey(thorough=True)
+        if self.survey is None or (self.survey.module, self.survey.calling) != (self.module, self.calling):
+            vars(self)["survey"] = WeightSurvey(self.module, self.calling)
+        self.survey.refresh(thorough=True)
+        if self.storage is not None:
+            parse_storage(self.storage)
+        if self.values:
+            self._weights(thorough=False)
 
-    def _survey(self, *, thorough: bool) -> _FoundWeights:
-        """The weights and their sites, found again if the user has changed the module since.
+    def _weights(self, *, thorough: bool) -> _Weights:
+        """Made again if the user has changed the module, or if data has shown more of it.
 
         A `thorough` check reads every stored number. A quick one misses edits through `.data` or NumPy.
         """
         with lock_of(self.module):
-            known: _FoundWeights | None = vars(self).get("_surveyed")
-            versions = versions_of(self.module)
-            if known and versions == known.versions and not thorough:
-                return known
-            content = content_of(self.module)
-            if not known or (versions, content) != (known.versions, known.content):
-                handles = self._find_weights()
-                known = _FoundWeights(handles, Sites(handle.group for handle in handles.values()), versions, content)
-                vars(self)["_surveyed"] = known
+            self.survey.refresh(thorough=thorough)
+            known: _Weights | None = vars(self).get("_known")
+            if not known or known.reading is not self.survey.reading:
+                handles = self._handles(self.survey.reading)
+                known = _Weights(self.survey.reading, handles, Sites(handle.group for handle in handles.values()))
+                vars(self)["_known"] = known
             return known
 
     @property
-    def _current(self) -> _FoundWeights:
+    def _current(self) -> _Weights:
         """For what is read in every trial. The check is the quick one for as long as prepared inputs are in use."""
-        return self._survey(thorough=not vars(self)["_runs"])
+        return self._weights(thorough=not vars(self)["_runs"])
 
-    def _find_weights(self) -> dict[str, WeightHandle]:
-        handles = find_weights(self.module)
+    def _handles(self, reading: Reading) -> dict[str, WeightHandle]:
+        handles = dict(reading.handles)
         if self.storage is not None:
-            storage = parse_storage(self.storage)
-            handles = {name: stored_as(handle, storage, self.scales.get(name)) for name, handle in handles.items()}
+            form = parse_storage(self.storage)
+            handles = {name: stored_as(handle, form, self.scales.get(name)) for name, handle in handles.items()}
         groups = {name: handle.group for name, handle in handles.items()}
-        handles |= {name: handles[name].holding(new) for name, new in checked_values(groups, self.values).items()}
+        # Data may yet show a group that is not known without it.
+        later = set() if reading.observed else {each.name for each in reading.tensors} - groups.keys()
+        values = checked_values(groups, {name: each for name, each in self.values.items() if name not in later})
+        handles |= {name: handles[name].holding(new) for name, new in values.items()}
         timed = self.calling.looped
         return {name: replace(handle, group=replace(handle.group, timed=timed)) for name, handle in handles.items()}
 
     @property
     def handles(self) -> dict[str, WeightHandle]:
-        return self._survey(thorough=True).handles
+        return self._weights(thorough=True).handles
 
     @property
     def sites(self) -> Sites:
+        """As the module was seen to use its tensors or, before it has run on any data, as its layers suggest."""
         return self._current.sites
 
     def _working(self, known: WorkingModule | None, samples: Samples) -> WorkingModule:
-        handles = self._survey(thorough=False).handles
+        self.survey.refresh(thorough=False)
+        device = samples.first.device
+        if not known and device.type != "cpu" and any(packed for _, _, packed in layers_of(self.module)):
+            raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
+        try:
+            self.survey.observe(samples)
+        except RunError as error:
+            # If the module cannot run on these samples at all, this says so.
+            Runner(known or WorkingModule(self.module, {}, self.calling, {}, device), samples)
+            raise InputError(
+                f"the module fails when its operators are watched, to find its weights: {error}"
+            ) from error
+        handles = self._weights(thorough=False).handles
         if known and known.handles is handles:
             return known
-        device = samples.first.device
-        if device.type != "cpu" and any(handle.like.is_quantized for handle in handles.values()):
-            raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
         working = WorkingModule(self.module, handles, self.calling, self.ranges, device)
-        check_reach(Runner(working, samples))
         vars(self)["_runs"].add(working)
         return working
 
     def _samples(self, inputs: Any, device: str) -> Samples:
         self.calling.check(samples := as_samples(inputs, device))
+        check_batches(self.module, self.calling, len(samples))
         return samples
 
     def prepare(self, inputs: Any, *, device: str = "cpu") -> TensorBatch:
-        self._survey(thorough=True)
+        self.survey.refresh(thorough=True)
         return super().prepare(inputs, device=device)
+
+    def left_out(self, inputs: TensorBatch | None = None) -> dict[str, str]:
+        layers = {} if inputs is None else self.runner(inputs).left_out
+        return self._current.reading.left_out | layers
 
     def sites_on(self, inputs: TensorBatch) -> Sites:
         return self.runner(inputs).sites
 
-    def left_out(self, inputs: TensorBatch | None = None) -> dict[str, str]:
-        return {} if inputs is None else self.runner(inputs).left_out
-
     def size(self, inputs: TensorBatch | None = None) -> Size:
+        if inputs is not None:
+            self.runner(inputs)
         synapses = sum(group.size for group in self.sites.synapses())
         if inputs is None:
             return Size(0, synapses, 0)
@@ -158,9 +176,7 @@ class ModuleNetwork(TorchNetwork):
     @property
     def work(self) -> float:
         # A kernel is used at every position of its image; a hundred of them is typical.
-        once = sum(
-            handle.group.size * (100 if handle.like.ndim > 2 else 1) for handle in self._current.handles.values()
-        )
+        once = sum(each.numel() * (100 if each.ndim > 2 else 1) for each in self.survey.learned.values())
         return max(1.0, float(once)) * (self.calling.steps or (25 if self.calling.stepwise else 1))
 
     @property
@@ -171,40 +187,38 @@ class ModuleNetwork(TorchNetwork):
     def tensor_file(self, header: Callable[[dict[str, Any]], dict[str, str]]) -> bytes:
         import safetensors.torch
 
-        handles, tensors = self.handles, {}
-        with borrowed(self.module):
-            for name, handle in handles.items():
-                if handle.plain and handle.differs:
-                    handle.install(handle.real(torch.tensor(handle.group.flat)))
-                elif not handle.plain and (handle.differs or not isinstance(handle.like, nn.Parameter)):
-                    tensors[name + CODES] = torch.tensor(handle.group.values).contiguous()
-            for name, tensor in self.module.state_dict().items():
-                if is_plain(tensor):
-                    tensors[name] = tensor.to_dense().cpu().clone(memory_format=torch.contiguous_format)
+        handles = self.handles
         content = {
             "options": {
                 name: value for name, value in self.settings.items() if name not in ("output", "reset", "clipped")
             },
             "ranges": self.ranges,
-            "scales": {name: float(s.scale) for name, s in handles.items() if s.plain and s.scale is not None},
+            "channel scales": {name: scales_of(each) for name, each in handles.items() if each.scale is not None},
         }
-        return safetensors.torch.save(tensors, header(content))
+        return safetensors.torch.save(tensors_to_save(self.module, handles), header(content))
 
     def fingerprint(self) -> str:
-        """The same for the same layers, numbers and settings."""
+        """The same for the same layers, numbers and settings, whether or not the module has been run."""
+        self.survey.refresh(thorough=True)
         layers = [(name, type(each).__name__) for name, each in self.module.named_modules()]
-        stored = [
-            part
-            for name, handle in self.handles.items()
-            for part in (name, handle.group.values, None if handle.scale is None else handle.scale.tolist())
-        ]
+        stored = {name: (as_values(each)[0], None) for name, each in self.survey.learned.items()}
+        for name, handle in self.handles.items() if self.storage or self.values else ():
+            if name in self.values or (self.storage and handle.differs):
+                stored[name] = handle.group.values, None if handle.scale is None else scales_of(handle)
         buffers = [
-            tensor.detach().cpu().to_dense().double().numpy()
+            part.detach().cpu().to_dense().double().numpy()
             for each in self.module.modules()
             for name, tensor in each._buffers.items()
             if tensor is not None and name not in getattr(each, "_non_persistent_buffers_set", ())
+            for part in flattened(name, tensor).values()
         ]
-        return digest(layers, self.settings, self.ranges, *stored, *buffers)
+        parts = (part for name, each in stored.items() for part in (name, *each))
+        return digest(layers, self.settings, self.ranges, *parts, *buffers)
+
+    def reordered(self, chain: Chain, order: np.ndarray) -> "ModuleNetwork":
+        scaled = {name: each for name, each in self.handles.items() if name in chain.rows and each.scale is not None}
+        moved = {name: np.take(scales_of(each), order).tolist() for name, each in scaled.items() if each.scale.size > 1}  # type: ignore[union-attr]
+        return replace(self, scales=self.scales | moved) if moved else self
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "ModuleNetwork":
         """This network with other stored values in some groups: integer codes where a group is quantised."""
@@ -218,7 +232,7 @@ class ModuleNetwork(TorchNetwork):
         # travel even with `build`, which may train or draw them anew.
         import cloudpickle
 
-        parts = {each.name: getattr(self, each.name) for each in fields(self)}
+        parts = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "survey"}
         parts["declared"] = declarations(self.module)
         if self.build:
             parts["module"] = self.module.state_dict()

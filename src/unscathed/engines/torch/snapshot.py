@@ -14,6 +14,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from unscathed.engines.torch.eager import uncompiled
+
 ModuleState = list[dict[str, Any]]
 
 _REWRITTEN = ("_parameters", "_forward_hooks", "_forward_pre_hooks")
@@ -91,14 +93,13 @@ def lock_of(module: nn.Module) -> Any:
 @contextmanager
 def borrowed(module: nn.Module) -> Iterator[ModuleSnapshot]:
     """Lend the module, in evaluation mode, to one thread. It comes back as it was, whatever is raised."""
-    with lock_of(module):
+    with lock_of(module), uncompiled():
         snapshot = ModuleSnapshot(module)
         original, random_state = snapshot.state(), torch.get_rng_state()
         try:
             with torch.no_grad():
                 snapshot.rewind(original)
-            if any(each.training for each in snapshot.modules):
-                module.eval()
+            _as_evaluated(snapshot.modules)
             yield snapshot
         finally:
             try:
@@ -109,6 +110,18 @@ def borrowed(module: nn.Module) -> Iterator[ModuleSnapshot]:
                 raise
             finally:
                 torch.set_rng_state(random_state)
+
+
+def _as_evaluated(modules: list[nn.Module]) -> None:
+    """Put the borrowed module, which is the first, in evaluation mode and on one device."""
+    for each in modules:
+        if isinstance(each, nn.DataParallel):
+            each.device_ids = []
+        elif isinstance(each, torch.fx.GraphModule) and "train" in vars(each):
+            # An exported graph's mode is fixed, and it has these methods only to raise an error or to rewrite the graph.
+            del each.train, each.eval
+    if any(each.training for each in modules):
+        modules[0].eval()
 
 
 def move(snapshot: ModuleSnapshot, device: torch.device, moved: dict[int, tuple[torch.Tensor, torch.Tensor]]) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,17 +15,13 @@ from unscathed.engines.torch.module import ModuleNetwork, check_module
 from unscathed.engines.torch.neurons.discovery import Neurons
 from unscathed.engines.torch.neurons.injection import Injection
 from unscathed.engines.torch.samples import as_samples
-from unscathed.engines.torch.weights.finding import find_weights
 from unscathed.engines.torch.weights.handles import WeightHandle
-from unscathed.engines.torch.weights.reach import checking_reach
+from unscathed.engines.torch.weights.training import checking, current_handles
 from unscathed.faults.base import FaultLike, as_fault
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged
 from unscathed.faults.sites import Sites
 from unscathed.support.errors import InputError
-
-# For each module that `under_damage` has seen, the groups that faults are known to reach.
-_checked: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -52,7 +47,8 @@ def under_damage(
     only
         Glob patterns that select groups.
     inputs
-        A tensor, tuple or dict that the module can run on. Faults of neurons need it to find them.
+        A tensor, tuple or dict that the module can run on. Faults of neurons need it to find them, and
+        so does a quantiser that runs only within the whole module.
     options
         How the module is run on `inputs`, as for `from_torch`: `steps`, `stepwise`, `time_first`, `output`, `reset`.
 
@@ -63,12 +59,13 @@ def under_damage(
     >>> loss.backward()  # doctest: +SKIP
     """
     check_module(module)
-    fault, handles, neurons = as_fault(fault), find_weights(module), Neurons({})
+    fault, neurons, calling = as_fault(fault), Neurons({}), Calling(**options)
+    handles = current_handles(module, calling, None if inputs is None else as_samples(inputs, None))
     sites = Sites(handle.group for handle in handles.values())
     if not all(part.kind.is_weight for part in fault.parts):
         if inputs is None:
             raise InputError(f'fault "{fault}" has to find the neurons. Pass a batch as inputs=.')
-        network = ModuleNetwork(module, Calling(**options))
+        network = ModuleNetwork(module, calling)
         runner = network.runner(network.prepare(inputs, device=str(as_samples(inputs, None).first.device)))
         neurons, sites = runner.neurons, Sites(replace(group, timed=False) for group in runner.sites)
     (damage,) = fault.draw(sites.select(only), rate, np.random.default_rng(seed))
@@ -83,20 +80,18 @@ def under_damage(
                 holder[key] = value
         if edits.keys() - handles.keys():
             stack.enter_context(Injection(neurons, edits).active())
-        # Watching slows the block, so each group is checked only the first time that it is hit.
-        checked = _checked.setdefault(module, set())
-        if new := (edits.keys() & handles.keys()) - checked:
-            stack.enter_context(checking_reach(module, {name: handles[name] for name in sorted(new)}))
+        stack.enter_context(checking(module, calling, {name: handles[name] for name in edits if name in handles}))
         yield damage
-    checked |= new
 
 
 def _following(handle: WeightHandle, edits: Sequence[Edit]) -> torch.Tensor:
     """The damaged tensor, with gradients going to the module's own."""
-    master = getattr(handle.owner, handle.homes[0].name)
-    if not isinstance(master, torch.Tensor):
+    home = handle.homes[0]
+    if home.name not in home.holder:
         raise InputError(f'"{handle.group.name}" is packed as int8 and takes no gradients. Train before converting.')
+    master = home.get()
     used = handle.real(torch.from_numpy(damaged(handle.group, edits)).to(master.device))
-    return substitute(
-        master, used, handle.spread(torch.from_numpy(slope_under(handle.group.size, edits)).to(master.device))
-    )
+    if not master.requires_grad or handle.whole_shape != master.shape:
+        return used
+    slope = handle.spread(torch.from_numpy(slope_under(handle.group.size, edits)).to(master.device))
+    return substitute(master, used, slope)

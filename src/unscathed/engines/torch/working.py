@@ -16,8 +16,8 @@ from unscathed.engines.torch.neurons.paths import PathFinder
 from unscathed.engines.torch.samples import InputForm
 from unscathed.engines.torch.snapshot import ModuleSnapshot, ModuleState, borrowed, move
 from unscathed.engines.torch.weights.handles import WeightHandle
+from unscathed.engines.torch.weights.patching import WorkingTensor
 from unscathed.faults.damage import Edit
-from unscathed.faults.editing import WorkingCopy
 from unscathed.support.devices import computing_on
 
 
@@ -71,7 +71,7 @@ class WorkingModule:
         self.profiles: dict[tuple, CallProfile] = {}
         # The undamaged activations that scans keep, which have one limit for all batches.
         self.kept: WeakSet[Any] = WeakSet()
-        self._copies: WeakKeyDictionary[WeightHandle, WorkingCopy] = WeakKeyDictionary()
+        self._copies: WeakKeyDictionary[WeightHandle, WorkingTensor] = WeakKeyDictionary()
         self._applied: WeakKeyDictionary[WeightHandle, _Applied] = WeakKeyDictionary()
         self._moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # Moving a module to a device leaves behind the references that it keeps in lists.
@@ -122,9 +122,8 @@ class WorkingModule:
         if applied is None or [edit() for edit in applied.edits] != list(edits):
             del applied
             if handle not in self._copies:
-                self._copies[handle] = WorkingCopy(handle.group)
-            copy = self._copies[handle]
-            applied = _Applied(tuple(map(ref, edits)), copy.damage(edits), self.tensor(handle, copy.values))
+                self._copies[handle] = WorkingTensor(handle, self.device)
+            applied = _Applied(tuple(map(ref, edits)), *self._copies[handle].damage(handle, edits))
         self._applied[handle] = applied
         handle.install(applied.tensor)
         return applied.altered

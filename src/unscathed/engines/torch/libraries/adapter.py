@@ -39,6 +39,6 @@ class Adapter:
         """Copies of the weights that are neither parameters nor buffers. They stand for all that is inside it."""
         return {}
 
-    def handle(self, name: str, layer: Any, attribute: str, tensor: torch.Tensor) -> WeightHandle | None:
-        """The handle of the group `name`, where replacing the tensor is not the way to damage it."""
-        return None
+    def handle(self, name: str, layer: Any, attribute: str, tensor: torch.Tensor) -> WeightHandle:
+        """The handle of the group `name`, for one of the `packed` tensors."""
+        raise NotImplementedError

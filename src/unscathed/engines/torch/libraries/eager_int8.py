@@ -1,12 +1,14 @@
-"""The eager int8 layers of `torch.ao`, whose weights lie packed for their kernels."""
+"""`torch.ao`: its eager int8 layers, whose weights lie packed for their kernels, and its quantisers for training."""
 
 from typing import Any
 
 import torch
 
 from unscathed.engines.torch.libraries.adapter import Adapter
-from unscathed.engines.torch.weights.handles import WeightHandle, as_values, weight_group
+from unscathed.engines.torch.weights.handles import WeightHandle, as_values
 from unscathed.engines.torch.weights.references import Reference
+from unscathed.faults.sites import Axes, Group, Kind
+from unscathed.support.errors import InputError
 
 
 class EagerInt8(Adapter):
@@ -15,17 +17,43 @@ class EagerInt8(Adapter):
     def packed(self, layer: Any) -> dict[str, torch.Tensor]:
         return {name: each for name, each in _unpack(layer).items() if each is not None} if _is_packed(layer) else {}
 
-    def handle(self, name: str, layer: Any, attribute: str, tensor: torch.Tensor) -> WeightHandle | None:
-        if not _is_packed(layer):
-            return None
+    def handle(self, name: str, layer: Any, attribute: str, tensor: torch.Tensor) -> WeightHandle:
         values, storage = as_values(tensor.int_repr() if tensor.is_quantized else tensor)
-        if tensor.is_quantized and _has_one_scale(tensor):
-            values = values - tensor.q_zero_point()
-        return _PackedHandle(weight_group(name, values, storage), (Reference(layer, attribute),), tensor.detach())
+        turned = getattr(layer, "transposed", False) or hasattr(layer, "num_embeddings")
+        axes = Axes(int(turned), getattr(layer, "groups", 1)) if tensor.ndim > 1 else Axes()
+        role, zero = "hidden" if tensor.ndim > 1 else "bias", _zero(tensor) if tensor.is_quantized else 0
+        group = Group(name, Kind.SYNAPSE, values, storage, role, zero=zero, axes=axes)
+        return _PackedHandle(group, (Reference(layer, attribute),), tensor.detach())
+
+
+class FakeQuantize(Adapter):
+    """The quantisers of training with `torch.ao` or pt2e. Their observers would go on learning in evaluation mode."""
+
+    classes = ("torch.ao.*.FakeQuantizeBase", "torchao.*.FakeQuantizeBase")
+
+    def clear_state(self, layer: Any) -> None:
+        if not getattr(layer, "observer_enabled", torch.zeros(1)).any():
+            return
+        seen = getattr(getattr(layer, "activation_post_process", None), "min_val", torch.zeros(1))
+        if layer.fake_quant_enabled.any() and not seen.isfinite().any():
+            raise InputError("the module's quantisers have seen no data, so they have no scales. Run it once first.")
+        layer.observer_enabled = torch.zeros_like(layer.observer_enabled)
+
+    def is_site(self, layer: Any, attribute: str) -> bool:
+        return False
+
+
+def _zero(tensor: torch.Tensor) -> Any:
+    """The zero point. That of an embedding is a float, and the nearest code stands for it."""
+    if _has_one_scale(tensor):
+        return tensor.q_zero_point()
+    span, axis = torch.iinfo(tensor.int_repr().dtype), tensor.q_per_channel_axis()
+    zeros = tensor.q_per_channel_zero_points().double().round().clamp(span.min, span.max)
+    return zeros.view(-1, *[1] * (tensor.ndim - axis - 1)).numpy()
 
 
 class _PackedHandle(WeightHandle):
-    plain = False
+    patchable = False
 
     def real(self, values: torch.Tensor) -> torch.Tensor:
         like, codes = self.like, self.spread(values)
@@ -34,7 +62,6 @@ class _PackedHandle(WeightHandle):
         # Rounding a whole multiple of the scale gives back the code.
         if _has_one_scale(like):
             scale, zero = like.q_scale(), like.q_zero_point()
-            codes = (codes + zero).to(like.int_repr().dtype).float()
             return torch.quantize_per_tensor((codes - zero) * scale, scale, zero, like.dtype)
         scales, zeros, axis = like.q_per_channel_scales(), like.q_per_channel_zero_points(), like.q_per_channel_axis()
         real = ((codes.movedim(axis, -1) - zeros) * scales).movedim(-1, axis).float().contiguous()

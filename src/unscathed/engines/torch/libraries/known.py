@@ -10,7 +10,7 @@ from unscathed.engines.torch.libraries.adapter import Adapter
 from unscathed.engines.torch.libraries.attention import Attention
 from unscathed.engines.torch.libraries.brevitas import Brevitas
 from unscathed.engines.torch.libraries.brevitas_recurrent import BrevitasRecurrent
-from unscathed.engines.torch.libraries.eager_int8 import EagerInt8
+from unscathed.engines.torch.libraries.eager_int8 import EagerInt8, FakeQuantize
 from unscathed.engines.torch.libraries.recurrent import Recurrent, RecurrentCell
 from unscathed.engines.torch.libraries.spiking.cell import CellAdapter
 from unscathed.engines.torch.libraries.spiking.norse import Norse, NorseSequence
@@ -23,7 +23,7 @@ _SPIKING = (
     *(SnnTorchLSTM, SnnTorchParallel, SnnTorch, NorseSequence, Norse),
     *(SpikingJelly, SpikingJellyMemory, SinabsSqueeze, SinabsUnflatten, Sinabs),
 )
-_QUANTISED = (BrevitasRecurrent, Brevitas, EagerInt8)
+_QUANTISED = (BrevitasRecurrent, Brevitas, EagerInt8, FakeQuantize)
 _OF_TORCH = (Recurrent, RecurrentCell, Attention)
 _declared: WeakKeyDictionary[type, Adapter] = WeakKeyDictionary()
 

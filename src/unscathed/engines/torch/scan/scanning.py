@@ -83,13 +83,13 @@ def _of_weights(
     sites = np.repeat(variants[0].index, len(variants))
     with np.errstate(invalid="ignore", over="ignore"):
         shifts = np.stack([damaged_at(group, edit) for edit in variants], axis=1).ravel() - group.flat[sites]
+        shifts = shifts * handle.scale_at(sites)
     units, places = np.divmod(sites, group.size // group.shape[0])
     units[shifts == 0] = -1
 
     def outputs_of(block: UndamagedBlock, unit: int, faults: np.ndarray) -> torch.Tensor:
         sums = block.unclipped(start)[:, unit]
         shift = torch.from_numpy(shifts[faults]).to(sums).view(-1, *[1] * sums.ndim)
-        shift = shift if handle.scale is None else shift * handle.scale
         if group.role == "bias":
             return sums + shift
         return torch.addcmul(

@@ -1,20 +1,27 @@
 """Telling whether the user has changed a module: a quick and a thorough record of its state."""
 
 import zlib
+from types import FunctionType
 
 import torch
 from torch import nn
 
-from unscathed.engines.torch.weights.finding import layers_of
-from unscathed.engines.torch.weights.references import attributes, has_memory, held_tensors, writes_to
+from unscathed.engines.torch.weights.references import (
+    attributes,
+    flattened,
+    has_memory,
+    held_tensors,
+    is_wrapper,
+    memory_of,
+    writes_to,
+)
+from unscathed.engines.torch.weights.stored import layers_of
 
 
 def versions_of(module: nn.Module) -> list[tuple]:
     """A record that changes when a parameter is written to, replaced or moved. It reads none of their numbers."""
     return [
-        (id(each), each.layout == torch.strided and each.data_ptr(), writes_to(each))
-        for each in module.parameters()
-        if not nn.parameter.is_lazy(each)
+        (id(each), memory_of(each), writes_to(each)) for each in module.parameters() if not nn.parameter.is_lazy(each)
     ]
 
 
@@ -23,11 +30,14 @@ def content_of(module: nn.Module) -> list[tuple]:
     content: list[tuple] = [(_checksum(tensor),) for _, _, packed in layers_of(module) for tensor in packed.values()]
     for prefix, layer in module.named_modules(remove_duplicate=False):
         settings = [(name, repr(value)) for name, value in attributes(layer) if isinstance(value, int | float | str)]
-        content.append((prefix, layer, settings))
+        functions = [value for _, value in attributes(layer) if isinstance(value, FunctionType)]
+        content.append((prefix, layer, settings, functions, [*layer._forward_pre_hooks, *layer._forward_hooks]))
         for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
-            if tensor is not None:
-                content.append((name, _identity(tensor), _checksum(tensor)))
-        content += [(place.label(""), _identity(tensor)) for place, tensor in held_tensors(layer)]
+            for part in () if tensor is None else flattened(name, tensor).values():
+                content.append((name, _identity(part), _checksum(part)))
+        for place, tensor in held_tensors(layer):
+            weighs = place.name not in layer._buffers and not is_wrapper(tensor) and tensor.ndim > 1
+            content.append((place.label(""), _identity(tensor), weighs and _checksum(tensor)))
     return content
 
 
@@ -36,7 +46,7 @@ def _identity(tensor: torch.Tensor) -> tuple:
 
 
 def _checksum(tensor: torch.Tensor) -> tuple:
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested or is_wrapper(tensor):
         return ()
     dense = (tensor.dequantize() if tensor.is_quantized else tensor).detach().to_dense().cpu()
-    return dense.dtype, zlib.crc32(dense.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return dense.dtype, zlib.crc32(dense.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data)

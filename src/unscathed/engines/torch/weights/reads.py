@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -82,53 +81,3 @@ class LargestResult(_Watcher):
         for tensor in made:
             if tensor.numel() > self.size and has_memory(tensor) and memory_of(tensor) not in map(memory_of, read):
                 self.size = self.size if tuple(sorted(tensor.shape)) in self._weights else tensor.numel()
-
-
-class DataFlow(_Watcher):
-    """Follows the tensors that `handles` hold at this moment, and every other that is read, from call to call.
-
-    It cannot see into TorchScript or a compiled extension, whose results look like tensors from elsewhere.
-    """
-
-    def __init__(self, handles: Mapping[str, WeightHandle]) -> None:
-        super().__init__()
-        # A source is the name of a group, or a place in `_others`. Views have one storage, and so the same sources.
-        self._sources: WeakKeyDictionary[Any, frozenset[str | int]] = WeakKeyDictionary()
-        self._sparse: dict[int, tuple[torch.Tensor, frozenset[str | int]]] = {}
-        self._others: list[torch.Tensor] = []
-        self._in_python: frozenset[str | int] = frozenset()
-        for name, handle in handles.items():
-            for home in handle.homes:
-                self._add(home.get(), frozenset({name}))
-
-    def _known(self, tensor: torch.Tensor) -> frozenset[str | int]:
-        if has_memory(tensor):
-            return self._sources.get(tensor.untyped_storage(), frozenset())
-        return self._sparse.get(id(tensor), (tensor, frozenset()))[1]
-
-    def _add(self, tensor: torch.Tensor, sources: frozenset[str | int]) -> None:
-        sources |= self._known(tensor)
-        if has_memory(tensor):
-            self._sources[tensor.untyped_storage()] = sources
-        else:
-            self._sparse[id(tensor)] = tensor, sources
-
-    def _sources_of(self, tensors: list[torch.Tensor]) -> frozenset[str | int]:
-        for tensor in tensors:
-            if not self._known(tensor):
-                self._add(tensor, frozenset({len(self._others)}))
-                self._others.append(tensor)
-        return frozenset().union(*map(self._known, tensors))
-
-    def note(self, read: list[torch.Tensor], made: list[torch.Tensor]) -> None:
-        sources = self._sources_of(read)
-        for tensor in made:
-            self._add(tensor, sources)
-        if not made:
-            self._in_python |= sources
-
-    def behind(self, output: Any) -> tuple[set[str], list[torch.Tensor]]:
-        """The groups, and the other tensors, that `output` may have been computed from."""
-        sources = self._sources_of([tensor for _, tensor in tensors_in(output)]) | self._in_python
-        others = [tensor for place, tensor in enumerate(self._others) if place in sources]
-        return {source for source in sources if isinstance(source, str)}, others

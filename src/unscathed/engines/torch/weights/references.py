@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,11 +21,42 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+@dataclass(frozen=True)
+class Inner:
+    """The key of a tensor inside a tensor subclass."""
+
+    name: str
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that carries out operators itself, on other tensors."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def inner_tensors(tensor: torch.Tensor) -> tuple[dict[str, torch.Tensor], Any]:
+    """The tensors that a subclass is made of, and its other settings. A plain tensor has none."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return {}, None
+    names, context = tensor.__tensor_flatten__()
+    return {name: getattr(tensor, name) for name in names}, context
+
+
+def flattened(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The tensor or, for a subclass, the plain ones inside it, by name."""
+    inner = inner_tensors(tensor)[0]
+    parts = (part for key, each in inner.items() for part in flattened(joined(name, key), each).items())
+    return dict(parts) if inner else {name: tensor}
+
+
+def _part(container: Any, key: Any) -> Any:
+    return getattr(container, key.name) if isinstance(key, Inner) else container[key]
+
+
 class Reference(NamedTuple):
     """A place where a submodule holds a stored tensor, or a `view` of it.
 
-    `name` is a parameter, a buffer or a plain attribute. Where that is a list, a tuple or a dict, `keys` lead
-    from it to the tensor.
+    `name` is a parameter, a buffer or a plain attribute. Where that is a list, a tuple, a dict or a tensor
+    subclass, `keys` lead from it to the tensor.
     """
 
     module: nn.Module
@@ -42,12 +74,15 @@ class Reference(NamedTuple):
         """What is in this place now."""
         value = self.holder[self.name]
         for key in self.keys:
-            value = value[key]
+            value = _part(value, key)
         return value
 
     def holding(self, tensor: torch.Tensor) -> Any:
-        """The value for `name` that puts `tensor` in this place. Containers are copied, since they are the user's."""
-        view = self.view(tensor)
+        """The value for `name` that puts this place's view of `tensor` here."""
+        return self.with_tensor(self.view(tensor))
+
+    def with_tensor(self, view: torch.Tensor) -> Any:
+        """The value for `name` that puts `view` in this place. Containers are copied, since they are the user's."""
         return replaced(self.holder[self.name], self.keys, view) if self.keys else view
 
     def label(self, prefix: str) -> str:
@@ -63,6 +98,10 @@ def replaced(container: Any, keys: tuple[Any, ...], tensor: torch.Tensor) -> Any
     """A copy of nested lists, tuples and dicts, with `tensor` where the `keys` lead."""
     if not keys:
         return tensor
+    if isinstance(keys[0], Inner):
+        inner, context = inner_tensors(container)
+        inner[keys[0].name] = replaced(inner[keys[0].name], keys[1:], tensor)
+        return type(container).__tensor_unflatten__(inner, context, container.shape, container.stride())
     fresh = list(container) if isinstance(container, tuple) else copy(container)
     fresh[keys[0]] = replaced(container[keys[0]], keys[1:], tensor)
     if not isinstance(container, tuple):
@@ -94,7 +133,7 @@ def held_tensors(module: nn.Module) -> Iterator[tuple[Reference, torch.Tensor]]:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """Whether the tensor's numbers lie at addresses that its strides give, so that it can have views."""
-    if tensor.layout != torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
+    if tensor.layout != torch.strided or tensor.is_nested or is_wrapper(tensor) or nn.parameter.is_lazy(tensor):
         return False
     try:
         return tensor.data_ptr() != 0

@@ -1,0 +1,136 @@
+"""Giving a module other codes than those that its forward pass computes from a stored tensor.
+
+A quantiser would round a fault in its float master away, or choose another scale because of it. So the module gets
+the master in a wrapper, which goes along with the operators up to the one that makes the codes, and replaces its result.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from unscathed.engines.tensors import substitute
+from unscathed.engines.torch.weights import operators
+from unscathed.engines.torch.weights.handles import WeightHandle
+from unscathed.engines.torch.weights.operators import mapped, parts_of
+
+
+class CodePath(NamedTuple):
+    """The operators from a master to its codes, each by its name and the shape of its result.
+
+    The last one's result is `offset` + `scale` × codes. `order` takes codes from the group's order to that result's.
+    """
+
+    steps: tuple[tuple[str, torch.Size], ...]
+    scale: Any = 1.0
+    offset: Any = 0.0
+    order: torch.Tensor | None = None
+
+
+def changes_nothing(operator: Any, before: torch.Size, after: torch.Size) -> bool:
+    """Whether the result is the argument again. Autograd and copies add such calls, so they are no steps of a path."""
+    return operators.name_of(operator) in ("detach", "alias", "clone", "view") and before == after
+
+
+@dataclass(eq=False)
+class Replacement:
+    """What takes the place of the result at the end of the `steps`, and whether it has been `used`."""
+
+    steps: tuple[tuple[str, torch.Size], ...]
+    result: torch.Tensor
+    used: bool = False
+
+
+class Intercepted(torch.Tensor):
+    """A master, or what the first `done` steps of its path have made of it."""
+
+    inner: torch.Tensor
+    replacement: Replacement
+    done: int
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner: torch.Tensor, replacement: Replacement, done: int = 0) -> "Intercepted":
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, inner.shape, inner.stride(), dtype=inner.dtype, device=inner.device
+        )
+        self.inner, self.replacement, self.done = inner, replacement, done
+        return self
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # Binary networks often put the signs in place of the master.
+        passed = isinstance(value, Intercepted)
+        self.inner, self.done = (value.inner, value.done) if passed else (value, len(self.replacement.steps))  # type: ignore[attr-defined]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        wrapped: list[Intercepted] = parts_of((args, kwargs), cls)
+        plain_args, plain_kwargs = mapped((args, kwargs or {}), cls, lambda each: each.inner)
+        output, name = func(*plain_args, **plain_kwargs), operators.name_of(func)
+
+        def carried(result: torch.Tensor) -> torch.Tensor:
+            changed = next((each for each in wrapped if each.inner is result), None)
+            for each in sorted(wrapped, key=lambda each: -each.done):
+                steps = each.replacement.steps
+                if changed is None and changes_nothing(func, each.shape, result.shape):
+                    return cls(result, each.replacement, each.done)
+                if steps[each.done : each.done + 1] != ((name, result.shape),):
+                    continue
+                if each.done < len(steps) - 1:
+                    return cls(result, each.replacement, each.done + 1) if changed is None else changed
+                if result.dtype != each.replacement.result.dtype:
+                    # Such as the mask that a fused quantiser returns for its gradient.
+                    continue
+                each.replacement.used = True
+                # A result that is a view lies in the master's own memory.
+                (result := result if operators.written_names(func) else torch.empty_like(result)).copy_(
+                    each.replacement.result
+                )
+                break
+            return result if changed is None else changed
+
+        return mapped(output, torch.Tensor, carried)
+
+
+@dataclass(frozen=True, eq=False)
+class ComputedHandle(WeightHandle):
+    """Codes that exist only within the forward pass. `like` is the stored tensor that they are computed from.
+
+    Attributes
+    ----------
+    shape, dtype
+        Of the group's codes before any mask, and of the result that they replace.
+    falling
+        Where a larger master gives a smaller code, if anywhere.
+    """
+
+    patchable: ClassVar[bool] = False
+
+    path: CodePath = CodePath(())  # noqa: RUF009
+    shape: torch.Size = torch.Size()  # noqa: RUF009
+    dtype: torch.dtype = torch.float32
+    falling: torch.Tensor | None = None
+
+    @property
+    def trainable(self) -> bool:
+        return super().trainable and self.shape == self.like.shape
+
+    @property
+    def whole_shape(self) -> torch.Size:
+        return self.shape
+
+    def real(self, values: torch.Tensor) -> torch.Tensor:
+        codes, (steps, scale, offset, order) = self.spread(values), self.path
+        result = codes.detach().reshape(-1).cpu()
+        result = (result if order is None else result[order]).view(steps[-1][1]) * scale + offset
+        master = self.like.detach().to(values.device)
+        tensor = Intercepted(master, Replacement(steps, result.to(values.device, self.dtype)))
+        if not values.requires_grad:
+            return tensor
+        # The quantiser's own estimator takes gradients to the master. They go on to the codes from there.
+        return substitute(codes, tensor, None if self.falling is None else 1 - 2.0 * self.falling.to(values.device))

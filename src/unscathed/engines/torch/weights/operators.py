@@ -1,0 +1,101 @@
+"""PyTorch's operators, such as `aten.mm`, sorted by what they do to the numbers of a weight."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+# The result holds numbers of the first argument, in other places.
+MOVES = frozenset(
+    {"view", "unsafe_view", "reshape_alias", "t", "transpose", "permute", "squeeze", "unsqueeze", "expand", "repeat"}
+    | {"slice", "select", "split", "unsafe_split", "split_with_sizes", "unbind", "diagonal", "unfold", "cat", "stack"}
+    | {"index", "index_select", "gather", "take", "flip", "roll", "constant_pad_nd", "tril", "triu", "diag_embed"}
+    | {"clone", "detach", "alias", "lift_fresh"}
+)
+LOOKUPS = frozenset({"embedding", "embedding_bag", "embedding_bag_forward_only", "index", "index_select", "gather"})
+# The places of the left and the right matrix among the arguments.
+PRODUCTS = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "int_mm", "scaled_mm"), (0, 1)),
+    **dict.fromkeys(("addmm", "addmm_activation", "baddbmm", "addbmm", "addmv", "sparse_addmm"), (1, 2)),
+}
+CONVOLUTIONS = frozenset({"convolution"})
+# These take a stored matrix as an offset or a norm's scale. Every other operator is taken to weigh its input by it.
+NO_PRODUCTS = frozenset(
+    {"add", "sub", "rsub", "div", "cat", "stack", "copy", "where", "masked_fill", "index_put", "native_layer_norm"}
+    | {"gt", "ge", "lt", "le", "eq", "ne", "maximum", "minimum", "clamp", "pow", "fused_rms_norm"}
+)
+COMPARISONS = frozenset({"gt", "ge", "lt", "le"})
+ROUNDINGS = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "signbit", "heaviside", "bucketize"})
+UNPACKINGS = frozenset(
+    {"bitwise_and", "and", "bitwise_right_shift", "rshift", "bitwise_left_shift", "lshift", "floor_divide", "remainder"}
+)
+CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "minimum", "maximum", "hardtanh"})
+PACKED_INT4 = "weight_int4pack_mm_for_cpu"
+
+
+@cache
+def name_of(operator: Any) -> str:
+    """One name for an operator's overloads and its in-place form: "mul" for `aten.mul_.Scalar`."""
+    return operator.overloadpacket.__name__.strip("_")
+
+
+@cache
+def argument_names(operator: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in operator._schema.arguments)
+
+
+@cache
+def written_names(operator: Any) -> tuple[str, ...]:
+    """The arguments that the operator changes in place."""
+    return tuple(each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write)
+
+
+def is_quantiser(operator: Any) -> bool:
+    """Whether one operator rounds floats to codes, perhaps giving them back as floats."""
+    name = name_of(operator)
+    return name.startswith(("fake_quant", "quantize_")) or name == "fused_moving_avg_obs_fq_helper"
+
+
+@cache
+def is_pointwise(operator: Any) -> bool:
+    name = name_of(operator)
+    overloads = (getattr(operator.overloadpacket, each) for each in operator.overloadpacket.overloads())
+    return (
+        any(torch.Tag.pointwise in each.tags for each in overloads)
+        or name in {"to_copy", "copy", "where", "masked_fill"} | ROUNDINGS | UNPACKINGS | CLAMPS | COMPARISONS
+        or name.startswith("dequantize")
+        or is_quantiser(operator)
+    )
+
+
+def reads_only_shapes(operator: Any) -> bool:
+    name = name_of(operator)
+    return name.startswith("new_") or name.endswith("_like") or name == "is_same_size"
+
+
+def is_code_type(dtype: torch.dtype) -> bool:
+    """Whether a tensor of this type holds codes that need a scale, rather than real numbers."""
+    return not dtype.is_complex and (not dtype.is_floating_point or dtype.itemsize == 1)
+
+
+def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """An operator's arguments or results, with `change` applied to each part of the type `kind`."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: mapped(part, kind, change) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(mapped(part, kind, change) for part in value)
+    return value
+
+
+def parts_of(value: Any, kind: type) -> list[Any]:
+    """The parts of an operator's arguments or results that are of the type `kind`."""
+    if isinstance(value, kind):
+        return [value]
+    if isinstance(value, dict | list | tuple):
+        return [
+            each for part in (value.values() if isinstance(value, dict) else value) for each in parts_of(part, kind)
+        ]
+    return []

@@ -1,0 +1,1 @@
+"""Telling what each stored tensor is, by watching the operators that one run of the module calls."""

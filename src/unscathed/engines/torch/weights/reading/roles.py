@@ -1,0 +1,188 @@
+"""Sorting a module's stored tensors into synapses, biases and what is left out, by what a run did with them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from unscathed.engines.torch.libraries.known import adapter_of
+from unscathed.engines.torch.weights import operators
+from unscathed.engines.torch.weights.handles import WeightHandle, handle_of
+from unscathed.engines.torch.weights.reading.codes import not_understood
+from unscathed.engines.torch.weights.reading.expressions import Derivation, Expression, derivations, ordered
+from unscathed.engines.torch.weights.reading.layout import Operand, operands_of
+from unscathed.engines.torch.weights.reading.synapses import synapses_of
+from unscathed.engines.torch.weights.reading.watching import DataFlow, Use
+from unscathed.engines.torch.weights.references import joined
+from unscathed.engines.torch.weights.stored import StoredTensor, layers_of
+from unscathed.faults.sites import Kind
+from unscathed.faults.storage import Integer
+
+UNREAD = "the forward pass never reads it"
+_IN_VAIN = "the outputs do not depend on it"
+_RESERVED = "it is a setting of a neuron or of a quantiser, and no weight"
+_LEAKS = "it is a diagonal recurrent matrix, so it holds leaks and no synapses"
+_CONSTANT = "it is not learned, and reaches no matrix product, convolution or lookup"
+
+
+@dataclass(eq=False)
+class Roles:
+    """What is known of each stored tensor: a handle, or else the reason why it is `left_out`.
+
+    Attributes
+    ----------
+    unreachable
+        The shapes of matrices that weigh a signal, and that the module does not hold.
+    """
+
+    handles: dict[StoredTensor, WeightHandle] = field(default_factory=dict)
+    left_out: dict[StoredTensor, str] = field(default_factory=dict)
+    unreachable: list[torch.Size] = field(default_factory=list)
+
+    @property
+    def idle(self) -> list[StoredTensor]:
+        """The tensors that the outputs did not depend on."""
+        return [stored for stored, reason in self.left_out.items() if reason in (UNREAD, _IN_VAIN)]
+
+    def overruled_by(self, other: "Roles", tensors: Iterable[StoredTensor]) -> "Roles":
+        """With the other's view of these tensors."""
+        theirs = set(tensors)
+        handles = {
+            k: v for roles in (self, other) for k, v in roles.handles.items() if (k in theirs) == (roles is other)
+        }
+        reasons = {
+            k: v for roles in (self, other) for k, v in roles.left_out.items() if (k in theirs) == (roles is other)
+        }
+        return Roles(handles, reasons, self.unreachable)
+
+
+def roles_in(flow: DataFlow, reached: int) -> Roles:
+    """`reached` has the bits of the tensors and the uses that the outputs may depend on."""
+    roles, uses = Roles(), [use for use in flow.uses.values() if use.bit & reached]
+    weighing: dict[StoredTensor, list[Operand]] = {}
+    # The tensors that meet a signal in another way than as weights.
+    direct = 0
+    for use in uses:
+        operands = operands_of(use)
+        for each in operators.parts_of(use.arguments, Expression):
+            direct |= 0 if any(each is operand.expression for operand in operands) else each.sources
+        for operand in operands:
+            steps = ordered(operand.expression, lambda each: each.carried)
+            for stored in (each.stored for each in steps if each.stored and _can_weigh(each.stored, operand)):
+                weighing.setdefault(stored, []).append(operand)
+            if operand.signals and (shape := _from_outside(operand.expression)):
+                roles.unreachable.append(shape)
+    # For each tensor that only serves a quantiser, the weight that it serves.
+    serving: dict[int, str] = {}
+    for stored, operands in weighing.items():
+        if stored.reserved or flow.bits[stored] in serving:
+            continue
+        if _holds_leaks(stored, operands):
+            roles.left_out[stored] = _LEAKS
+            continue
+        handle, quantised, folded = synapses_of(stored, [(each, _way(each, stored)) for each in operands])
+        _refuse_late_zero_point(handle, operands, flow)
+        roles.handles[stored] = handle
+        around = 0 if not quantised else operands[0].expression.sources & ~direct
+        for other, bit in flow.bits.items() if around else ():
+            if bit & around and other is not stored and (other not in weighing or bit & folded):
+                serving[bit] = stored.name
+    for stored, bit in flow.bits.items():
+        if bit in serving:
+            roles.handles.pop(stored, None)
+            roles.left_out[stored] = f'it is a scale, a zero point or another part of the quantiser of "{serving[bit]}"'
+        elif stored not in roles.handles and stored not in roles.left_out:
+            _place_other(roles, stored, flow, reached, uses)
+    return roles
+
+
+def _way(operand: Operand, stored: StoredTensor) -> Derivation:
+    return next(way for way in derivations(operand.expression) if way.source.stored is stored)
+
+
+def _can_weigh(stored: StoredTensor, operand: Operand) -> bool:
+    """Where no signal takes part, a float buffer may as well be a state or a fixed input."""
+    codes = stored.tensor.element_size() == 1 and stored.is_matrix
+    return bool(operand.signals) or (stored.tensor.ndim > 1 and (stored.is_parameter or codes))
+
+
+def _from_outside(operand: Expression) -> torch.Size | None:
+    if operand.size:
+        return None
+    leaves = (each for each in ordered(operand, lambda each: each.parents) if each.outside and len(each.shape) > 1)
+    return next((each.shape for each in leaves if each.shape.numel() > 1), None)
+
+
+def _holds_leaks(stored: StoredTensor, operands: list[Operand]) -> bool:
+    tensor = stored.tensor
+    if tensor.ndim != 2 or tensor.layout != torch.strided or tensor.element_size() == 1 or len(tensor) < 2:
+        return False
+    if tensor.shape[0] != tensor.shape[1] or tensor[0, 1:].any() or not any(each.use.recurs for each in operands):
+        return False
+    return bool(tensor.count_nonzero() == tensor.diagonal().count_nonzero() > 0)
+
+
+def _refuse_late_zero_point(handle: WeightHandle, operands: list[Operand], flow: DataFlow) -> None:
+    """`x @ codes − zero × x.sum(-1)` shows in the sum over the same inputs."""
+    if isinstance(handle.group.storage, Integer) and not handle.group.zero_at(0):
+        signals = (signal for each in operands for signal in each.signals)
+        if any((signal.sources, signal.shape.numel()) in flow.row_sums for signal in signals):
+            raise not_understood(handle.group.name, "forward() seems to subtract a zero point after the product")
+
+
+def _place_other(roles: Roles, stored: StoredTensor, flow: DataFlow, reached: int, uses: list[Use]) -> None:
+    """For a tensor that is in no operand."""
+    bit = flow.bits[stored]
+    if stored.reserved:
+        roles.left_out[stored] = _RESERVED
+    elif not bit & reached:
+        roles.left_out[stored] = _IN_VAIN if bit & flow.read else UNREAD
+    elif bit & flow.handed_out:
+        roles.handles |= by_shape([stored]).handles
+    elif stored.is_statistic or (stored.is_parameter and stored.tensor.dtype != torch.bool):
+        # A cell that feeds each neuron's spikes back to it has a vector of recurrent weights.
+        recurrent = stored.in_cell and any(
+            operators.name_of(use.operator) == "mul" and each.sources == bit
+            for use in uses
+            for each in operators.parts_of(use.arguments, Expression)
+        )
+        roles.handles[stored] = _as_it_is(stored, weighs=recurrent)
+    if stored not in roles.handles:
+        roles.left_out.setdefault(stored, _CONSTANT)
+
+
+def _as_it_is(stored: StoredTensor, *, weighs: bool) -> WeightHandle:
+    kind = Kind.STATISTIC if stored.is_statistic else Kind.SYNAPSE
+    return handle_of(stored.name, tuple(stored.homes), stored.tensor, kind=kind, role="hidden" if weighs else "bias")
+
+
+def by_shape(tensors: Iterable[StoredTensor]) -> Roles:
+    """The likeliest roles of tensors that were not seen at work."""
+    roles = Roles()
+    for stored in tensors:
+        tensor = stored.tensor
+        codes = stored.is_matrix and tensor.element_size() == 1
+        if stored.reserved:
+            roles.left_out[stored] = _RESERVED
+        elif (stored.is_parameter or stored.is_statistic or codes) and tensor.dtype != torch.bool:
+            roles.handles[stored] = _as_it_is(stored, weighs=stored.is_matrix and (len(tensor) > 1 or tensor.ndim != 3))
+        else:
+            roles.left_out[stored] = UNREAD
+    return roles
+
+
+def named_handles(
+    module: nn.Module, tensors: list[StoredTensor], handles: Mapping[StoredTensor, WeightHandle]
+) -> dict[str, WeightHandle]:
+    """The handles in the order of the layers, with those of weights that a layer keeps packed in an object."""
+    by_layer: dict[nn.Module, list[WeightHandle]] = {}
+    for stored in tensors:
+        if stored in handles:
+            handle = replace(handles[stored], rewritten=True, differs=True) if stored.rewritten else handles[stored]
+            by_layer.setdefault(stored.homes[0].module, []).append(handle)
+    found = []
+    for prefix, layer, packed in layers_of(module):
+        found += [adapter_of(layer).handle(joined(prefix, name), layer, name, each) for name, each in packed.items()]
+        found += by_layer.get(layer, ())
+    return {handle.group.name: handle for handle in found}
