@@ -201,7 +201,7 @@ class ModuleNetwork(TorchNetwork):
         """The same for the same layers, numbers and settings, whether or not the module has been run."""
         self.survey.refresh(thorough=True)
         layers = [(name, type(each).__name__) for name, each in self.module.named_modules()]
-        stored = {name: (as_values(each)[0], None) for name, each in self.survey.learned.items()}
+        stored: dict[str, tuple] = {name: (as_values(each)[0], None) for name, each in self.survey.learned.items()}
         for name, handle in self.handles.items() if self.storage or self.values else ():
             if name in self.values or (self.storage and handle.differs):
                 stored[name] = handle.group.values, None if handle.scale is None else scales_of(handle)

@@ -118,7 +118,7 @@ def _as_evaluated(modules: list[nn.Module]) -> None:
         if isinstance(each, nn.DataParallel):
             each.device_ids = []
         elif isinstance(each, torch.fx.GraphModule) and "train" in vars(each):
-            # An exported graph's mode is fixed, and it has these methods only to raise an error or to rewrite the graph.
+            # An exported graph's mode is fixed. These methods of it raise an error, or rewrite the graph.
             del each.train, each.eval
     if any(each.training for each in modules):
         modules[0].eval()

@@ -14,7 +14,7 @@ def as_module(given: Any) -> Any:
     """The module in a compiled or an exported one. Anything else is returned as it is."""
     if isinstance(given, torch.export.ExportedProgram):
         given = given.module()
-    while isinstance(given, nn.Module) and list(given._modules) == ["_orig_mod"]:
+    while isinstance(given, nn.Module) and "_orig_mod" in given._modules:
         given = given._modules["_orig_mod"]
     for layer in given.modules() if isinstance(given, nn.Module) else ():
         for node in layer.graph.nodes if isinstance(layer, fx.GraphModule) else ():

@@ -142,8 +142,7 @@ def narrowest(values: np.ndarray) -> np.ndarray:
 def handle_of(name: str, homes: tuple[Reference, ...], tensor: torch.Tensor, **fields: Any) -> WeightHandle:
     """For a tensor whose own numbers are the sites. `fields` are those of the group."""
     values, storage = as_values(tensor)
-    handle = WeightHandle(
-        Group(name, **{"kind": Kind.SYNAPSE, "storage": storage} | fields, values=values), homes, tensor
-    )
+    fields = {"kind": Kind.SYNAPSE, "storage": storage, **fields}
+    handle = WeightHandle(Group(name, values=values, **fields), homes, tensor)
     sparse = tensor.layout != torch.strided and not tensor.is_mkldnn
     return handle.pruned(torch.from_numpy(np.flatnonzero(values)) if sparse else None)

@@ -1,7 +1,8 @@
 """Giving a module other codes than those that its forward pass computes from a stored tensor.
 
 A quantiser would round a fault in its float master away, or choose another scale because of it. So the module gets
-the master in a wrapper, which goes along with the operators up to the one that makes the codes, and replaces its result.
+the master in a wrapper, which goes along with the operators up to the one that makes the codes. It replaces that
+one's result.
 """
 
 from dataclasses import dataclass
@@ -44,20 +45,20 @@ class Replacement:
 class Intercepted(torch.Tensor):
     """A master, or what the first `done` steps of its path have made of it."""
 
-    inner: torch.Tensor
+    tensor: torch.Tensor
     replacement: Replacement
     done: int
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, inner: torch.Tensor, replacement: Replacement, done: int = 0) -> "Intercepted":
+    def __new__(cls, tensor: torch.Tensor, replacement: Replacement, done: int = 0) -> "Intercepted":
         self = torch.Tensor._make_wrapper_subclass(
-            cls, inner.shape, inner.stride(), dtype=inner.dtype, device=inner.device
+            cls, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
         )
-        self.inner, self.replacement, self.done = inner, replacement, done
+        self.tensor, self.replacement, self.done = tensor, replacement, done
         return self
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -65,16 +66,16 @@ class Intercepted(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         # Binary networks often put the signs in place of the master.
         passed = isinstance(value, Intercepted)
-        self.inner, self.done = (value.inner, value.done) if passed else (value, len(self.replacement.steps))  # type: ignore[attr-defined]
+        self.tensor, self.done = (value.tensor, value.done) if passed else (value, len(self.replacement.steps))  # type: ignore[attr-defined]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         wrapped: list[Intercepted] = parts_of((args, kwargs), cls)
-        plain_args, plain_kwargs = mapped((args, kwargs or {}), cls, lambda each: each.inner)
+        plain_args, plain_kwargs = mapped((args, kwargs or {}), cls, lambda each: each.tensor)
         output, name = func(*plain_args, **plain_kwargs), operators.name_of(func)
 
         def carried(result: torch.Tensor) -> torch.Tensor:
-            changed = next((each for each in wrapped if each.inner is result), None)
+            changed = next((each for each in wrapped if each.tensor is result), None)
             for each in sorted(wrapped, key=lambda each: -each.done):
                 steps = each.replacement.steps
                 if changed is None and changes_nothing(func, each.shape, result.shape):

@@ -58,9 +58,11 @@ class WeightSurvey:
         for each in self.tensors:
             home, tensor = each.homes[0], each.tensor
             if (home.name in home.module._parameters or each.is_statistic) and not each.reserved:
-                mask = home.module._buffers.get(home.name.removesuffix("_orig") + "_mask")
-                pruned = home.name.endswith("_orig") and mask is not None
-                found.setdefault(home.module, {})[each.name] = tensor.detach()[mask != 0] if pruned else tensor
+                mask = home.name.removesuffix("_orig") + "_mask"
+                pruned = home.name.endswith("_orig") and mask in home.module._buffers
+                found.setdefault(home.module, {})[each.name] = (
+                    tensor.detach()[home.module.get_buffer(mask) != 0] if pruned else tensor
+                )
         return {
             name: tensor.int_repr() if tensor.is_quantized else tensor
             for prefix, layer, packed in layers_of(self.module)

@@ -58,7 +58,7 @@ def checking(module: nn.Module, calling: Calling, hit: Mapping[str, WeightHandle
     if module in _remembered or isinstance(module, torch.jit.ScriptModule):
         yield
         return
-    with module.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):  # type: ignore[arg-type]
+    with module.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
         yield
     if calls:
         # A call that works only in training mode shows nothing.

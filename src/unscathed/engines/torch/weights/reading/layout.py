@@ -1,7 +1,7 @@
 """Which numbers of a stored tensor an operand holds, and which neurons each of them joins."""
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -177,8 +177,7 @@ def axes_in(shape: torch.Size, found: torch.Tensor | None, axes: Axes | None) ->
 
 def _varying(shape: torch.Size, found: torch.Tensor) -> list[list[int]]:
     """For each axis of the operand, the axes of the stored tensor that change along it."""
-    flat = found[(0,) * found.ndim] if found[(0,) * found.ndim] else None
-    corner = [0] * found.ndim if flat else [int(each) for each in torch.nonzero(found)[0]]
+    corner: list[Any] = [0] * found.ndim if found[(0,) * found.ndim] else torch.nonzero(found)[0].tolist()
     varying = []
     for axis in range(found.ndim):
         line = found[(*corner[:axis], slice(None), *corner[axis + 1 :])].numpy()

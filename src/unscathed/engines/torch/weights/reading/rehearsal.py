@@ -66,10 +66,10 @@ def _made_up(layer: nn.Module, stored: StoredTensor) -> Iterator[tuple[torch.Ten
         examples = [node.meta.get("val") for node in graph.nodes if node.op == "placeholder"]
         if all(isinstance(each, torch.Tensor) for each in examples):
             # A free length is a symbol, whose hint is the length of the example.
-            shapes = [[n if isinstance(n, int) else n.node.hint for n in each.shape] for each in examples]  # type: ignore[union-attr]
+            shapes = [[n if isinstance(n, int) else n.node.hint for n in each.shape] for each in examples]
             yield tuple(
                 torch.ones(n, dtype=each.dtype, device=device) for n, each in zip(shapes, examples, strict=True)
-            )  # type: ignore[union-attr]
+            )
     dtype = tensor.dtype if tensor.is_floating_point() and tensor.element_size() > 1 else torch.float32
     rows, columns, *kernel = tensor.shape
     image = [max(8, length) for length in kernel]

@@ -74,24 +74,30 @@ def roles_in(flow: DataFlow, reached: int) -> Roles:
             if operand.signals and (shape := _from_outside(operand.expression)):
                 roles.unreachable.append(shape)
     # For each tensor that only serves a quantiser, the weight that it serves.
-    serving: dict[int, str] = {}
+    serving: dict[StoredTensor, str] = {}
+    codes: dict[StoredTensor, Expression] = {}
     for stored, operands in weighing.items():
-        if stored.reserved or flow.bits[stored] in serving:
+        if stored.reserved or stored in serving:
             continue
         if _holds_leaks(stored, operands):
             roles.left_out[stored] = _LEAKS
             continue
-        handle, quantised, folded = synapses_of(stored, [(each, _way(each, stored)) for each in operands])
-        _refuse_late_zero_point(handle, operands, flow)
-        roles.handles[stored] = handle
-        around = 0 if not quantised else operands[0].expression.sources & ~direct
-        for other, bit in flow.bits.items() if around else ():
-            if bit & around and other is not stored and (other not in weighing or bit & folded):
-                serving[bit] = stored.name
-    for stored, bit in flow.bits.items():
-        if bit in serving:
+        roles.handles[stored], step = synapses_of(stored, [(each, _way(each, stored)) for each in operands])
+        _refuse_late_zero_point(roles.handles[stored], operands, flow)
+        if step:
+            codes[stored] = step
+            # Tensors that are summed or joined before they are rounded make one group.
+            serving |= {way.source.stored: stored.name for way in derivations(step) if way.source.stored is not stored}  # type: ignore[misc]
+    for stored, step in codes.items():
+        around = weighing[stored][0].expression.sources & ~direct
+        for other in (other for other, bit in flow.bits.items() if bit & around and other not in codes):
+            merged = flow.bits[other] & step.sources and not any(each.signals for each in weighing.get(other, ()))
+            if merged or other not in weighing:
+                serving[other] = stored.name
+    for stored in flow.bits:
+        if stored in serving:
             roles.handles.pop(stored, None)
-            roles.left_out[stored] = f'it is a scale, a zero point or another part of the quantiser of "{serving[bit]}"'
+            roles.left_out[stored] = f'it is a scale, a zero point or another part of the quantiser of "{serving[stored]}"'
         elif stored not in roles.handles and stored not in roles.left_out:
             _place_other(roles, stored, flow, reached, uses)
     return roles

@@ -18,11 +18,10 @@ from unscathed.faults.storage import Float, Integer
 
 
 class Synapses(NamedTuple):
-    """A group's handle, whether it has codes, and the bits of the stored tensors that those are computed from."""
+    """A group's handle and, if it is quantised, the step that holds its codes."""
 
     handle: WeightHandle
-    quantised: bool = False
-    folded: int = 0
+    codes: Expression | None = None
 
 
 def synapses_of(stored: StoredTensor, uses: list[tuple[Operand, Derivation]]) -> Synapses:
@@ -32,7 +31,7 @@ def synapses_of(stored: StoredTensor, uses: list[tuple[Operand, Derivation]]) ->
     (operand, way), ways = uses[0], [way for _, way in uses]
     if operators.name_of(operand.use.operator) == operators.PACKED_INT4:
         _, _, block, scales = operand.use.arguments.values()
-        return Synapses(packed_int4_handle(name, homes, stored.tensor, block, way.value(scales)), True)
+        return Synapses(packed_int4_handle(name, homes, stored.tensor, block, way.value(scales)), way.source)
     for each, _ in uses:
         if not each.known and not each.expression.dtype.is_floating_point:
             raise not_understood(name, f"they go to {each.use.operator}, which may take them in a packed form")
@@ -51,9 +50,9 @@ def synapses_of(stored: StoredTensor, uses: list[tuple[Operand, Derivation]]) ->
         held = isinstance(codes.storage, Integer) and np.all((codes.storage.low <= zero) & (zero <= codes.storage.high))
         if held or not zero.any():
             handle = handle_of(name, homes, stored.tensor, storage=codes.storage, zero=narrowest(zero), **layout)
-            return Synapses(handle.pruned(kept), True)
+            return Synapses(handle.pruned(kept), codes.step)
     computed = _computed(stored, way, operand, codes)
-    return Synapses(computed.pruned(kept if computed.shape == stored.tensor.shape else None), True, codes.step.sources)
+    return Synapses(computed.pruned(kept if computed.shape == stored.tensor.shape else None), codes.step)
 
 
 def _layout(shape: torch.Size, places: torch.Tensor | None, axes: Axes | None) -> dict[str, Any]:
@@ -63,9 +62,9 @@ def _layout(shape: torch.Size, places: torch.Tensor | None, axes: Axes | None) -
 
 def _refuse_codebook(name: str, way: Derivation) -> None:
     for step in way.steps[1:]:
-        if step.name in operators.LOOKUPS and step.carried[0].size <= 2**12:
-            if any(each.size > step.carried[0].size for each in step.parents):
-                raise not_understood(name, "it is a codebook, from which stored numbers pick the weights")
+        table = step.carried[0].size
+        if step.name in operators.LOOKUPS and table <= 2**12 and any(each.size > table for each in step.parents):
+            raise not_understood(name, "it is a codebook, from which stored numbers pick the weights")
 
 
 def _same(way: Derivation, codes: WeightCodes, other_way: Derivation, other: WeightCodes | None) -> bool:

@@ -251,7 +251,7 @@ class DataFlow(OperatorMode):
             column = {"self": table, "dim": 1}
             if len(table.shape) == 1:
                 table = Expression(
-                    table.shape + (1,), table.dtype, table.sources, torch.ops.aten.unsqueeze.default, column
+                    torch.Size([*table.shape, 1]), table.dtype, table.sources, torch.ops.aten.unsqueeze.default, column
                 )
             return use, table
         tables = [memory.table for memory in map(self._memory, tensors) if memory.signal]
@@ -262,7 +262,7 @@ class DataFlow(OperatorMode):
             return None
         whole = mapped(arguments, torch.Tensor, lambda each: (self._memory(each).table or (0, self._describe(each)))[1])
         parents: list[Expression] = parts_of(whole, Expression)
-        if not table.stored and table.name in ("mul", "div") or not any(map(_holds_codes, parents)):
+        if table.name in ("mul", "div") or not any(map(_holds_codes, parents)):
             return None
         dtype = arguments.get("dtype") or max((each.dtype for each in parents), key=lambda each: each.is_floating_point)
         table = Expression(table.shape, dtype, _union(parents), operator, whole)
