@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 import unscathed as us
 from tests.engines.torch.zoo import mlp, plain_outputs, specimen
-from unscathed.engines.torch import module as engine
+from unscathed.engines.torch.weights import survey as engine
 from unscathed.faults.damage import Damage, Edit
 
 X = 3 * torch.randn(30, 6, generator=torch.Generator().manual_seed(0))
@@ -119,5 +119,7 @@ def test_the_fingerprint_of_a_module_stays_what_result_folders_hold():
     for tensor in module.parameters():
         tensor.data = torch.arange(tensor.numel()).view(tensor.shape) / 8 - 1
     module[3].weight_mask.copy_(torch.arange(56).view(7, 8) % 2)
-    found = [us.from_torch(module, storage=storage).network.fingerprint() for storage in (None, "int8")]
-    assert found == ["b788ebdb156c4d08", "cc405ad223b9c89d"]
+    model = us.from_torch(module)
+    assert model.network.fingerprint() == "b788ebdb156c4d08"
+    model.predict(X)
+    assert model.network.fingerprint() == "b788ebdb156c4d08"

@@ -85,7 +85,7 @@ def test_a_scan_follows_a_weight_that_is_read_twice(read, kept):
     for layer in module.children():
         step = layer.weight.data.abs().max() / 127
         layer.weight.data = (layer.weight.data / step).round() * step
-    model = us.from_torch(module, storage="int8" if kept == "as int8" else None)
+    model = us.from_torch(module, storage="int8-per-tensor" if kept == "as int8" else None)
     if kept == "as new values":
         model = replace(model, network=model.network.with_values({"a.weight": module.a.weight.detach().numpy()}))
     evaluator, expected = evaluator_of(model, X), dead_by_hand(module, X, "a.weight")

@@ -140,20 +140,16 @@ class Copying(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_view_within_torchscript_is_refused():
-    with pytest.raises(InputError, match=r'"fc\.weight" through "turned"'):
+    with pytest.raises(InputError, match=r'"fc\.weight" through a reference'):
         us.from_torch(torch.jit.script(Copying())).predict(X)
 
 
-def test_a_module_that_uses_none_of_its_weights_is_refused():
-    module = Copying()
-    module.turned, module.head = module.turned.mul(99).sin(), nn.Identity()
-    with pytest.raises(InputError, match=r"do not depend on its weights \(fc\.weight\)"):
-        us.from_torch(module).predict(X)
-
-
-def test_an_unused_layer_beside_a_fixed_matrix_of_its_shape_is_no_copy():
-    network, inputs = ready(Keeping(torch.randn_like), X)
-    np.testing.assert_array_equal(network.respond(inputs, DEAD), network.respond(inputs))
+def test_a_fixed_matrix_beside_an_unused_layer_of_its_shape_is_no_copy_and_has_the_sites():
+    module = Keeping(torch.randn_like)
+    network, inputs = ready(module, X)
+    found = network.respond(inputs, Damage((Edit("kept", np.arange(48), "remove"),)))
+    np.testing.assert_allclose(found, module.head.bias.detach().expand(12, 3))
+    assert "fc.weight" not in network.sites and "never reads" in network.left_out(inputs)["fc.weight"]
 
 
 def test_a_weight_that_only_compiled_code_reads_is_no_copy():

@@ -33,7 +33,7 @@ def by_hand(twin, steps, ranges, X, group=None, site=0, level=0.0):
     if not group or group.kind == "neuron":
         return twin(X.clone()).numpy()
     values = twin.get_parameter(group.name).view(-1)
-    clean, values[site] = values[site].item(), level * steps.get(group.name, 1.0)
+    clean, values[site] = values[site].item(), level * (steps[group.name].flatten()[site] if group.name in steps else 1)
     outputs, values[site] = twin(X.clone()), clean
     return outputs.numpy()
 
@@ -59,7 +59,13 @@ def test_every_way_of_running_a_fault_equals_an_injection_by_hand(seed):
     inject = partial(by_hand, twin, steps, network.ranges, X)
     clean = inject()
     groups = [group for group in network.sites_on(inputs) if group.kind != "statistic"]
-    assert {group.name for group in groups} == named | dict(module.named_parameters()).keys()
+    left_out = network.left_out(inputs).keys() & dict(module.named_parameters())
+    layers = {name for name in named if f"{name.partition(':')[0]}.weight" not in left_out}
+    assert {group.name for group in groups} - named == dict(module.named_parameters()).keys() - left_out
+    assert {group.name for group in groups} >= layers
+    for name in left_out:
+        twin.get_parameter(name).add_(1)
+        np.testing.assert_array_equal(inject(), clean)
     for group in groups:
         index = np.sort(rng.permutation(group.size)[:SITES])
         variants = [Edit(group.name, index, "remove"), Edit(group.name, index, "set", LEVELS[1])]
@@ -80,10 +86,14 @@ def test_every_way_of_running_a_fault_equals_an_injection_by_hand(seed):
         gained = (answers == y).sum(axis=1) - (before == y).sum()
         assert (np.abs(effects.gained.ravel() - gained) <= ties).all(), group.name
 
-    for rows, columns, _ in network.chains(inputs):
+    for chain in network.chains(inputs):
+        rows, columns, _ = chain
         if rows and columns:
             order = np.roll(np.arange(network.sites[rows[0]].shape[0]), 1)
             values = {name: network.sites[name].values[order] for name in rows}
             for old in (network.sites[name] for name in columns):
                 values[old.name] = old.values.reshape(old.shape[0], len(order), -1)[:, order].reshape(old.shape)
-            assert (np.abs(network.with_values(values).respond(inputs) - clean).max(axis=-1) <= tolerance(clean)).all()
+            assert (
+                np.abs(network.reordered(chain, order).with_values(values).respond(inputs) - clean).max(axis=-1)
+                <= tolerance(clean)
+            ).all()

@@ -82,10 +82,11 @@ class Wired(nn.Module):
         twin, steps = deepcopy(self), {}
         twin.link()
         for name, tensor in twin.named_parameters():
-            if storage and "bias" not in name and storage.startswith("int"):
-                steps[name] = float(np.float32(float(tensor.abs().max()) / (2 ** (int(storage[3:]) - 1) - 1)))
+            if storage and tensor.ndim > 1 and storage.startswith("int"):
+                largest = tensor.abs().amax(tuple(range(1, tensor.ndim)), keepdim=True)
+                steps[name] = (largest / (2 ** (int(storage[3:]) - 1) - 1)).expand(tensor.shape)
                 tensor.copy_((tensor / steps[name]).round() * steps[name])
-            elif storage and "bias" not in name:
+            elif storage and tensor.ndim > 1:
                 tensor.copy_(tensor.to(getattr(torch, storage)))
         return twin, steps
 

@@ -70,9 +70,10 @@ def under_damage(
         neurons, sites = runner.neurons, Sites(replace(group, timed=False) for group in runner.sites)
     (damage,) = fault.draw(sites.select(only), rate, np.random.default_rng(seed))
     edits = damage.by_group()
-    with ExitStack() as stack:
-        for name in edits.keys() & handles.keys():
-            for holder, key, value in handles[name].places(_following(handles[name], edits[name])):
+    hit = {name: handles[name] for name in edits if name in handles}
+    with checking(module, calling, hit), ExitStack() as stack:
+        for name, handle in hit.items():
+            for holder, key, value in handle.places(_following(handle, edits[name])):
                 if key in holder:
                     stack.callback(holder.__setitem__, key, holder[key])
                 else:
@@ -80,7 +81,6 @@ def under_damage(
                 holder[key] = value
         if edits.keys() - handles.keys():
             stack.enter_context(Injection(neurons, edits).active())
-        stack.enter_context(checking(module, calling, {name: handles[name] for name in edits if name in handles}))
         yield damage
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torchao import quantization as torchao
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization import qat
-from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e
+from torchao.quantization.pt2e import disable_observer, move_exported_model_to_eval, quantize_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 import unscathed as us
@@ -56,7 +56,7 @@ def with_first(module, weight):
         return module[2](functional.linear(X, weight, module[0].bias).relu()).numpy()
 
 
-def assert_dead_is_zero(model, name, module, **tolerance):
+def assert_dead_is_zero(model, name, module):
     dead = us.Damage((us.Edit(name, np.arange(32 * 64), "remove"),))
     np.testing.assert_allclose(model.outputs(X, damage=dead), with_first(module, torch.zeros(32, 64)), atol=1e-5)
 
@@ -120,12 +120,13 @@ def test_pt2e_codes_are_hit_and_the_floats_left_over_are_not():
     assert_same(found, own(module), clean)
 
 
-def test_pt2e_in_training_has_the_codes_that_it_is_converted_to():
+def test_pt2e_in_training():
     module = move_exported_model_to_eval(pt2e(quantize_pt2e.prepare_qat_pt2e))
     found = under_flips(us.from_torch(module), "0.weight", 8, 7)
-    module = quantize_pt2e.convert_pt2e(module)
-    clean = own(module)
-    module._frozen_param0.copy_(flipped(module._frozen_param0, 8, 7))
+    module.apply(disable_observer)
+    clean, first = own(module), next(each for each in module.modules() if len(getattr(each, "scale", ())) == 32)
+    scale = first.scale[:, None]
+    first.register_forward_hook(lambda _, __, weight: flipped((weight / scale).round(), 8, 7) * scale)
     assert_same(found, own(module), clean)
 
 

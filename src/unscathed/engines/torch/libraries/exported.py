@@ -1,4 +1,4 @@
-"""What `torch.compile` and `torch.export` make of a module."""
+"""What `torch.compile`, `torch.export` and `torch.jit.freeze` make of a module."""
 
 from typing import Any
 
@@ -17,6 +17,11 @@ def as_module(given: Any) -> Any:
     while isinstance(given, nn.Module) and "_orig_mod" in given._modules:
         given = given._modules["_orig_mod"]
     for layer in given.modules() if isinstance(given, nn.Module) else ():
+        if not hasattr(layer, "training"):
+            raise InputError(
+                "torch.jit.freeze has turned the module's weights into constants, which no fault can reach. "
+                "Pass the module as it was before."
+            )
         for node in layer.graph.nodes if isinstance(layer, fx.GraphModule) else ():
             _refuse_training(node)
     return given

@@ -55,6 +55,11 @@ class StoredTensor:
         return sum(length > 1 for length in self.tensor.shape) > 1 or (self.is_parameter and self.tensor.ndim == 2)
 
     @property
+    def is_registered(self) -> bool:
+        """Whether it is a parameter or a buffer, or lies inside one."""
+        return self.homes[0].holder is not vars(self.homes[0].module)
+
+    @property
     def is_statistic(self) -> bool:
         return self.homes[0].name in ("running_mean", "running_var") and not self.is_parameter
 
@@ -72,20 +77,20 @@ def layers_of(module: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, tor
 def stored_tensors(module: nn.Module) -> list[StoredTensor]:
     """In the order of the layers. A tensor and its views are one."""
     found = [each for prefix, layer, packed in layers_of(module) if not packed for each in _of_layer(prefix, layer)]
-    sharing: dict[int, list[StoredTensor]] = {}
-    # Parameters and large tensors first, so that a view finds the tensor that it is cut from.
-    for stored in sorted(found, key=lambda each: (not each.is_parameter, -each.tensor.numel())):
-        others = sharing.setdefault(memory_of(stored.tensor), [])
-        if not _tied(stored, others):
-            others.append(stored)
-    found = [each for each in found if each in sharing[memory_of(each.tensor)]]
     around = _layers_around(module)
     for each in found:
         home = each.homes[0]
         adapters = [(layer, adapter_of(layer), joined(path, home.name)) for layer, path in around[home.module]]
         each.reserved = not all(adapter.is_site(layer, path) for layer, adapter, path in adapters)
         each.in_cell = any(adapter.is_cell for _, adapter, _ in adapters)
-    return found
+    sharing: dict[int, list[StoredTensor]] = {}
+    # Parameters and large tensors first, so that a view finds the tensor that it is cut from. A quantiser may list its
+    # layer's weight among its own tensors.
+    for stored in sorted(found, key=lambda each: (not each.is_parameter, -each.tensor.numel(), each.reserved)):
+        others = sharing.setdefault(memory_of(stored.tensor), [])
+        if not _tied(stored, others):
+            others.append(stored)
+    return [each for each in found if each in sharing[memory_of(each.tensor)]]
 
 
 def _layers_around(module: nn.Module) -> dict[nn.Module, list[tuple[nn.Module, str]]]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from unscathed.engines.torch.weights.handles import WeightHandle
+from unscathed.engines.torch.weights.reading.reach import refuse_copies, refuse_hidden_weights, refuse_references
 from unscathed.engines.torch.weights.reading.rehearsal import rehearsed, whole_rehearsal
 from unscathed.engines.torch.weights.reading.roles import UNREAD, Roles, named_handles, roles_in
-from unscathed.engines.torch.weights.reading.runs import Lending, SmallRun, followed, is_proven, refuse_references
-from unscathed.engines.torch.weights.reading.watching import DataFlow
-from unscathed.engines.torch.weights.stored import StoredTensor, layers_of
+from unscathed.engines.torch.weights.reading.runs import Lending, SmallRun, followed, is_proven
+from unscathed.engines.torch.weights.stored import StoredTensor
 from unscathed.support.devices import raise_if_out_of_memory
 from unscathed.support.errors import InputError, listing
 
@@ -37,7 +37,7 @@ class Reading:
         }
         unreachable = "the module does not hold it as a parameter, a buffer or an attribute"
         return {name: reason for name, reason in reasons.items() if reason} | {
-            f"a matrix of shape {tuple(shape)}": unreachable for shape in self.roles.unreachable
+            f"a matrix of shape {tuple(each.shape)}": unreachable for each in self.roles.unreachable
         }
 
     @property
@@ -53,12 +53,10 @@ class Reading:
 
 def _is_worth_naming(stored: StoredTensor, roles: Roles) -> bool:
     """Counters, flags and what a module merely remembers would drown the rest."""
-    if stored.is_parameter:
-        return True
-    home = stored.homes[0]
-    kept = home.name in home.module._parameters or home.name in home.module._buffers
-    return not stored.reserved and (
-        stored.tensor.numel() > 1 if kept else roles.left_out.get(stored) != UNREAD and stored.is_matrix
+    if stored.is_parameter or stored.reserved:
+        return stored.is_parameter
+    return (
+        stored.tensor.numel() > 1 if stored.is_registered else stored.is_matrix and roles.left_out.get(stored) != UNREAD
     )
 
 
@@ -93,7 +91,8 @@ def read_from_run(run: SmallRun, tensors: list[StoredTensor]) -> Reading:
         if not is_proven(run, roles.handles, set(seen.handles), [], outputs):
             raise _unproven(roles)
     else:
-        _refuse_unreachable(module, flow, seen)
+        refuse_copies(seen)
+        refuse_hidden_weights(module, flow, seen)
     return _reading(module, tensors, roles, True)
 
 
@@ -114,26 +113,3 @@ def _unproven(roles: Roles) -> InputError:
         "the module gives other outputs when it is called again on the same samples with the same weights, which would "
         "look like a fault. If it keeps state, pass reset=, a function that clears it. Seed any NumPy generator in it."
     )
-
-
-def _refuse_unreachable(module: nn.Module, flow: DataFlow, roles: Roles) -> None:
-    """Refuse a module whose real weights no fault can reach, and which would look immune."""
-    packed = any(packed for _, _, packed in layers_of(module))
-    if flow.opaque and not packed:
-        raise InputError(
-            f"the module keeps weights packed for {listing(sorted(flow.opaque))}, where no fault can reach them. "
-            "Pass the quantised module as it was before torch.jit.script or torch.jit.trace."
-        )
-    if not roles.unreachable or flow.handed_out:
-        return
-    matrix = f"a matrix of shape {tuple(roles.unreachable[0])} that it does not hold"
-    if unread := [each.name for each in roles.idle if each.is_parameter and each.is_matrix]:
-        raise InputError(
-            f'the module never reads "{unread[0]}", and computes with {matrix}, which may be an earlier copy. No fault '
-            "would reach that. Make the copy in forward() each time, or register it as a buffer."
-        )
-    if not packed and not any(each.group.role != "bias" for each in roles.handles.values()):
-        raise InputError(
-            f"the module has no weights that a fault can reach: it computes with {matrix}, such as a constant that "
-            "torch.jit.freeze has made. Pass the module as it was before, or register the matrix as a buffer."
-        )

@@ -33,12 +33,12 @@ class Roles:
     Attributes
     ----------
     unreachable
-        The shapes of matrices that weigh a signal, and that the module does not hold.
+        The matrices that weigh a signal, and that the module does not hold.
     """
 
     handles: dict[StoredTensor, WeightHandle] = field(default_factory=dict)
     left_out: dict[StoredTensor, str] = field(default_factory=dict)
-    unreachable: list[torch.Size] = field(default_factory=list)
+    unreachable: list[torch.Tensor] = field(default_factory=list)
 
     @property
     def idle(self) -> list[StoredTensor]:
@@ -71,8 +71,8 @@ def roles_in(flow: DataFlow, reached: int) -> Roles:
             steps = ordered(operand.expression, lambda each: each.carried)
             for stored in (each.stored for each in steps if each.stored and _can_weigh(each.stored, operand)):
                 weighing.setdefault(stored, []).append(operand)
-            if operand.signals and (shape := _from_outside(operand.expression)):
-                roles.unreachable.append(shape)
+            if operand.signals and not flow.handed_out:
+                roles.unreachable += _from_outside(operand.expression)
     # For each tensor that only serves a quantiser, the weight that it serves.
     serving: dict[StoredTensor, str] = {}
     codes: dict[StoredTensor, Expression] = {}
@@ -97,7 +97,9 @@ def roles_in(flow: DataFlow, reached: int) -> Roles:
     for stored in flow.bits:
         if stored in serving:
             roles.handles.pop(stored, None)
-            roles.left_out[stored] = f'it is a scale, a zero point or another part of the quantiser of "{serving[stored]}"'
+            roles.left_out[stored] = (
+                f'it is a scale, a zero point or another part of the quantiser of "{serving[stored]}"'
+            )
         elif stored not in roles.handles and stored not in roles.left_out:
             _place_other(roles, stored, flow, reached, uses)
     return roles
@@ -113,11 +115,11 @@ def _can_weigh(stored: StoredTensor, operand: Operand) -> bool:
     return bool(operand.signals) or (stored.tensor.ndim > 1 and (stored.is_parameter or codes))
 
 
-def _from_outside(operand: Expression) -> torch.Size | None:
-    if operand.size:
-        return None
-    leaves = (each for each in ordered(operand, lambda each: each.parents) if each.outside and len(each.shape) > 1)
-    return next((each.shape for each in leaves if each.shape.numel() > 1), None)
+def _from_outside(operand: Expression) -> list[torch.Tensor]:
+    """The largest matrix in an operand that holds no stored weights."""
+    steps = [] if operand.size else ordered(operand, lambda each: each.parents)
+    values = (each.value for each in steps if each.outside and each.value is not None and len(each.shape) > 1)
+    return sorted((each for each in values if each.numel() > 1), key=torch.Tensor.numel)[-1:]
 
 
 def _holds_leaks(stored: StoredTensor, operands: list[Operand]) -> bool:

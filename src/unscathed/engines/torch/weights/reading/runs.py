@@ -13,7 +13,7 @@ from unscathed.engines.torch.weights.intercepting import Intercepted
 from unscathed.engines.torch.weights.operators import mapped, parts_of
 from unscathed.engines.torch.weights.reading.codes import not_understood
 from unscathed.engines.torch.weights.reading.watching import DataFlow, OperatorMode
-from unscathed.engines.torch.weights.references import has_memory, memory_of, overlap, writes_to
+from unscathed.engines.torch.weights.references import has_memory, memory_of, writes_to
 from unscathed.engines.torch.weights.stored import StoredTensor
 from unscathed.support.devices import raise_if_out_of_memory
 from unscathed.support.errors import InputError
@@ -65,17 +65,6 @@ def followed(tensors: list[StoredTensor], lent: Lending) -> Iterator[DataFlow]:
         for stored, copy in copies.items():
             changed = (memory_of(copy), writes_to(copy)) != before[stored] or flow.bits[stored] & flow.written
             stored.rewritten |= stored.is_parameter and bool(changed)
-
-
-def refuse_references(flow: DataFlow, tensors: list[StoredTensor]) -> None:
-    """A fault replaces a tensor wherever the module holds it. A reference elsewhere keeps the undamaged numbers."""
-    for tensor in flow.outside:
-        for stored in tensors:
-            if (stored.is_parameter or stored.is_matrix) and has_memory(tensor) and overlap(tensor, stored.tensor):
-                raise InputError(
-                    f'the module reads "{stored.name}" through a reference in a closure, a global, TorchScript or '
-                    f'another object, where a fault cannot replace it. Read "{stored.name}" itself in forward().'
-                )
 
 
 class _Reads(OperatorMode):
@@ -131,7 +120,7 @@ def is_proven(
         elif not stored.rewritten and memories[stored].isdisjoint(reads.read):
             raise InputError(
                 f'the module computes with an earlier copy of "{stored.name}", so no fault in it would reach the '
-                "outputs. Make the copy in forward() each time, or keep it in an attribute of the module."
+                "outputs. Make the copy in forward() each time, and clear it if it is a cache."
             )
     return len(outputs) == len(own) and all(map(_agree, outputs, own))
 

@@ -54,6 +54,8 @@ class _Memory:
         The expression of each view, by its type, shape, strides and offset. A signal has none.
     parts
         The expressions that were written to parts of it.
+    kept
+        The expressions whose value lies in it, and must be copied before a write.
     table
         For a signal that holds looked-up rows: the lookup, and the whole table as it would be by now.
     """
@@ -63,6 +65,7 @@ class _Memory:
     outside: bool = False
     views: dict[tuple, Expression] = field(default_factory=dict)
     parts: list[Expression] = field(default_factory=list)
+    kept: list[Expression] = field(default_factory=list)
     table: tuple[Use, Expression] | None = None
 
 
@@ -143,6 +146,7 @@ class DataFlow(OperatorMode):
         bit = self.bits.setdefault(stored, next(self._next_bits))
         memory = self._memory(tensor, _Memory(bit))
         memory.views[_view(tensor)] = Expression(tensor.shape, tensor.dtype, bit, value=tensor, stored=stored)
+        memory.kept.append(memory.views[_view(tensor)])
 
     def follow_samples(self, inputs: Any) -> None:
         for tensor in parts_of(inputs, torch.Tensor):
@@ -185,6 +189,7 @@ class DataFlow(OperatorMode):
             memory.views[view] = Expression(
                 tensor.shape, tensor.dtype, memory.sources, None, parts, value=tensor, outside=memory.outside
             )
+            memory.kept.append(memory.views[view])
         return memory.views[view]
 
     def heard(self, operator: Any, arguments: dict[str, Any], tensors: list[torch.Tensor], call: Any) -> Any:
@@ -216,8 +221,9 @@ class DataFlow(OperatorMode):
         if (tensors and not results and not in_place) or _has_shape_by_value(operator, tensors):
             self._escape(_Memory(sources, signal))
         repeatable = bool(tensors) and not use and torch.Tag.nondeterministic_seeded not in operator.tags
+        outside = not signal and any(each.outside for each in memories)
         for place, tensor in enumerate([*results, *in_place]):
-            memory = self._memory(tensor, _Memory(sources, signal, table=table))
+            memory = self._memory(tensor, _Memory(sources, signal, outside, table=table))
             if any(tensor is each for each in written):
                 memory.sources, memory.table = memory.sources | sources, table
                 memory.signal |= signal
@@ -270,10 +276,11 @@ class DataFlow(OperatorMode):
         return lookup, table
 
     def _before_write(self, memory: _Memory) -> None:
-        for each in memory.views.values():
+        while memory.kept:
+            each = memory.kept.pop()
+            assert each.value is not None
+            each.value = each.value.clone()
             self.written |= each.sources if each.stored else 0
-            if each.value is not None:
-                each.value = each.value.clone()
 
 
 def _holds_codes(expression: Expression) -> bool:
