@@ -24,7 +24,7 @@ from unscathed.engines.torch.weights.reading.reading import Reading, RunError
 from unscathed.engines.torch.weights.references import flattened
 from unscathed.engines.torch.weights.saving import tensors_to_save
 from unscathed.engines.torch.weights.stored import layers_of
-from unscathed.engines.torch.weights.storing import checked_values, scales_of, stored_as
+from unscathed.engines.torch.weights.storing import as_hashed, checked_values, scales_of, stored_as
 from unscathed.engines.torch.weights.survey import WeightSurvey
 from unscathed.engines.torch.working import WorkingModule
 from unscathed.faults.sites import Sites
@@ -201,10 +201,13 @@ class ModuleNetwork(TorchNetwork):
         """The same for the same layers, numbers and settings, whether or not the module has been run."""
         self.survey.refresh(thorough=True)
         layers = [(name, type(each).__name__) for name, each in self.module.named_modules()]
-        stored: dict[str, tuple] = {name: (as_values(each)[0], None) for name, each in self.survey.learned.items()}
-        for name, handle in self.handles.items() if self.storage or self.values else ():
-            if name in self.values or (self.storage and handle.differs):
-                stored[name] = handle.group.values, None if handle.scale is None else scales_of(handle)
+        learned = self.survey.learned
+        for name, handle in self.handles.items() if self.values else ():
+            if name in self.values:
+                values = handle.group.values
+                learned[name] = torch.from_numpy(values if handle.scale is None else values * handle.scale)
+        form = parse_storage(self.storage) if self.storage else None
+        parts = [part for name, each in learned.items() for part in (name, *as_hashed(as_values(each)[0], form))]
         buffers = [
             part.detach().cpu().to_dense().double().numpy()
             for each in self.module.modules()
@@ -212,7 +215,6 @@ class ModuleNetwork(TorchNetwork):
             if tensor is not None and name not in getattr(each, "_non_persistent_buffers_set", ())
             for part in flattened(name, tensor).values()
         ]
-        parts = (part for name, each in stored.items() for part in (name, *each))
         return digest(layers, self.settings, self.ranges, *parts, *buffers)
 
     def reordered(self, chain: Chain, order: np.ndarray) -> "ModuleNetwork":

@@ -8,7 +8,7 @@ import numpy as np
 
 from unscathed.engines.rounding import WeightFormat
 from unscathed.engines.torch.weights.handles import WeightHandle, narrowest
-from unscathed.faults.sites import Group
+from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Float
 from unscathed.support.errors import InputError
 
@@ -36,6 +36,15 @@ def scales_of(handle: WeightHandle) -> float | list[float]:
     scales = np.ones(targets.max() + 1)
     scales[targets] = np.broadcast_to(handle.scale, handle.group.shape).reshape(-1)
     return scales.tolist()
+
+
+def as_hashed(values: np.ndarray, form: WeightFormat | None) -> tuple:
+    """What a fingerprint takes of a tensor. A matrix is rounded, so that it is the same after it has been saved."""
+    if form is None or values.ndim < 2 or not np.isfinite(values).all():
+        return values, None
+    group, scale = form.rounded(Group("", Kind.SYNAPSE, values))
+    # Adding 0 turns −0 into 0.
+    return group.values + 0, None if scale is None else Float("bfloat16").nearest(scale)
 
 
 def checked_values(groups: Mapping[str, Group], values: Mapping[str, Any]) -> dict[str, np.ndarray]:

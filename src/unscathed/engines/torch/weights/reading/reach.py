@@ -55,7 +55,7 @@ def refuse_hidden_weights(module: nn.Module, flow: DataFlow, roles: Roles) -> No
     if roles.unreachable and not packed and all(each.group.role == "bias" for each in roles.handles.values()):
         raise InputError(
             f"the module has no weights that a fault can reach. It computes with a matrix of shape "
-            f"{tuple(roles.unreachable[0].shape)} that it does not hold, such as a global or a constant of TorchScript. "
+            f"{tuple(roles.unreachable[0].shape)} that it does not hold, such as a global or a constant. "
             "Register the matrix as a buffer."
         )
 
