@@ -206,7 +206,7 @@ def finished(trials: pd.DataFrame) -> Done:
 
 def trial_work(network: Network, samples: int) -> float:
     """Drawing and applying a damage counts for about as much as a thousand samples' use of each synapse."""
-    return network.work * samples + 1000.0 * _synapses(network)
+    return network.work * samples + 1000.0 * network.weight_count
 
 
 def chunk_size(network: Network, samples: int, streams: bool = False, transient: bool = False) -> int:
@@ -214,14 +214,10 @@ def chunk_size(network: Network, samples: int, streams: bool = False, transient:
 
     A chunk's trials share the reading of data that `streams`, and the undamaged run if the fault is `transient`.
     """
-    fewest = np.clip(_SITES_A_PASS // (_synapses(network) + 1), 1, _TRIALS_A_PASS) if streams else 1
+    fewest = np.clip(_SITES_A_PASS // (network.weight_count + 1), 1, _TRIALS_A_PASS) if streams else 1
     if transient:
         fewest = max(fewest, min(network.work // _WORK_A_SHARED_RUN, 2 * _TRIALS_A_PASS))
     return int(np.clip(_WORK_A_CHUNK // max(trial_work(network, samples), 1.0), fewest, _LARGEST_CHUNK))
-
-
-def _synapses(network: Network) -> int:
-    return sum(group.size for group in network.sites.synapses())
 
 
 def network_row(evaluator: Evaluator, injection: InjectionPlan, subject: Subject, seconds: float) -> dict[str, Any]:

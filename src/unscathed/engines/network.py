@@ -187,6 +187,11 @@ class Network(ABC):
         return float(self.size().synapses)
 
     @property
+    def weight_count(self) -> int:
+        """About how many weights a damage is drawn over. Like `work`, it is the same before and after any run."""
+        return sum(group.size for group in self.sites.synapses())
+
+    @property
     def input_width(self) -> int | None:
         return None
 

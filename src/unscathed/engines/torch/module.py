@@ -180,6 +180,10 @@ class ModuleNetwork(TorchNetwork):
         return max(1.0, float(once)) * (self.calling.steps or (25 if self.calling.stepwise else 1))
 
     @property
+    def weight_count(self) -> int:
+        return sum(each.numel() for each in self.survey.learned.values() if each.ndim > 1)
+
+    @property
     def settings(self) -> dict[str, Any]:
         given = {**self.calling.settings, "storage": self.storage, "clipped": bool(self.ranges)}
         return {name: value for name, value in given.items() if value}

@@ -53,11 +53,12 @@ class WeightSurvey:
 
     @property
     def learned(self) -> dict[str, torch.Tensor]:
-        """The parameters, the statistics and the packed weights, by name. Telling these takes no run."""
+        """The parameters, the statistics, the codes and the packed weights, by name. Telling these takes no run."""
         found: dict[nn.Module, dict[str, torch.Tensor]] = {}
         for each in self.tensors:
             home, tensor = each.homes[0], each.tensor
-            if (home.name in home.module._parameters or each.is_statistic) and not each.reserved:
+            codes = each.is_registered and each.is_matrix and tensor.dtype in (torch.int8, torch.uint8)
+            if (home.name in home.module._parameters or each.is_statistic or codes) and not each.reserved:
                 mask = home.name.removesuffix("_orig") + "_mask"
                 pruned = home.name.endswith("_orig") and mask in home.module._buffers
                 found.setdefault(home.module, {})[each.name] = (
