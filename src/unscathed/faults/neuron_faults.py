@@ -105,7 +105,7 @@ class SpikeDrop(_NeuronFault):
         return super().fits(group) and group.spiking
 
     def by_default(self, group: Group) -> bool:
-        return True
+        return not group.on_request
 
     def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:
         return Edit(group.name, index, "drop", rate, key=key)

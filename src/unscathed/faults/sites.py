@@ -100,6 +100,8 @@ class Group:
     repeats
         How many values one inference computes for each of these signals, as for several tokens or steps. With 0, no
         transient fault can hit them. By default 1 for signals that are not `timed`, and otherwise 0.
+    on_request
+        Whether even a fault that goes by no role, such as spike-drop, hits these sites only if they are selected.
     """
 
     name: str
@@ -116,6 +118,7 @@ class Group:
     axes: Axes = Axes()  # noqa: RUF009
     lowest: float | None = None
     repeats: int | None = None
+    on_request: bool = False
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
