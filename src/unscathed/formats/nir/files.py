@@ -118,7 +118,7 @@ def write_nir(model: Model, path: str | Path, *, native: bool = False) -> dict[s
     elif not native:
         network = portable.without_thresholds(network)
         record["thresholds"] = [node.name for node in whole.nodes if node.kind == "Threshold"]
-    further = {name: getattr(network, name) for name in ("storage", "scales", "site_order")}
+    further = {name: getattr(network, name) for name in ("storage", "scales", "from_module")}
     record["network"] = {name: to_record(value, None) for name, value in further.items() if value}
     record["rules"] = network.rules.in_force
     nodes = {node.name: getattr(nir, node.kind)(**_arguments(node, network)) for node in network.nodes}

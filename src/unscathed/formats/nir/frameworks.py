@@ -5,14 +5,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from unscathed.engines.layered.nir.nodes import NirRules
+from unscathed.engines.layered.nir.nodes import NO_LEAK, NirRules
 from unscathed.engines.layered.nir.wiring import Edge
 from unscathed.formats.nir.hdf5 import FileNode
 from unscathed.support.errors import InputError, check_choice, check_number
 
 Settings = Mapping[str, Any]
-# In steps: a time constant so long that single precision shows no leak.
-_NO_LEAK = 2.0**60
 
 
 def neurons_of(nodes: Sequence[FileNode]) -> list[FileNode]:
@@ -122,7 +120,7 @@ class SnnTorchPreset(Framework):
             tau = np.asarray(node.arrays[key])
             with np.errstate(divide="ignore"):
                 # snnTorch clamps α and β to 0..1 when it runs, but exports them as they are.
-                share = np.clip((tau.dtype.type(step) / tau).astype(np.float64), 1 / _NO_LEAK, 1)
+                share = np.clip((tau.dtype.type(step) / tau).astype(np.float64), 1 / NO_LEAK, 1)
             node = node.with_arrays(**{key: step / share, gains[key]: 1 / share})
         return node
 
@@ -148,10 +146,10 @@ class SnnTorchPreset(Framework):
             raise InputError(f"reset_delay must be true or false, not {delayed!r}.")
         recurrent, synaptic = neuron.name.endswith(".lif"), neuron.kind == "CubaLIF"
         # RSynaptic computes the immediate reset, but keeps the voltage from before it.
-        if delayed or (recurrent and synaptic):
-            zero = "zero-whole-step" if recurrent or synaptic else "zero-next-step"
-            return {"reset": {"subtract": "subtract-next-step", "zero": zero}.get(mechanism, mechanism)}
-        return {"reset": "subtract-snntorch" if mechanism == "subtract" else mechanism}
+        delayed |= recurrent and synaptic
+        if mechanism == "zero":
+            return {"reset": f"zero-{'whole' if recurrent or synaptic else 'next'}-{'step' if delayed else 'snntorch'}"}
+        return {"reset": "none" if mechanism == "none" else "subtract-next-step" if delayed else "subtract-snntorch"}
 
     def assumed(self, neuron: FileNode, given: Settings) -> list[str]:
         if "reset" in given or given.get("reset_mechanism") == "none":

@@ -90,9 +90,7 @@ def foreign_network(
             f"A NIR file does not hold all settings of {preset.title}'s neurons, so its defaults are assumed: "
             f"{listing(assumed)}. Set any that differ, for one node as NODE.NAME=VALUE."
         )
-    order = tuple(Wiring(shaped, edges).order_of_use)
-    network = NirNetwork(tuple(shaped), tuple(edges), rules)
-    network = network if list(order) == network.wiring.order else replace(network, site_order=order)
+    network = NirNetwork(tuple(shaped), tuple(edges), rules, from_module=preset.name is not None)
     return network, notes + preset.remarks(neurons, given, step)
 
 

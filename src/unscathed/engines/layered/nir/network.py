@@ -17,6 +17,7 @@ from unscathed.engines.layered.nir.nodes import OURS, NirNode, NirRules
 from unscathed.engines.layered.nir.sites import (
     Sparse,
     arrays_of,
+    as_in_a_module,
     exported_synapses,
     groups_of,
     left_out_of,
@@ -80,8 +81,8 @@ class NirNetwork(Network):
     ----------
     storage, scales
         The format that weights are stored in, if not float32, and what each group's codes are multiplied by.
-    site_order
-        The nodes in the order of their groups, which a seed's damage follows. By default, that in which they run.
+    from_module
+        Whether a framework exported it from a module, whose order and formats of sites it then has.
     """
 
     engine = "layered"
@@ -91,15 +92,13 @@ class NirNetwork(Network):
     rules: NirRules = field(default_factory=NirRules)
     storage: str | None = field(default=None, metadata={"optional": True})
     scales: dict[str, np.ndarray] = field(default_factory=dict, metadata={"optional": True})
-    site_order: tuple[str, ...] = field(default=(), metadata={"optional": True})
+    from_module: bool = field(default=False, metadata={"optional": True})
 
     def __post_init__(self) -> None:
         if not isinstance(self.rules, NirRules) or not all(isinstance(node, NirNode) for node in self.nodes):
             raise InputError("a NIR network is made of NirNodes and NirRules.")
         for name in self.rules.nodes:
             check_choice("node of neurons", name, [node.name for node in self.nodes if node.is_neuron])
-        if self.site_order and sorted(self.site_order) != sorted(self.wiring.order):
-            raise InputError("a NIR network's site_order must name each node once.")
         widths = sum(map(self.wiring.size, self.wiring.order))
         limits.check_limit("the width of all nodes together", widths, 4 * limits.LAYER_WIDTH)
         limits.check_limit("the number of weights", self.size().synapses, limits.WEIGHTS)
@@ -126,7 +125,8 @@ class NirNetwork(Network):
 
     @cached_property
     def sites(self) -> Sites:
-        groups = groups_of(self.wiring, self.site_order or self.wiring.order, self._arrays, self._timed, self._sparse)
+        groups = groups_of(self.wiring, self._arrays, self._timed, self._sparse)
+        groups = as_in_a_module(groups, self.wiring) if self.from_module else groups
         if self.storage is None:
             return Sites(groups)
         rounded, weights = parse_storage(self.storage).rounded, Sites(groups).synapses()

@@ -50,8 +50,11 @@ OURS = "unscathed"
 FIRINGS = (">", ">=", "multiple")
 RESETS = (
     *("value", "zero", "subtract", "none"),
-    *("subtract-next-step", "subtract-snntorch", "zero-next-step", "zero-whole-step"),
+    *("subtract-next-step", "zero-next-step", "zero-whole-step"),
+    *("subtract-snntorch", "zero-next-snntorch", "zero-whole-snntorch"),
 )
+# In steps: a time constant so long that single precision shows no leak. It stands for none at all.
+NO_LEAK = 2.0**60
 # The rules that one node can have for itself.
 NODE_RULES = ("firing", "reset", "floor", "decay", "start", "norm_input", "v_reset", "tau_syn")
 _OPTIONAL = {"optional": True}

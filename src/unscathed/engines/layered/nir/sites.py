@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unscathed.engines.layered.nir.nodes import NirNode, NirRules
+from unscathed.engines.layered.nir.nodes import NO_LEAK, NirNode, NirRules
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
 from unscathed.faults.sites import Axes, Group, Kind
 from unscathed.faults.storage import Float, Integer
@@ -62,7 +62,9 @@ def arrays_of(node: NirNode, wiring: Wiring, rules: NirRules) -> dict[str, np.nd
 def _from_rules(node: NirNode, arrays: Mapping[str, np.ndarray], rules: NirRules) -> dict[str, np.ndarray]:
     """What the rules add to a neuron's arrays, or change. It follows the undamaged values, so no fault moves it."""
     ones = np.ones(arrays["r"].shape)
-    added = {"v_reset": ones * rules.v_reset} if node.spiking and rules.v_reset is not None else {}
+    added: dict[str, np.ndarray] = (
+        {"v_reset": ones * rules.v_reset} if node.spiking and rules.v_reset is not None else {}
+    )
     v_reset = added.get("v_reset", arrays.get("v_reset", 0 * ones))
     if rules.start != "zero":
         added["v_start"] = arrays.get("v_leak", v_reset) if rules.start == "v_leak" else v_reset
@@ -70,6 +72,8 @@ def _from_rules(node: NirNode, arrays: Mapping[str, np.ndarray], rules: NirRules
         raise node.error("has no threshold for floor=true to follow. Give its floor as a number")
     if rules.floor is not False:
         added["v_floor"] = -arrays["v_threshold"] if rules.floor is True else ones * rules.floor
+    if node.membrane_tau and not (leaks := arrays[node.membrane_tau] < NO_LEAK * rules.step / 2).all():
+        added["leaks"] = leaks
     if node.membrane_tau and not rules.norm_input:
         added["r"] = arrays["r"] / rules.share(arrays[node.membrane_tau])
     if rules.tau_syn is not None and "tau_syn" not in arrays:
@@ -115,7 +119,8 @@ def exported_synapses(wiring: Wiring, edges: Sequence[Edge]) -> dict[str, Sparse
 
 def stored_groups(node: str, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
     """The name of the group for each of a node's arrays that faults can reach."""
-    return {key: f"{node}.{_STORED[key][0]}" for key in arrays if key in _STORED}
+    kinds = set(Kind) if np.any(arrays.get("leaks", True)) else set(Kind) - {Kind.LEAK}
+    return {key: f"{node}.{_STORED[key][0]}" for key in arrays if key in _STORED and _STORED[key][1] in kinds}
 
 
 def left_out_of(node: NirNode, arrays: Mapping[str, np.ndarray], sparse: Mapping[str, Sparse]) -> dict[str, str]:
@@ -132,13 +137,12 @@ def left_out_of(node: NirNode, arrays: Mapping[str, np.ndarray], sparse: Mapping
 
 def groups_of(
     wiring: Wiring,
-    order: Sequence[str],
     arrays: Mapping[str, Mapping[str, np.ndarray]],
     timed: bool,
     sparse: Mapping[str, Sparse],
 ) -> list[Group]:
     groups = []
-    for name in order:
+    for name in wiring.order:
         node = wiring.nodes[name]
         role = "input" if node.kind == "Input" else wiring.role(name) if node.is_neuron else "hidden"
         if node.is_neuron or (node.kind == "Input" and timed):
@@ -159,3 +163,23 @@ def groups_of(
     if len({group.name for group in groups}) < len(groups):
         raise InputError("a node has the name of another node's weights or thresholds. Rename it.")
     return groups
+
+
+def as_in_a_module(groups: Sequence[Group], wiring: Wiring) -> list[Group]:
+    """The groups as the module has them that the graph was exported from, so that a seed draws the same damage.
+
+    Weights come first, then neurons, then their constants in single precision. A module has no input neurons, so those
+    come last and are hit only on request.
+    """
+    places = {name: place for place, name in enumerate(wiring.order_of_use)}
+
+    def place(group: Group) -> tuple[int, int, bool]:
+        part = 3 if group.role == "input" else 0 if group.kind.is_weight else 1 if group.kind.is_signal else 2
+        return part, places[group.layer], group.kind is Kind.LEAK
+
+    def adapted(group: Group) -> Group:
+        if group.kind is Kind.THRESHOLD:
+            return replace(group, values=group.values.astype(np.float32), storage=Float())
+        return replace(group, on_request=group.role == "input")
+
+    return [adapted(group) for group in sorted(groups, key=place)]

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from unscathed.engines.layered.nir.inputs import StepInput
-from unscathed.engines.layered.nir.nodes import OURS, NirNode, NirRules, Shape
+from unscathed.engines.layered.nir.nodes import NO_LEAK, OURS, NirNode, NirRules, Shape
 
 Signal = torch.Tensor | StepInput
 # What a node carries from step to step; empty before the first.
@@ -150,6 +150,8 @@ class StepBuilder:
         """One step: the current, then the voltage from the new current. Both change in place."""
         arrays, tau = self.arrays, self.node.membrane_tau
         leak = self.rules.share(arrays[tau]) if tau else None
+        if leak is not None and "leaks" in arrays:
+            leak = np.where(arrays["leaks"], leak, 1 / NO_LEAK)
         gain = self._flat(arrays["r"] * (self.rules.step if leak is None else leak))
         decay = None if leak is None else self._flat(1 - leak)
         rest = self._flat(leak * arrays["v_leak"]) if leak is not None and arrays["v_leak"].any() else None
@@ -186,6 +188,8 @@ class StepBuilder:
         """Integration, firing and the reset, in the order that the reset has them."""
         reset, threshold = self.rules.reset, self._flat(self.arrays["v_threshold"])
         fire, late = self._firing(threshold), reset.endswith(("-step", "-snntorch"))
+        subtracts, at_once = reset.startswith("subtract"), reset != "none" and not reset.endswith("-step")
+        clears_before, clears_after = reset.startswith("zero-next"), reset.startswith("zero-whole")
         after = self._flat(self.arrays["v_reset"]) if reset == "value" and self.arrays["v_reset"].any() else None
         # The frameworks reset by a product, so there a voltage that has overflowed turns into NaN for good.
         largest = torch.finfo(torch.float32).max if self.rules.framework in (None, OURS) else None
@@ -201,20 +205,22 @@ class StepBuilder:
         def update(x: torch.Tensor, memory: Memory) -> torch.Tensor:
             # A late reset tests the last step's voltage again, as snnTorch does.
             owed = fire(memory["voltage"]) if late else x
-            if reset == "zero-next-step":
+            if clears_before:
                 clear(memory["voltage"], owed)
             voltage = integrate(x, memory)
-            if reset == "zero-whole-step":
+            if clears_after:
                 clear(voltage, owed)
-            elif reset in ("subtract-next-step", "subtract-snntorch"):
+            elif late and subtracts:
                 voltage.addcmul_(owed, threshold, value=-1)
             spikes = fire(voltage)
-            if reset in ("value", "zero"):
-                fired = clear(voltage, spikes)
-                if after is not None:
-                    voltage.addcmul_(fired, after)
-            elif reset in ("subtract", "subtract-snntorch"):
-                voltage.addcmul_(spikes - owed if late else spikes, threshold, value=-1)
+            if at_once:
+                due = spikes - owed if late else spikes
+                if subtracts:
+                    voltage.addcmul_(due, threshold, value=-1)
+                elif after is None:
+                    clear(voltage, due)
+                else:
+                    voltage.addcmul_(clear(voltage, due), after)
             return spikes
 
         return update
