@@ -13,6 +13,7 @@ from snntorch.import_nir import import_from_nir
 from spikingjelly.activation_based import nir_exchange
 
 import unscathed as us
+from tests.formats.nir.exported import CASES, export
 from unscathed.cli import main
 from unscathed.engines.event.network import EventNetwork
 from unscathed.engines.event.processor import Processor
@@ -220,3 +221,19 @@ def test_the_kinds_of_node_that_each_importer_reads(node, shape, tmp_path):
         except (ValueError, AttributeError):
             is_read = False
         assert is_read == (type(node).__name__ in KINDS_READ[framework]), framework
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "error"),
+    [
+        ("snntorch rsynaptic", "recurrent layer", AttributeError),
+        ("snntorch leaky", "one threshold", AssertionError),
+        ("spikingjelly IF", "IF neurons", AssertionError),
+    ],
+)
+def test_what_snntorch_is_said_to_fail_on(load, tmp_path, name, reason, error):
+    module, x = CASES[name].build()
+    model = load(export(CASES[name], module, x), framework=CASES[name].framework)
+    assert reason in us.export(model, tmp_path / "again.nir", to="nir")[SNNTORCH]
+    with pytest.raises(error):
+        import_from_nir(nir.read(tmp_path / "again.nir"))

@@ -15,6 +15,7 @@ VARIANTS = {
     "neuron-dead": ["neuron-dead,window=3:9"],
     "synapse-dead": ["synapse-dead,window=3:9"],
 }
+ONE_OF_EACH = ["snntorch rsynaptic", "norse lif", "spikingjelly Conv2d", "sinabs LIF floor"]
 
 
 class Squeezing(nn.Module):
@@ -51,6 +52,9 @@ def test_every_fault_has_the_same_effect(load, name):
     inputs = {model: model.prepare(x) for model in (module, graph)}
     faults = fitting(module.network.sites_on(inputs[module]))
     assert faults == fitting(graph.network.sites_on(inputs[graph])) and len(faults) > 10
+    if CASES[name].options:
+        # These cases differ from others only in their neurons.
+        faults = [each for each in faults if not as_fault(each).kind.is_weight]
     for fault in (each for plain in faults for each in (plain, *VARIANTS.get(plain, ()))):
         # A Sinabs module applies its weights to all steps at once, so it takes no window on them.
         if not (name.startswith("sinabs") and fault.startswith("synapse-dead,")):
@@ -59,19 +63,23 @@ def test_every_fault_has_the_same_effect(load, name):
             assert first[1:] == second[1:], fault
 
 
-@pytest.mark.parametrize("name", ["snntorch rsynaptic", "norse lif", "spikingjelly Conv2d", "sinabs LIF floor"])
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_bits_of_thresholds_flip_alike(load, name):
+    *models, x = both(load, name)
+    first, second = (
+        outputs_under(m, m.prepare(x), "bit-flip,bits=21,share=100", ["*.weight", "*.threshold"]) for m in models
+    )
+    np.testing.assert_equal(first, second)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 @pytest.mark.parametrize(
-    ("fault", "only", "storage"),
-    [
-        ("synapse-dead & neuron-random & spike-drop & leak-shift", None, None),
-        ("bit-flip,share=0.1", ["*.weight", "*.threshold"], None),
-        ("bit-flip", None, "int8"),
-    ],
+    ("fault", "storage"), [("synapse-dead & neuron-random & spike-drop & leak-shift", None), ("bit-flip", "int8")]
 )
-def test_sweeps_give_the_same_trials(load, name, fault, only, storage):
+def test_sweeps_give_the_same_trials(load, name, fault, storage):
     *models, x = both(load, name, storage=storage)
     columns = ["rate", "trial", "sites", "faulted", "altered", "changed", "nonfinite", "score"]
-    options = {"fault": fault, "only": only, "rates": [0.02, 0.2], "trials": 4, "jobs": 1}
+    options = {"fault": fault, "rates": [0.02, 0.2], "trials": 4, "jobs": 1}
     first, second = (us.sweep(each, x, np.arange(len(x)) % 4, **options).trials[columns] for each in models)
     assert first.equals(second) and first["changed"].any()
 

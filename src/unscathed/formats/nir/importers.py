@@ -50,5 +50,5 @@ def _obstacle(name: str, network: NirNetwork) -> str | None:
     if name == SNNTORCH and network.wiring.lagged:
         return "its importer fails on a recurrent layer"
     if name == SNNTORCH and any(node.kind == "IF" for node in network.nodes):
-        return "it turns IF neurons into leaky ones"
+        return "it refuses IF neurons, or turns them into leaky ones"
     return None

@@ -152,6 +152,8 @@ def groups_of(
             )
         for key, group_name in stored_groups(name, arrays[name]).items():
             kind, values, real = _STORED[key][1], arrays[name][key], sparse.get(group_name)
+            if kind is Kind.LEAK and "leaks" in arrays[name]:
+                values = np.where(arrays[name]["leaks"], values, np.inf)
             stored = Integer(0, longest_delay(arrays[name])) if kind is Kind.DELAY else Float(values.dtype.name)
             group = Group(group_name, kind, values, stored, "bias" if key == "bias" else role, timed=timed, layer=name)
             if key == "weight" and "groups" in node.options:
