@@ -12,6 +12,7 @@ from torch import nn
 from unscathed.engines.torch.libraries.known import adapter_of
 from unscathed.engines.torch.samples import Samples
 from unscathed.support import limits
+from unscathed.support.devices import raise_if_out_of_memory
 from unscathed.support.errors import InputError, check_count
 
 # The most numbers that a call of the module should put into one tensor.
@@ -82,6 +83,7 @@ class Calling:
         try:
             getattr(module, self.reset)() if isinstance(self.reset, str) else self.reset(module)
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise InputError(
                 f"reset raised {type(error).__name__}: {str(error).rstrip('.')}. It must be a function that takes the "
                 "module and clears its state, or the name of a method that does."
