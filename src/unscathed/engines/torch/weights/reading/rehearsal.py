@@ -11,6 +11,7 @@ from unscathed.engines.torch.weights.reading.roles import Roles, by_shape, roles
 from unscathed.engines.torch.weights.reading.runs import Lending, followed
 from unscathed.engines.torch.weights.reading.watching import DataFlow
 from unscathed.engines.torch.weights.stored import StoredTensor
+from unscathed.support.devices import raise_if_out_of_memory
 
 
 def rehearsed(module: nn.Module, lent: Lending, tensors: list[StoredTensor], unknown: list[StoredTensor]) -> Roles:
@@ -84,5 +85,6 @@ def _call(layer: nn.Module, inputs: tuple[torch.Tensor, ...], flow: DataFlow) ->
     try:
         with warnings.catch_warnings(action="ignore"), flow.watching():
             return layer(*inputs)
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         return None
