@@ -3,6 +3,6 @@
 import subprocess
 import sys
 
-for name in ("event", "spiking", "modules", "transients", "fixed", "product"):
+for name in ("event", "spiking", "modules", "transients", "fixed", "integer", "product"):
     print(f"\n{name}", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

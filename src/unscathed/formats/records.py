@@ -31,6 +31,16 @@ _CLASSES = {
     "Processor": "engines.event.processor",
     "EventNetwork": "engines.event.network",
     "FixedNetwork": "engines.integer.network",
+    "IntegerNetwork": "engines.integer.network",
+    "IntegerGraph": "engines.integer.graph.graph",
+    "DataReading": "engines.integer.graph.reading",
+    "Integer": "faults.storage",
+    **dict.fromkeys(("GraphInput", "GraphOutput"), "engines.integer.graph.ends"),
+    **dict.fromkeys(("Codes", "Weights"), "engines.integer.graph.codes"),
+    **dict.fromkeys(("Rescale", "Thresholds"), "engines.integer.graph.activations"),
+    **dict.fromkeys(("FullyConnected", "Convolution", "Sliding", "StoredCodes"), "engines.integer.graph.layers"),
+    **dict.fromkeys(("MaxPool", "SumPool", "FloatPool", "Lookup", "PairLookup"), "engines.integer.graph.layers"),
+    **dict.fromkeys(("Reshape", "Transpose", "Pad", "Crop", "Concatenate"), "engines.integer.graph.moves"),
     "DenseNetwork": "engines.torch.dense",
     "SlayerNetwork": "engines.layered.slayer.network",
     "SpikeResponse": "engines.layered.slayer.network",
@@ -78,7 +88,7 @@ def to_record(value: Any, arrays: dict[str, np.ndarray] | None, path: str = "mod
 def _stored_fields(value: Any) -> dict[str, Any]:
     """A dataclass's fields under the names that files give them. A model's hardware is stored as "protection"."""
     parts = {}
-    for each in fields(value):
+    for each in (each for each in fields(value) if each.init):
         name, part = each.name, getattr(value, each.name)
         # A field that came later is stored only where it is used, so that older models keep their fingerprints.
         if each.metadata.get("optional") and part == (type(part)() if each.default is MISSING else each.default):

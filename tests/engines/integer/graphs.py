@@ -120,7 +120,7 @@ class RandomGraph:
             tables = {n: self.ramp(output, rows, n * (source.codes.count - 1) + 1) for n in cells}
             self.add(kind, window, sliding, tables, output)
         else:
-            scales = 0.3 / source.codes.count, 0.3 / output.count, output, self.pick(True, False)
+            scales = 0.3 / source.codes.count, 0.3 / output.count, output, self.pick(True, False), self.pick(0, 128)
             self.add(kind, window, sliding, *scales if kind is FloatPool else ())
 
     def lookup(self, output=None):

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.scorers import class_scorer
-from unscathed.engines.integer import levels, products, scan
 from unscathed.engines.integer.network import FixedNetwork
+from unscathed.engines.integer.sparse import scan
 from unscathed.engines.single_faults import one_by_one
 from unscathed.faults.base import as_fault
 from unscathed.faults.damage import Damage, Edit
@@ -21,6 +21,7 @@ from unscathed.formats.model_file import read_model, save
 from unscathed.models.model import Model
 from unscathed.support import threads
 from unscathed.support.errors import InputError
+from unscathed.training.fixed_point.quantising import sigmoid_thresholds
 
 FAULTS = [
     "synapse-dead", "weight-random", "weight-stuck", "weight-noise", "bit-flip", "bit-stuck-0", "bit-stuck-1",
@@ -89,12 +90,8 @@ def test_every_fault_matches_the_reference(seed, widths, count, bits, encoding):
         np.testing.assert_array_equal(values, reference(network, inputs, damage))
 
 
-@pytest.mark.parametrize("routines", [(), (products.by_int_mm,), (products.by_onednn,)])
 @pytest.mark.parametrize(("count", "bits"), [(3, 3), (15, 8), (127, 1), (255, 8)])
-def test_large_layers_are_exact_by_every_routine(monkeypatch, routines, count, bits):
-    if not set(routines) <= set(products.integer_routines()):
-        pytest.skip("this processor does not use that routine")
-    monkeypatch.setattr(products, "integer_routines", lambda: routines)
+def test_large_layers_are_exact(count, bits):
     rng = np.random.default_rng(0)
     network = random_network(rng, [131, 70, 33, 5], count, bits)
     inputs = rng.integers(-128, 128, (1100, 131))
@@ -109,25 +106,11 @@ def test_large_layers_are_exact_by_every_routine(monkeypatch, routines, count, b
         np.testing.assert_array_equal(network.respond(prepared, damage), reference(network, inputs, damage))
 
 
-def test_sums_beyond_float32_are_exact():
-    weights, signals = (
-        torch.full((2, 3001), 127, dtype=torch.int8),
-        torch.full((3001, 2), 127, dtype=torch.int8),
-    )
-    assert products.by_floats(weights, signals).unique().tolist() == [3001 * 127 * 127]
-
-
-def test_a_saturating_routine_fails_the_self_test():
-    assert not products._passes(lambda w, x: products.by_floats(w, x).clamp(-(2**15), 2**15), -64, 63)
-
-
 @pytest.mark.parametrize("bits", [1, 3, 8])
-def test_tables_round_the_sigmoid_on_any_device(bits):
-    sums, top = torch.arange(-900, 900, dtype=torch.int32)[None], 2**bits - 1
-    table, bias = levels.sigmoid_thresholds(bits, 0.0123), torch.tensor([7])
-    wanted = np.floor(top / (1 + np.exp(-0.0123 * (sums.numpy() + 7))) + 0.5) - 128
-    np.testing.assert_array_equal(levels.activate(sums, bias, table, 128), wanted)
-    np.testing.assert_array_equal(levels.activate_on_device(sums, bias, table, 128), wanted)
+def test_tables_round_the_sigmoid(bits):
+    sums, top = np.arange(-900, 900), 2**bits - 1
+    levels = np.searchsorted(sigmoid_thresholds(bits, 0.0123), sums, side="right")
+    np.testing.assert_array_equal(levels, np.floor(top / (1 + np.exp(-0.0123 * sums)) + 0.5))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

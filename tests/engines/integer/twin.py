@@ -91,7 +91,7 @@ def of_window(layer, cells, codes):
         return table[np.arange(cells.shape[2]) % len(table), sums.clip(0, table.shape[1] - 1)]
     total = np.cumsum(codes.centred(cells).astype(np.float32) * np.float32(layer.scale), axis=1)[:, -1]
     mean, zero = total / np.float32(count) / np.float32(layer.output_scale), np.float32(layer.output.zero)
-    return (np.rint(mean + zero) if layer.zero_first else np.rint(mean) + zero).clip(
+    return (np.rint(mean + (zero + layer.lift)) - layer.lift if layer.zero_first else np.rint(mean) + zero).clip(
         layer.output.low, layer.output.high
     )
 
@@ -148,8 +148,8 @@ def twin_signals(network, inputs, damage=None):
             values = np.array([damage.values(sites[f"{layer.name}.bias"])] * len(inputs))
         else:
             values = moved(layer, sources)
-        values = hit(layer.name, values).astype(np.float64)
-        signals[layer.name] = values.clip(*graph.ranges[layer.name]) if layer.name in graph.ranges else values
+        ends = graph.ranges.get(layer.name, (-np.inf, np.inf))
+        signals[layer.name] = hit(layer.name, values.astype(np.float64).clip(*ends)).clip(*ends)
     return signals
 
 

@@ -13,12 +13,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, config
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from unscathed.support.processor import has_feature
+
 LANES = 128
-_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-_MASK_REGISTERS, _AVX2 = "+avx512bw" in _FEATURES, "+avx2" in _FEATURES
+_MASK_REGISTERS, _AVX2 = has_feature("avx512bw"), has_feature("avx2")
 
 _BYTE, _SHORT = ir.IntType(8), ir.IntType(16)
 _BITS = ir.VectorType(ir.IntType(1), LANES)

@@ -5,11 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from unscathed.engines.integer.levels import sigmoid_thresholds
 from unscathed.engines.integer.network import FixedNetwork
 
 # Tried around the step of least squared error, nearest first, so that a tie keeps the nearest.
 _FACTORS = [1.15**power for power in (-1, 1, -2, 2, -3, 3, 4, 5)]
+
+
+def sigmoid_thresholds(bits: int, unit: float) -> np.ndarray:
+    """Where round(top · sigmoid(unit · accumulator)) steps up, for top = 2**bits − 1."""
+    top = 2**bits - 1
+    middles = (np.arange(top) + 0.5) / top
+    return np.ceil(np.log(middles / (1 - middles)) / unit).clip(-(2**31), 2**31 - 1).astype(np.int32)
 
 
 @dataclass(frozen=True)

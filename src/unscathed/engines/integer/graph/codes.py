@@ -107,6 +107,11 @@ class Weights:
         """The length of the axis with this letter, and 1 where there is none."""
         return self.values.shape[self.layout.index(axis)] if axis in self.layout else 1
 
+    @property
+    def shaped_zero(self) -> np.ndarray:
+        """The zero points, with the axes of `values`."""
+        return self.zero.reshape([-1 if axis == "O" else 1 for axis in self.layout])
+
     def centred(self, values: np.ndarray) -> np.ndarray:
         """What codes count for, as int16, when their first axis is O."""
         if self.bipolar:

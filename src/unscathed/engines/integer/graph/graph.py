@@ -1,7 +1,7 @@
 """A feed-forward graph of integer layers."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from inspect import signature
 from math import prod
 from typing import Any
@@ -25,7 +25,8 @@ class IntegerGraph:
     settings
         What every result records besides, such as {"rounding": "tflite-micro"}.
     ranges
-        For some layers with sites: the lowest and the highest code that clipping lets pass, after any fault.
+        For some layers with sites: the lowest and the highest code that clipping lets pass. It acts on what
+        the layer computes, and again on what faults make of that.
     left_out
         What the file stores that no fault can hit, each with the reason.
     file
@@ -98,6 +99,10 @@ class IntegerGraph:
         limits.check_limit("the size of a layer's output", prod(shape), limits.SIGNAL)
         self.signals[name] = Signal(shape, signal.codes)
 
+    def parts(self) -> Iterator[Any]:
+        """The numbers, names and arrays that fix what it computes."""
+        return _parts((self.input, self.layers, self.output, dict(self.settings), dict(self.ranges)))
+
     def sources_of(self, layer: GraphLayer) -> list[Any]:
         """The `Signal`s that a layer reads."""
         return [self.signals[source] for source in layer.sources]
@@ -105,3 +110,16 @@ class IntegerGraph:
 
 # Groups of sites are named so after their layer.
 _RESERVED = (".weight", ".bias", ".accumulator")
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if is_dataclass(value):
+        value = (type(value).__name__, *(getattr(value, each.name) for each in fields(value)))
+    if isinstance(value, Mapping):
+        value = sorted(value.items())
+    if isinstance(value, tuple | list):
+        yield len(value)
+        for each in value:
+            yield from _parts(each)
+    else:
+        yield value.item() if isinstance(value, np.generic) else value

@@ -220,7 +220,7 @@ class SumPool(Pool):
         settle(self, tables={int(n): _table(np.atleast_2d(table), self.output, 2) for n, table in self.tables.items()})
 
     def signal(self, source: Any) -> Signal:
-        for cells in np.unique(self.cells(source.shape)).tolist():
+        for cells in np.union1d(self.cells(source.shape), list(self.tables)).astype(int).tolist():
             rows, sums = np.shape(self.tables.get(cells, [[]]))
             if rows not in (1, self.sliding.image(source.shape)[2]) or sums != cells * (source.codes.count - 1) + 1:
                 raise InputError(f"it has no table that fits a window of {cells:,} cells.")

@@ -11,8 +11,6 @@ import numpy as np
 from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from unscathed.engines.integer.levels import level_of
-
 # Layers are padded to a multiple of this, so that their flags fill whole 64-bit masks.
 PADDING = 64
 _UNKNOWN = -1
@@ -78,6 +76,16 @@ class Scratch(NamedTuple):
     movers: np.ndarray
     changes: np.ndarray
     answers: np.ndarray
+
+
+@njit(inline="always")
+def level_of(accumulator: int, thresholds: np.ndarray) -> int:
+    """A binary search without branches. The table has 2**bits − 1 entries."""
+    level, half = np.uint64(0), np.uint64(len(thresholds) + 1) >> np.uint64(1)
+    while half:
+        level += half * np.uint64(accumulator >= thresholds[level + half - np.uint64(1)])
+        half >>= np.uint64(1)
+    return np.int64(level)  # type: ignore[return-value]
 
 
 @njit(inline="always")
@@ -192,9 +200,7 @@ def scan_hidden(
             answers[level] = was
             if not faults.forced and (stop - first) * variants > _FEW_FAULTS:
                 matters = False
-                for new in range(
-                    level_of(accumulator + fall, thresholds), level_of(accumulator + rise, thresholds) + 1
-                ):
+                for new in range(level_of(accumulator + fall, thresholds), level_of(accumulator + rise, thresholds) + 1):
                     if new != level:
                         answers[new] = _follow(packed, run, scratch, sample, layer, neuron, new - level, was)
                         matters |= answers[new] != was

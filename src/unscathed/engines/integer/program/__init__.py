@@ -1,0 +1,1 @@
+"""A graph laid out for the kernels, and running it under damage."""
