@@ -24,7 +24,8 @@ class Subject:
         self.evaluator, self.network = Evaluator(self.model, self.data), self.model.network
         self.inputs, self.sites = self.evaluator.inputs, self.evaluator.logical_sites()
         self.clean = self.network.respond(self.inputs)
-        self.neurons = [group for group in self.sites if group.kind.is_signal]
+        self.neurons = [group for group in self.sites if group.kind == "neuron"]
+        self.scalable = [group for group in self.sites if "scale" in group.kind.operations]
 
     def under(self, *edits):
         return self.network.respond(self.inputs, Damage(edits))
@@ -63,7 +64,7 @@ def test_many_damages_equal_one_by_one(subject):
 
 
 def test_sites_may_come_in_any_order_or_as_a_mask(subject):
-    for group in subject.sites:
+    for group in subject.scalable:
         index = np.arange(group.size)[::2]
         operand, mask = np.where(index % 4, 0.0, 2.0), np.arange(group.size) % 2 == 0
         expected = subject.under(Edit(group.name, index, "scale", operand))
@@ -85,7 +86,7 @@ def test_a_scan_equals_whole_runs(subject, name):
 @pytest.mark.parametrize(("operation", "operand"), [("scale", 0.5), ("scale", 3.0), ("add", 1.0), ("add", -1.0)])
 def test_a_scan_of_added_and_scaled_sites_equals_whole_runs(subject, operation, operand):
     scorer = subject.evaluator.scorer
-    for group in subject.sites:
+    for group in subject.scalable:
         variants = [Edit(group.name, np.arange(group.size)[:12], operation, operand)]
         whole = one_by_one(lambda damages: subject.network.evaluate(subject.inputs, damages), variants, scorer)
         np.testing.assert_array_equal(subject.network.scan(subject.inputs, group, variants, scorer), whole)
@@ -93,7 +94,7 @@ def test_a_scan_of_added_and_scaled_sites_equals_whole_runs(subject, operation, 
 
 @pytest.mark.parametrize(("operation", "operand"), [("scale", 1.0), ("add", 0.0)])
 def test_scaling_by_one_and_adding_zero_change_nothing(subject, operation, operand):
-    for group in subject.sites:
+    for group in subject.scalable:
         assert_same(subject.under(Edit(group.name, np.arange(group.size), operation, operand)), subject.clean)
 
 

@@ -120,8 +120,9 @@ class RandomGraph:
             tables = {n: self.ramp(output, rows, n * (source.codes.count - 1) + 1) for n in cells}
             self.add(kind, window, sliding, tables, output)
         else:
+            values = self.pick(None, np.sin(np.arange(source.codes.count, dtype=np.float32)) / 9)
             scales = 0.3 / source.codes.count, 0.3 / output.count, output, self.pick(True, False), self.pick(0, 128)
-            self.add(kind, window, sliding, *scales if kind is FloatPool else ())
+            self.add(kind, window, sliding, *(*scales, values) if kind is FloatPool else ())
 
     def lookup(self, output=None):
         axis, output = int(self.rng.integers(-3, 3)), output or self.codes()

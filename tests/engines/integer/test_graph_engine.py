@@ -53,10 +53,10 @@ def check_runs(seed, samples=5, **sizes):
 
 def exact_scorer(clean):
     """Any change in any output shows, in a gain that differs with each."""
-    weights = np.random.default_rng(0).integers(1, 2**10, clean.shape[1])
+    weights = np.random.default_rng(0).integers(1, 2**10, clean[0].size)
 
     def compare(outputs, rows):
-        change = np.rint(8 * (outputs.astype(np.float64) - clean[rows]))
+        change = np.rint(8 * (outputs.astype(np.float64) - clean[rows])).reshape(len(outputs), -1)
         return change.any(axis=1), change % 2**20 @ weights
 
     return Scorer(compare, np.float64, None, clean, clean)

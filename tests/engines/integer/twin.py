@@ -89,7 +89,10 @@ def of_window(layer, cells, codes):
     if isinstance(layer, SumPool):
         table, sums = layer.tables[count], (cells - codes.low).sum(axis=1).astype(int)
         return table[np.arange(cells.shape[2]) % len(table), sums.clip(0, table.shape[1] - 1)]
-    total = np.cumsum(codes.centred(cells).astype(np.float32) * np.float32(layer.scale), axis=1)[:, -1]
+    values = codes.centred(cells).astype(np.float32) * np.float32(layer.scale)
+    if layer.values is not None:
+        values = layer.values[cells.clip(codes.low, codes.high).astype(int) - codes.low]
+    total = np.cumsum(values, axis=1)[:, -1]
     mean, zero = total / np.float32(count) / np.float32(layer.output_scale), np.float32(layer.output.zero)
     return (np.rint(mean + (zero + layer.lift)) - layer.lift if layer.zero_first else np.rint(mean) + zero).clip(
         layer.output.low, layer.output.high

@@ -101,7 +101,7 @@ class GraphNetwork(Network):
 
     def evaluate(self, inputs: IntegerInputs, damages: Sequence[Damage]) -> Iterator[Outputs]:
         inputs = self._own(inputs)
-        for chunk in chunks(damages, 8 * len(inputs) * self.output_width):
+        for chunk in chunks(damages, 8 * len(inputs) * prod(self.output_shape())):
             yield self._outputs(inputs, [damage.by_group() for damage in chunk])
 
     def _outputs(self, inputs: IntegerInputs, damages: list[dict[str, list[Edit]]]) -> Outputs:
@@ -163,5 +163,8 @@ class GraphNetwork(Network):
         return prod(self.graph.input.shape)
 
     @property
-    def output_width(self) -> int:
-        return prod(self.graph.signals[self.graph.output.source].shape)
+    def output_width(self) -> int | None:
+        return shape[0] if len(shape := self.output_shape()) == 1 else None
+
+    def output_shape(self, inputs: Any = None) -> tuple[int, ...]:
+        return self.graph.output.shape(self.graph.signals[self.graph.output.source])

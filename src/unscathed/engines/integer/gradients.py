@@ -48,7 +48,7 @@ def differentiable(
         outputs = signals[output.source]
         for operation, operand in output.steps:
             outputs = getattr(torch, operation)(outputs, layers.tensor(operand))
-        return outputs.flatten(1)
+        return outputs.reshape(len(rows), *output.shape(graph.signals[output.source]))
 
     return Differentiable([group for group in sites if group.kind.is_weight], forward)
 

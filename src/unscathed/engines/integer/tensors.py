@@ -167,11 +167,13 @@ class TensorGraph:
                 codes = torch.where(cells == count, table[channels, sums.clamp(0, table.shape[1] - 1)], codes)
         else:
             assert isinstance(layer, FloatPool)
+            halves = np.arange(-256, 512) / 2
+            reals = self.constant(layer, "values", lambda: layer.summed(signal.codes, halves))[
+                (2 * source).long() + 256
+            ]
             # Dividing by a tensor is a true division, and by a number a multiplication by its inverse.
-            scale, output_scale = self.constant(
-                layer, "scales", np.array([layer.scale, layer.output_scale], np.float32)
-            )
-            total = sum(windows(layer, signal.codes.centred(source) * scale, 0).unbind(4)) / cells / output_scale
+            scale = self.constant(layer, "scale", np.array([layer.output_scale], np.float32))
+            total = sum(windows(layer, reals, 0).unbind(4)) / cells / scale
             first = (layer.output.zero + layer.lift) * layer.zero_first
             codes = ((total + first).round() + (layer.output.zero - first)).clamp(layer.output.low, layer.output.high)
         return codes if layer.sliding.channels_first else codes.movedim(1, -1)

@@ -134,8 +134,14 @@ class GraphOutput:
     def __post_init__(self) -> None:
         settle(self, steps=_checked(self.steps))
 
+    @staticmethod
+    def shape(signal: Signal) -> tuple[int, ...]:
+        """One sample's outputs are flat, unless several of the layer's axes are longer than 1."""
+        return signal.shape if max(signal.shape) < prod(signal.shape) else (prod(signal.shape),)
+
     def decoded(self, values: np.ndarray, signal: Signal) -> np.ndarray:
-        """The outputs for that layer's `values[..., flat position]`, with the same shape."""
+        """The outputs for that layer's `values[..., flat position]`, with their `shape` for the last axis."""
+        shape = (*values.shape[:-1], *self.shape(signal))
         if not self.steps:
-            return values.astype(np.int64, copy=False)
-        return _applied(self.steps, values.reshape(-1, *signal.shape)).reshape(values.shape)
+            return values.astype(np.int64, copy=False).reshape(shape)
+        return _applied(self.steps, values.reshape(-1, *signal.shape)).reshape(shape)

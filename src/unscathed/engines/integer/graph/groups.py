@@ -56,7 +56,9 @@ def _stored(layer: WeightedLayer) -> Iterator[Group]:
     weights, name = layer.weights, layer.name
     target = weights.layout.index("O")
     axes = Axes(target, layer.groups, target) if isinstance(layer, Convolution) and layer.groups > 1 else Axes(target)
-    values, zero = (weights.values.astype(np.float32), 0.5) if weights.bipolar else (weights.values, weights.shaped_zero)
+    values, zero = (
+        (weights.values.astype(np.float32), 0.5) if weights.bipolar else (weights.values, weights.shaped_zero)
+    )
     yield Group(f"{name}.weight", Kind.SYNAPSE, values, weights.storage, layer=name, zero=zero, axes=axes)
     if layer.bias is not None:
         yield Group(f"{name}.bias", Kind.SYNAPSE, layer.bias, layer.bias_storage, "bias", layer=name)

@@ -234,6 +234,7 @@ class FloatPool(Pool):
     code = clamp(rint(Σ (x − the input's zero point) · `scale` / n / `output_scale` + z)), summed row by row over
     a window's n cells. The output's zero point z is added before rounding if `zero_first`, and otherwise after.
     `lift` is added with it and taken off after rounding, for a runtime that computes int8 codes as uint8.
+    `values` has a float32 for each input code to sum instead, such as a function of it that is not quantised.
     """
 
     scale: float
@@ -241,8 +242,20 @@ class FloatPool(Pool):
     output: Codes
     zero_first: bool = False
     lift: int = 0
+    values: np.ndarray | None = None
 
-    def signal(self, source: Signal) -> Signal:
+    def summed(self, codes: Codes, of: np.ndarray) -> np.ndarray:
+        """What is summed for some codes of this format."""
+        if self.values is None:
+            return codes.centred(of).astype(np.float32) * np.float32(self.scale)
+        return np.asarray(self.values, np.float32)[of.clip(codes.low, codes.high).astype(int) - codes.low]
+
+    def signal(self, source: Any) -> Signal:
+        check_count("a lift", self.lift, 0, 128)
+        if self.values is not None and not (
+            np.shape(self.values) == (source.codes.count,) and np.all(np.abs(self.values) < 1e18)
+        ):
+            raise InputError("it needs a finite value for each code of its input.")
         for scale in (self.scale, self.output_scale):
             check_number("a scale", scale, 1e-15, 1e15)
         if self.output.bipolar:

@@ -16,9 +16,6 @@ from unscathed.engines.integer.kernels.vectors import (
     inner,
     lesser,
     load,
-    minus,
-    nearest,
-    over,
     plus,
     shifted_right,
     spread,
@@ -43,7 +40,7 @@ def pool(step: Any, source: Any, box: Box, first: int, out: int, room: int) -> N
                 elif step.kind == SUM_POOL:
                     _by_sum(step, source, corner, size, channel, target, room)
                 else:
-                    _by_floats(step, source, corner + channel, size, target + channel)
+                    _by_floats(step, source, corner, size, channel, target)
 
 
 @inner
@@ -72,21 +69,16 @@ def _by_sum(step: Any, source: Any, corner: int, size: tuple[int, int], channel:
 
 
 @inner
-def _by_floats(step: Any, source: Any, corner: int, size: tuple[int, int], target: int) -> None:
-    """The `constants` are three float32: the two scales, and what is added before rounding."""
-    constants, total, input_zero = (
-        at(step.constants, np.float32),
-        spread(0, np.float32),
-        spread(step.input_zero, np.int32),
-    )
-    for y in range(size[0]):
-        for x in range(size[1]):
-            codes = convert(load(corner + y * source.row + x * source.pixel, np.uint8), np.int32)
-            total = plus(total, times(convert(minus(codes, input_zero), np.float32), spread(constants[0], np.float32)))
-    mean = over(over(total, spread(size[0] * size[1], np.float32)), spread(constants[1], np.float32))
-    mean = greater(plus(mean, spread(constants[2], np.float32)), spread(step.low - step.zero, np.float32))
-    codes = plus(nearest(lesser(mean, spread(step.high - step.zero, np.float32))), spread(step.zero, np.int32))
-    store(target, convert(codes, np.uint8))
+def _by_floats(step: Any, source: Any, corner: int, size: tuple[int, int], channel: int, target: int) -> None:
+    """`table` has a float32 for each byte. The `constants` are two more: the scale, and what to add before rounding."""
+    values, constants = at(step.table, np.float32), at(step.constants, np.float32)
+    for each in range(channel, min(channel + BLOCK, step.channels)):
+        total, codes = np.float32(0), at(corner + each, np.uint8)
+        for y in range(size[0]):
+            for x in range(size[1]):
+                total += values[codes[y * source.row + x * source.pixel]]
+        code = np.rint(total / np.float32(size[0] * size[1]) / constants[0] + constants[1]) + step.zero
+        at(target, np.uint8)[each] = min(max(code, step.low), step.high)
 
 
 @inner

@@ -136,7 +136,7 @@ def _instruction(name: str) -> Any:
 
 
 # Integers wrap.
-plus, minus, times, over, shifted_left, shifted_right = map(_instruction, ("add", "sub", "mul", "div", "shl", "ashr"))
+plus, minus, times, shifted_left, shifted_right = map(_instruction, ("add", "sub", "mul", "shl", "ashr"))
 lesser = _lane_by_lane(lambda builder, dtype, a, b: builder.select(_is_below(builder, dtype, a, b), a, b))
 greater = _lane_by_lane(lambda builder, dtype, a, b: builder.select(_is_below(builder, dtype, b, a), a, b))
 saturating_plus = _lane_by_lane(lambda builder, _, a, b: called(builder, "sadd.sat.v16i32", a.type, a, b))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from unscathed.engines.integer.graph.activations import Rescale, Thresholds
-from unscathed.engines.integer.graph.codes import INT32, Codes
+from unscathed.engines.integer.graph.codes import Codes
 from unscathed.engines.integer.graph.layers import FloatPool, Lookup, MaxPool, PairLookup, SumPool
 from unscathed.engines.integer.kernels import records
 from unscathed.engines.integer.kernels.finishing import ROW
@@ -80,9 +80,12 @@ def unweighted_fields(image: StepImage) -> Fields:
         return _sum_tables(layer, formats[0])
     if isinstance(layer, FloatPool):
         first = (layer.output.zero + layer.lift) * layer.zero_first
-        fields = output_fields(layer.output) | {"kind": records.FLOAT_POOL, "input_zero": zero_byte(formats[0])}
-        constants = np.array([layer.scale, layer.output_scale, first], np.float32)
-        return fields | {"zero": fields["zero"] - first, "constants": constants}
+        return output_fields(layer.output) | {
+            "kind": records.FLOAT_POOL,
+            "zero": zero_byte(layer.output) - first,
+            "constants": np.array([layer.output_scale, first], np.float32),
+            "table": layer.summed(formats[0], as_codes(np.arange(256), formats[0])),
+        }
     table = as_bytes(layer.table, layer.output).astype(np.uint8)
     if isinstance(layer, Lookup):
         table = table[image.rows] if len(table) > 1 else table

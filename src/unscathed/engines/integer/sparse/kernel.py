@@ -200,7 +200,9 @@ def scan_hidden(
             answers[level] = was
             if not faults.forced and (stop - first) * variants > _FEW_FAULTS:
                 matters = False
-                for new in range(level_of(accumulator + fall, thresholds), level_of(accumulator + rise, thresholds) + 1):
+                for new in range(
+                    level_of(accumulator + fall, thresholds), level_of(accumulator + rise, thresholds) + 1
+                ):
                     if new != level:
                         answers[new] = _follow(packed, run, scratch, sample, layer, neuron, new - level, was)
                         matters |= answers[new] != was
