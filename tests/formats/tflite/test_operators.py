@@ -91,7 +91,8 @@ def same_as_runtimes(content, X, path, runtimes=RUNTIMES):
         expected = run(without_softmax(content), X, name).reshape(len(X), -1)
         assert len(np.unique(expected)) > 1
         # Runtimes dequantise with errors of their own, which are far below one code.
-        np.testing.assert_allclose(us.load(path, rounding=name).outputs(X), expected, 0, 1e-5, err_msg=name)
+        found = us.load(path, rounding=name).outputs(X).reshape(len(X), -1)
+        np.testing.assert_allclose(found, expected, 0, 1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("seed", range(2))
