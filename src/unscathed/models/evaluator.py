@@ -144,7 +144,12 @@ class Evaluator:
 
     def sites(self, fault: Fault | None = None, only: str | Sequence[str] | None = None) -> Sites:
         """The physical sites that `only` selects."""
-        sites = self.model.physical(self.logical_sites(fault)).select(only)
+        sites = self.model.physical(self.logical_sites(fault))
+        patterns = [only] if isinstance(only, str) else only or ()
+        if not all(any(group.matches(pattern) for group in sites) for pattern in patterns):
+            # A module's thresholds, which bit faults can be pointed at, show only when it runs.
+            sites = self.model.physical(self.logical_sites())
+        sites = sites.select(only)
         if fault and (self._scored is None or len(self._scored) > 1):
             for part in fault.parts:
                 self._prepared.check_steady((g.spare_of or g.name for g in part.groups(sites)), part.transient)
