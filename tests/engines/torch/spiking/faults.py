@@ -8,6 +8,7 @@ from torch import nn
 
 import unscathed as us
 from tests.engines.torch.test_module import portrait
+from tests.engines.torch.zoo import outputs_under, ready
 
 SAMPLES, STEPS, INPUTS, WIDTH, CLASSES = 7, 12, 5, 8, 3
 X = torch.rand(SAMPLES, STEPS, INPUTS, generator=torch.Generator().manual_seed(0))
@@ -15,7 +16,7 @@ HIT = torch.arange(WIDTH) % 3 != 1
 WINDOW = (3, 8)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ByHand:
     """One fault in the neurons `HIT`. `group` is "" for the neurons themselves, "threshold" or "tau"."""
 
@@ -76,17 +77,14 @@ def ends(gain=1.0, width=WIDTH):
 
 def check(module, reference, cell, without=(), **options):
     """The module under each fault must give `reference(fault)`, which runs the library's neurons by hand."""
-    before, model = portrait(module), us.from_torch(module, batch_size=4, **options)
-    sites = model.network.sites_on(model.prepare(X))
-    assert {g.name for g in sites if not g.kind.is_weight and g.name.startswith(cell)} == {
+    before, (network, inputs) = portrait(module), ready(module, X, batch_size=4, **options)
+    assert {g.name for g in network.sites_on(inputs) if not g.kind.is_weight and g.name.startswith(cell)} == {
         f"{cell}.{group}".rstrip(".") for group in ("", "threshold", "tau") if group not in without
     }
+    faults = {"none": ByHand()} | {k: v for k, v in FAULTS.items() if v.group not in without and k not in without}
+    found = outputs_under(network, inputs, [fault.damage(cell) for fault in faults.values()])
     with torch.no_grad():
-        clean = reference(ByHand())
-        np.testing.assert_allclose(model.outputs(X), clean, atol=1e-4)
-        for name, fault in FAULTS.items():
-            if fault.group not in without and name not in without:
-                expected = reference(fault)
-                assert not torch.allclose(expected, clean, atol=1e-3), f"{name} changes nothing"
-                np.testing.assert_allclose(model.outputs(X, fault.damage(cell)), expected, atol=1e-4, err_msg=name)
+        for (name, fault), outputs in zip(faults.items(), found, strict=True):
+            np.testing.assert_allclose(outputs, reference(fault), atol=1e-4, err_msg=name)
+            assert name == "none" or not np.allclose(outputs, found[0], atol=1e-3), f"{name} changes nothing"
     assert portrait(module) == before

@@ -1,5 +1,7 @@
 """Norse's neurons, against the same faults put into Norse by hand."""
 
+from functools import cache
+
 import norse.torch as norse
 import pytest
 import torch
@@ -47,7 +49,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_cells_and_sequences(kind):
-    (cell_class, sequence_class, parameters), (first, last) = KINDS[kind], ends()
+    (cell_class, sequence_class, parameters), (first, last) = KINDS[kind], ends(4 if "LSNN" in kind else 1)
 
     def make(layer_class):
         torch.manual_seed(1)
@@ -57,6 +59,7 @@ def test_cells_and_sequences(kind):
         layer.input_weights.data = torch.eye(WIDTH)
         return layer
 
+    @cache
     def reference(fault):
         cell, state, total = make(cell_class), None, 0
         for step in range(STEPS):

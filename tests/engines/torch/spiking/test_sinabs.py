@@ -105,7 +105,7 @@ def test_a_converted_network(told):
         expected = twin[2:](spikes * alive).unflatten(0, (SAMPLES, 4)).sum(1)
     assert spikes.max() > 1
     damage = us.Damage((us.Edit("spiking_model.1", np.flatnonzero(~alive), "remove"),))
-    np.testing.assert_allclose(model.outputs(frames, damage), expected, atol=1e-5)
+    np.testing.assert_allclose(model.outputs(frames, damage=damage), expected, atol=1e-5)
     with pytest.raises(us.InputError, match="steps="):
         us.from_torch(network).predict(frames[:, 0])
     np.testing.assert_allclose(

@@ -1,5 +1,7 @@
 """snnTorch's neurons, against the same faults put into snnTorch by hand."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import snntorch as snn
@@ -47,7 +49,7 @@ class Explicit(nn.Module):
 
 
 def in_both_styles(make, reference, without=()):
-    first, last = ends()
+    (first, last), reference = ends(), cache(reference)
     check(Explicit(first, make(), last), reference, "cell", without)
     hidden = nn.Sequential(first, make(init_hidden=True), last)
     # An earlier call leaves its potentials behind.
@@ -55,9 +57,12 @@ def in_both_styles(make, reference, without=()):
     check(hidden, reference, "1", without, stepwise=True)
 
 
-@pytest.mark.parametrize("delay", [True, False])
-@pytest.mark.parametrize("reset", RESETS)
-@pytest.mark.parametrize("kind", KINDS)
+# In snnTorch 1.0, RSynaptic itself fails without the delay, and without a reset the delay means nothing.
+MODES = [(kind, reset, True) for kind in KINDS for reset in RESETS]
+MODES += [(kind, reset, False) for kind in KINDS if kind != "RSynaptic" for reset in RESETS[:2]]
+
+
+@pytest.mark.parametrize(("kind", "reset", "delay"), MODES)
 def test_leaky_neurons(kind, reset, delay):
     def make(**options):
         return KINDS[kind](reset_mechanism=reset, reset_delay=delay, **options)
@@ -161,7 +166,7 @@ def test_a_saturated_neuron_sends_spikes_of_its_own_height():
     first, last = ends()
     cell = snn.Leaky(BETA, init_hidden=True, graded_spikes_factor=2.5)
     damage = us.Damage((us.Edit("1", np.arange(WIDTH), "set", 1.0),))
-    outputs = us.from_torch(nn.Sequential(first, cell, last), stepwise=True).outputs(X, damage)
+    outputs = us.from_torch(nn.Sequential(first, cell, last), stepwise=True).outputs(X, damage=damage)
     np.testing.assert_allclose(outputs[0], 2.5 * STEPS * last.weight.detach().sum(1), atol=1e-4)
 
 
@@ -173,7 +178,7 @@ def test_learned_constants_are_no_weights_and_thresholds_take_bit_faults():
     trials = us.sweep(model, X, fault="bit-flip", only="1.threshold", rates=[0.1], trials=1, jobs=1).trials
     assert trials["sites"][0] == 32 * WIDTH
     # The lowest bit of the exponent halves 1.0.
-    flipped = model.outputs(X, us.Damage((us.Edit("1.threshold", np.flatnonzero(HIT), "xor", 1 << 23),)))
+    flipped = model.outputs(X, damage=us.Damage((us.Edit("1.threshold", np.flatnonzero(HIT), "xor", 1 << 23),)))
     cell.threshold = nn.Parameter(torch.where(HIT, 0.5, 1.0))
     with torch.no_grad():
         np.testing.assert_allclose(flipped, sum(module(X[:, step]) for step in range(STEPS)), atol=1e-4)
@@ -182,7 +187,7 @@ def test_learned_constants_are_no_weights_and_thresholds_take_bit_faults():
 def test_a_time_constant_below_one_step_forgets_within_one():
     first, last = ends()
     model = us.from_torch(nn.Sequential(first, snn.Leaky(BETA, THETA, init_hidden=True), last), stepwise=True)
-    outputs = model.outputs(X, us.Damage((us.Edit("1.tau", np.arange(WIDTH), "scale", 0.01),)))
+    outputs = model.outputs(X, damage=us.Damage((us.Edit("1.tau", np.arange(WIDTH), "scale", 0.01),)))
     cell = snn.Leaky(0.0, THETA, init_hidden=True)
     with torch.no_grad():
         expected = sum(last(cell(first(X[:, step]) / (1 - BETA))) for step in range(STEPS))

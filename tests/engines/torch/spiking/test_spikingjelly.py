@@ -1,6 +1,7 @@
 """SpikingJelly's neurons, against the same faults put into SpikingJelly by hand."""
 
 import math
+from functools import cache
 
 import pytest
 import torch
@@ -56,6 +57,7 @@ class Rates(nn.Sequential):
 def test_single_step_and_multi_step(kind, reset):
     first, last = ends(0.4 if "whole" in kind or kind in ("IF", "CUBALIF") else 1.5)
 
+    @cache
     def reference(fault):
         nodes = ByHandNodes(kind, reset, fault)
         return sum(last(nodes(first(X[:, step]), step)) for step in range(STEPS))
