@@ -87,7 +87,10 @@ def edited_outputs(old: Any, edit: Edit, group: Group, samples: np.ndarray, step
         return flipped_values(old, np.asarray(edit.operand, np.uint64), group)
     if edit.operation == "drop":
         chances = uniform_table(subkey(edit.key, step), samples + edit.first_sample, as_indices(edit.index))
-        return old * like_old(chances >= edit.operand)
+        kept = like_old(chances >= edit.operand)
+        if not group.spiking or not len(samples) or not chances.size or old.max() <= 1:
+            return old * kept
+        return _thinned(old, like_old(chances), edit.operand, kept)
     if edit.operation == "scale":
         zero = group.zero_at(edit.index)
         new = (
@@ -102,6 +105,23 @@ def edited_outputs(old: Any, edit: Edit, group: Group, samples: np.ndarray, step
     # A level or a spike stays one. An output that was none, such as two spikes in one step, is not forced to be.
     new = new + (new.round() - new) * (old == old.round())
     return new.clip(old.clip(max=group.storage.low), old.clip(min=group.storage.high))
+
+
+def _thinned(counts: Any, chances: Any, rate: Any, kept: Any) -> Any:
+    """Where a neuron fires several spikes in one step, each is lost by itself. `kept` serves all other places."""
+    from scipy.stats import binom
+
+    def as_array(values: Any) -> np.ndarray:
+        values = values if isinstance(values, np.ndarray) else values.detach().cpu().double().numpy()
+        return np.broadcast_to(values, counts.shape)
+
+    spikes, lost = as_array(counts), np.zeros(counts.shape)
+    several = (spikes > 1) & (spikes == spikes.round()) & np.isfinite(spikes)
+    keep = 1 - np.broadcast_to(rate, counts.shape)[several]
+    left = binom.ppf(as_array(chances)[several].clip(1e-12, 1 - 1e-12), spikes[several], keep)
+    # What `kept` would leave of them is corrected, so that the counts stay whole.
+    lost[several] = (spikes * as_array(kept))[several] - left
+    return counts * kept - (lost.astype(counts.dtype) if isinstance(counts, np.ndarray) else counts.new_tensor(lost))
 
 
 def forced_outputs(edit: Edit, group: Group, samples: np.ndarray) -> np.ndarray:

@@ -90,6 +90,11 @@ class PreparedBatches:
 
     @cached_property
     def _merged(self) -> tuple[Sites, list[str], list[str]]:
+        merged = self._merge()
+        # A layer that only later batches use, such as an expert, is known to the earlier ones the second time.
+        return self._merge() if merged[1] else merged
+
+    def _merge(self) -> tuple[Sites, list[str], list[str]]:
         found = (self._network.sites_on(each.inputs) for each in self)
         first, unsteady, uneven = next(found), [], []
         groups = {group.name: group for group in first}

@@ -136,20 +136,17 @@ class Evaluator:
     def clean_score(self) -> float:
         return float(self.undamaged.score[0])
 
-    def logical_sites(self, fault: Fault | None = None) -> Sites:
-        """The network's sites. Faults of weights alone spare a module the run that finds its neurons."""
-        known = self.model.network.sites
+    def logical_sites(self, fault: Fault | None = None, only: str | Sequence[str] | None = None) -> Sites:
+        """The network's sites. Faults of weights alone spare a module the pass that measures its neurons."""
+        known, patterns = self.model.network.sites, [only] if isinstance(only, str) else only or ()
         stored = fault and all(part.kind.is_weight and not part.window and part.eligible(known) for part in fault.parts)
-        return known if stored else self._prepared.sites
+        # A module's thresholds, which a bit fault can be pointed at, show only when it runs.
+        named = all(any(group.matches(pattern) for group in known) for pattern in patterns)
+        return known if stored and named else self._prepared.sites
 
     def sites(self, fault: Fault | None = None, only: str | Sequence[str] | None = None) -> Sites:
         """The physical sites that `only` selects."""
-        sites = self.model.physical(self.logical_sites(fault))
-        patterns = [only] if isinstance(only, str) else only or ()
-        if not all(any(group.matches(pattern) for group in sites) for pattern in patterns):
-            # A module's thresholds, which bit faults can be pointed at, show only when it runs.
-            sites = self.model.physical(self.logical_sites())
-        sites = sites.select(only)
+        sites = self.model.physical(self.logical_sites(fault, only)).select(only)
         if fault and (self._scored is None or len(self._scored) > 1):
             for part in fault.parts:
                 self._prepared.check_steady((g.spare_of or g.name for g in part.groups(sites)), part.transient)

@@ -24,6 +24,7 @@ from unscathed.engines.torch.weights.reads import LargestResult
 from unscathed.engines.torch.working import CallProfile, WorkingModule, seeded
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import count_altered
+from unscathed.faults.sampling import count_of
 from unscathed.faults.sites import Group, Sites
 from unscathed.support.devices import raise_if_out_of_memory
 from unscathed.support.errors import InputError, unknown
@@ -46,6 +47,9 @@ class Runner:
         # What a scan keeps of the undamaged run.
         self.memo: dict[Any, Any] = {}
         self._step = 0
+        # Each holds one entry, which is replaced when a further layer shows.
+        self._filled: dict[Neurons, Neurons] = {}
+        self._sites: dict[Neurons, Sites] = {}
         # A test call on fewer rows shows less, so a larger batch does not rely on it.
         shapes = frozenset((key, each.shape[1:]) for key, each in samples.tensors.items()), min(len(samples), TEST_ROWS)
         self.profile = working.profiles.get(shapes) or CallProfile(neurons=working.neurons)
@@ -112,8 +116,9 @@ class Runner:
         altered, windowed, of_neurons = 0, {}, {}
         for name, edits in damage.by_group().items():
             if name not in self.handles:
-                of_neurons[name] = edits
-                altered += count_altered(self._group(name), edits)
+                if group := self._group(name):
+                    of_neurons[name] = edits
+                altered += count_altered(group, edits) if group else sum(count_of(edit.index) for edit in edits)
             elif any(edit.window for edit in edits):
                 windowed[name] = edits
                 altered += count_altered(self.handle(name).group, edits)
@@ -121,11 +126,14 @@ class Runner:
                 altered += self.install(name, edits)
         return altered, lambda rows: self.forward(rows, self.damaging(of_neurons, rows), windowed)
 
-    def _group(self, name: str) -> Group:
-        """A group of neurons, thresholds or leaks. Those of a layer that few samples use show only in a whole pass."""
-        for neurons in (lambda: self.found, lambda: self.neurons):
-            if known := neurons().hooks.get(name) or neurons().constants.get(name):
-                return known.group
+    def _group(self, name: str) -> Group | None:
+        """A group of neurons, thresholds or leaks. None if it belongs to a layer that only other batches use."""
+        # The groups of a layer that few samples use show only in a whole pass.
+        neurons = self.found if name in self.found.hooks or name in self.found.constants else self.neurons
+        if known := neurons.hooks.get(name) or neurons.constants.get(name):
+            return known.group
+        if any(f"{name}.".startswith(f"{layer}.") for layer in neurons.idle):
+            return None
         raise unknown("group", name, (group.name for group in self.sites))
 
     def handle(self, name: str) -> WeightHandle:
@@ -163,7 +171,8 @@ class Runner:
 
         if not self.calling.looped:
             for name in windowed:
-                self.handle(name).owner.register_forward_pre_hook(
+                owner = self.handle(name).owner
+                self.found.repeated.get(owner, owner).register_forward_pre_hook(
                     lambda *_, name=name, steps=count(): update(name, next(steps)),  # noqa: B008
                     prepend=True,
                 )
@@ -238,13 +247,20 @@ class Runner:
             self.profile.neurons, self.profile.watched = compare(self.working, self._call, seen, rows).neurons, None
         return self.profile.neurons
 
-    @cached_property
+    @property
     def neurons(self) -> Neurons:
         """All neurons that this batch uses, each with the highest output that its group gives on it."""
         if self.working.neurons:
             return self.working.neurons
         if self.found.idle:
             _ = self.extremes
+        # Another batch may have shown further layers since.
+        if self.found not in self._filled:
+            filled = self._with_highest()
+            self._filled = {self.found: filled}
+        return self._filled[self.found]
+
+    def _with_highest(self) -> Neurons:
         hooks = {}
         for name, hook in self.found.hooks.items():
             highest = 1 if hook.group.spiking else self.extremes.get(name, (0, 0, 0))[2]
@@ -303,9 +319,14 @@ class Runner:
         self.profile.neurons = with_late_layers(self.module, known, late, woken)
         return self._with_all_hooks(rows, change)
 
-    @cached_property
+    @property
     def sites(self) -> Sites:
-        neurons, looped = self.neurons, self.calling.looped
+        if (neurons := self.neurons) not in self._sites:
+            self._sites = {neurons: self._sites_with(neurons)}
+        return self._sites[neurons]
+
+    def _sites_with(self, neurons: Neurons) -> Sites:
+        looped = self.calling.looped
         groups = [(handle.group, handle.owner in neurons.repeated) for handle in self.handles.values()]
         groups += [(hook.group, False) for hook in neurons.hooks.values()]
         groups += [(constant.group, False) for constant in neurons.constants.values()]

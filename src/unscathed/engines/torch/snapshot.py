@@ -19,23 +19,24 @@ from unscathed.engines.torch.eager import uncompiled
 ModuleState = list[dict[str, Any]]
 
 _REWRITTEN = ("_parameters", "_forward_hooks", "_forward_pre_hooks")
+_MUTABLE = frozenset({torch.Tensor, list, dict})
 # The attributes that every module has.
 BOOKKEEPING = frozenset(vars(nn.Module()))
 _locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
-def _private(value: Any) -> Any:
+def _private(value: Any, outer: tuple[int, ...] = ()) -> Any:
     """A copy of anything that a forward pass may change in place."""
     if isinstance(value, torch.Tensor):
         # Not detached: repair takes gradients through weights that are kept as buffers or attributes.
         return value.clone()
-    if not isinstance(value, list | dict | set):
+    if not isinstance(value, list | dict | set) or id(value) in outer:
         return value
-    fresh = copy(value)
+    fresh: Any = copy(value)
     for key, part in () if isinstance(value, set) else value.items() if isinstance(value, dict) else enumerate(value):
-        # A state may lie in a container. Weights and views of them are left as they are, since nothing writes to them.
-        if type(part) is torch.Tensor and not isinstance(part._base, nn.Parameter):
-            fresh[key] = part.clone()  # type: ignore[index]
+        # A state may lie in a container. Parameters are left as they are, since nothing writes to them.
+        if type(part) in _MUTABLE:
+            fresh[key] = _private(part, (*outer, id(value)))
     return fresh
 
 

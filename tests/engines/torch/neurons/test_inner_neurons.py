@@ -45,7 +45,7 @@ class Reader(nn.Module):
 
 
 def one_step_at_a_time(module, x, change):
-    """`Reader` with each layer and direction as a PyTorch layer of its own, and `change(part, h, step)` between steps."""
+    """`Reader` with a PyTorch layer for each layer and direction, and `change(part, h, step)` between steps."""
     whole, lasts = module.rnn, 0
     options = {"proj_size": whole.proj_size} if whole.proj_size else {}
     options |= {"nonlinearity": whole.nonlinearity} if hasattr(whole, "nonlinearity") else {}
@@ -210,4 +210,9 @@ def test_how_often_an_inference_computes_each_neuron():
 
     network, inputs = ready(Both(), X)
     repeats = {name: hook.repeats for name, hook in network.runner(inputs).neurons.hooks.items()}
-    assert (repeats["rnn"], repeats["block.self_attn.k_proj"], repeats["block.linear1"], repeats["head"]) == (6, 12, 12, 1)
+    assert (repeats["rnn"], repeats["block.self_attn.k_proj"], repeats["block.linear1"], repeats["head"]) == (
+        6,
+        12,
+        12,
+        1,
+    )

@@ -64,6 +64,10 @@ def test_cells_and_sequences(kind):
         cell, state, total = make(cell_class), None, 0
         for step in range(STEPS):
             cell.p = parameters(fault.factors("threshold", step), fault.factors("tau", step))
+            if "LSNN" in kind and step:
+                # It fires at its state b, whose resting level has moved.
+                change = fault.factors("threshold", step) - fault.factors("threshold", step - 1)
+                state = state._replace(b=state.b + 0.6 * change)
             spikes, state = cell(first(X[:, step]), state)
             sent = fault.sent(spikes, step)
             if kind == "LIFRefracRecurrent":

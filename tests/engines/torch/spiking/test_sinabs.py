@@ -111,3 +111,11 @@ def test_a_converted_network(told):
     np.testing.assert_allclose(
         us.from_torch(network, steps=4).outputs(frames[:, 0]), model.outputs(frames[:, :1].expand_as(frames)), atol=1e-5
     )
+
+
+def test_each_of_several_spikes_in_a_step_is_lost_by_itself():
+    model = us.from_torch(sl.IAF())
+    counts = model.outputs(
+        torch.full((400, 1, 10), 8.0), damage=us.Damage((us.Edit("output", np.arange(10), "drop", 0.25),))
+    )
+    assert counts.mean() == pytest.approx(6, abs=0.1) and counts.var() == pytest.approx(8 * 0.25 * 0.75, abs=0.15)

@@ -125,7 +125,9 @@ def test_a_spiking_lstm_is_cut_in_its_recurrence(reset):
 
 @pytest.mark.parametrize("coupled", [False, True])
 def test_leaky_parallel(coupled):
-    cell = seeded(snn.LeakyParallel, INPUTS, WIDTH, beta=None if coupled else BETA, threshold=0.3, weight_hh_enable=coupled)
+    cell = seeded(
+        snn.LeakyParallel, INPUTS, WIDTH, beta=None if coupled else BETA, threshold=0.3, weight_hh_enable=coupled
+    )
     last, rnn = ends()[1], cell.rnn
 
     def reference(fault):
@@ -192,3 +194,16 @@ def test_a_time_constant_below_one_step_forgets_within_one():
     with torch.no_grad():
         expected = sum(last(cell(first(X[:, step]) / (1 - BETA))) for step in range(STEPS))
     np.testing.assert_allclose(outputs, expected, atol=1e-4)
+
+
+def test_a_window_on_recurrent_weights_counts_the_steps_of_their_cell():
+    """With this reset, snnTorch calls the recurrent layer twice a step."""
+    (first, last), make = ends(), KINDS["RLeaky"]
+    damage = us.Damage((us.Edit("cell.recurrent.weight", np.arange(WIDTH**2), "remove", window=(4, 9)),))
+    found = us.from_torch(Explicit(first, make(reset_mechanism="zero"), last)).outputs(X, damage=damage)
+    cell, total = make(reset_mechanism="zero", init_hidden=True), 0
+    weight = cell.recurrent.weight.data
+    for step in range(STEPS):
+        cell.recurrent.weight.data = weight * (not 4 <= step < 9)
+        total = total + last(cell(first(X[:, step]))).detach()
+    np.testing.assert_allclose(found, total, atol=1e-4)

@@ -96,11 +96,15 @@ def test_recurrent_containers_feed_back_the_damaged_spikes(linear, mode):
 
 
 def test_a_convolution_over_steps_has_a_neuron_for_each_channel_and_position():
-    module = nn.Sequential(layer.Conv2d(1, 2, 3), layer.BatchNorm2d(2), neuron.LIFNode(), layer.Flatten(), layer.Linear(8, 3))
+    module = nn.Sequential(
+        layer.Conv2d(1, 2, 3), layer.BatchNorm2d(2), neuron.LIFNode(), layer.Flatten(), layer.Linear(8, 3)
+    )
     functional.set_step_mode(module, "m")
     model = us.from_torch(module, time_first=True)
     sites = model.network.sites_on(model.prepare(torch.rand(3, 2, 1, 4, 4)))
-    assert {g.name: g.shape for g in sites if g.name.startswith("2")} == dict.fromkeys(["2", "2.threshold", "2.tau"], (2, 2, 2))
+    assert {g.name: g.shape for g in sites if g.name.startswith("2")} == dict.fromkeys(
+        ["2", "2.threshold", "2.tau"], (2, 2, 2)
+    )
 
 
 @pytest.mark.parametrize(

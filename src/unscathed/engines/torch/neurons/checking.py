@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from unscathed.engines.torch.libraries.known import adapter_of, is_cell
 from unscathed.engines.torch.libraries.probe import CellSettings
 from unscathed.engines.torch.neurons.constants import CellConstant, combined, serving
 from unscathed.engines.torch.neurons.discovery import Neurons, find_neurons
@@ -52,6 +53,9 @@ def watch(working: WorkingModule, forward: Forward, rows: np.ndarray, first: Fir
     layers, module = ModuleLayers.of(working.module, working.handles), working.module
     closed: dict[nn.Module, str] = {}
     coarse = any(each.is_floating_point() and each.element_size() < 4 for each in module.parameters())
+    # A recurrent layer rounds differently step by step than in its kernel, and that adds up.
+    unrolled = any(adapter_of(layer).opens and not is_cell(layer) for layer in layers.units)
+    tolerance = 5e-2 if coarse else 2e-3 if unrolled else 1e-5
     while True:
         finder, failure = PathFinder(layers, closed), None
         with working.lent():
@@ -75,9 +79,9 @@ def watch(working: WorkingModule, forward: Forward, rows: np.ndarray, first: Fir
                 finder.finish(outputs, len(rows))
         if states := leftovers.states(finder):
             raise stateful_error(working.calling, states)
-        if not failure and (first is None or same_outputs(first.outputs, outputs, coarse)):
+        if not failure and (first is None or same_outputs(first.outputs, outputs, tolerance)):
             return finder
-        if first and not closed and not _repeats(working, forward, first, coarse):
+        if first and not closed and not _repeats(working, forward, first, tolerance):
             raise stateful_error(working.calling, [])
         suspects = [finder.failed] if finder.failed else list(finder.steps)
         if not suspects:
@@ -99,11 +103,11 @@ def _blind(finder: PathFinder, rows: np.ndarray, failure: str | None) -> PathFin
     return blind
 
 
-def _repeats(working: WorkingModule, forward: Forward, first: FirstCall, coarse: bool) -> bool:
+def _repeats(working: WorkingModule, forward: Forward, first: FirstCall, tolerance: float) -> bool:
     """Whether a second call that is left alone gives what the first gave."""
     try:
         with working.lent():
-            return same_outputs(first.outputs, forward(first.rows, nullcontext, after=first.left), coarse)
+            return same_outputs(first.outputs, forward(first.rows, nullcontext, after=first.left), tolerance)
     except Exception as error:
         raise_if_out_of_memory(error)
         return False
@@ -117,41 +121,44 @@ class Discovery(NamedTuple):
     shape: torch.Size | None
 
 
+class _Attempt(NamedTuple):
+    """A watched call: the shape of its outputs, or else the error that it raised."""
+
+    finder: PathFinder
+    shape: torch.Size | None
+    failure: str
+
+
 def compare(working: WorkingModule, forward: Forward, seen: PathFinder, rows: np.ndarray) -> Discovery:
     """Find the neurons from the call `seen` on all `rows` but the last, and a call on all of them."""
     module, refused = working.module, {}
     # Until the samples' axis is known, the first one is taken for it.
     with working.lent():
         trial = find_neurons(module, seen, None).constants
-    other: PathFinder | None
-    while True:
-        other, shape, failure = _with_constants(working, forward, seen, rows, trial)
-        faulty = [name for name, each in trial.items() if each.hook.layer is other.failed]
-        if not faulty:
-            break
-        # Which of a cell's constants is to blame shows when the other is tried alone.
-        refused[faulty[0]] = (
-            f'the cell does not take a value for each neuron in "{trial.pop(faulty[0]).attribute}" ({failure})'
-        )
-    if failure:
-        # A module that is written for one batch size fails on the other.
-        checker = _with_constants(working, forward, seen, rows[:-1], trial)[0] if trial else other
-        other = None
-    else:
-        checker = other
-    for name in (name for name in trial if name not in checker.flow.read):
+    attempt = partial(_with_constants, working, forward, seen)
+    checked = larger = attempt(rows, trial)
+    if larger.failure and trial:
+        # Either the module is written for one batch size, or a cell fails on a value for each neuron.
+        checked = attempt(rows[:-1], trial)
+    if checked.failure and trial:
+        for name, each in list(trial.items()):
+            if failure := attempt(rows[:-1], {name: each}).failure:
+                refused[name] = f'the cell takes no value for each neuron in "{trial.pop(name).attribute}" ({failure})'
+        checked, larger = attempt(rows[:-1], trial), attempt(rows, trial)
+    other = None if larger.failure else larger.finder
+    for name in (name for name in trial if name not in checked.finder.flow.read):
         refused[name] = f'the cell does not compute with "{trial[name].attribute}"'
     with working.lent():
         neurons = find_neurons(module, seen, other)
     refused = {name: reason for name, reason in refused.items() if name in neurons.constants}
     constants = {name: each for name, each in neurons.constants.items() if name not in refused}
-    return Discovery(replace(neurons, constants=constants, left_out=neurons.left_out | refused), other, shape)
+    return Discovery(replace(neurons, constants=constants, left_out=neurons.left_out | refused), other, larger.shape)
 
 
 def _with_constants(
     working: WorkingModule, forward: Forward, seen: PathFinder, rows: np.ndarray, constants: dict[str, CellConstant]
-) -> tuple[PathFinder, torch.Size | None, str]:
-    """A call with the undamaged constants of each neuron. Returns its watcher, its outputs' shape, and any failure."""
+) -> _Attempt:
+    """A call with the undamaged constants of each neuron."""
     by_layer: dict[nn.Module, list[CellConstant]] = {}
     for each in constants.values():
         by_layer.setdefault(each.hook.layer, []).append(each)
@@ -171,6 +178,6 @@ def _with_constants(
             outputs = forward(rows, finder.active)
     except Exception as error:
         raise_if_out_of_memory(error)
-        return finder, None, _reason(error)
+        return _Attempt(finder, None, _reason(error))
     finder.finish(outputs, len(rows))
-    return finder, outputs.shape, ""
+    return _Attempt(finder, outputs.shape, "")

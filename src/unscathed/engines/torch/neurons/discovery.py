@@ -22,6 +22,7 @@ from unscathed.faults.storage import Float, Integer
 _Source = tuple[nn.Module, str | None]
 
 _DECLARE = "Declare its class with us.declare_neuron"
+_UNLIKE = "its output has no axis for the samples, so it is taken for a weight and not for neurons"
 IDLE = "it does not run on this data, so its neurons are not found"
 
 
@@ -36,7 +37,7 @@ class Neurons:
     constants
         The cells' thresholds and leaks, by the name of their group.
     repeated
-        The layers that run more than once.
+        The submodules that run more than once, each with the layer whose calls count its steps.
     left_out
         The neurons, thresholds and leaks that are no sites, each with the reason.
     idle
@@ -45,7 +46,7 @@ class Neurons:
 
     hooks: dict[str, ActivationHook]
     constants: dict[str, CellConstant] = field(default_factory=dict)
-    repeated: frozenset[nn.Module] = frozenset()
+    repeated: dict[nn.Module, nn.Module] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     idle: dict[str, nn.Module] = field(default_factory=dict)
 
@@ -67,6 +68,7 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
             last = source, _neuron_shape(path, axes[source])
             sizes.setdefault(last, []).append(path)
     left_out = {names[layer]: reason for layer, reason in _without_neurons(module, seen)}
+    found = {layer for (layer, _), _ in sizes}
     if any(is_cell(layer) for layer, _ in calls):
         # Among spiking cells, a layer without an activation of its own only carries current.
         sizes = {key: paths for key, paths in sizes.items() if key == last or any(t.activated for t in paths)}
@@ -93,7 +95,7 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
             axes[source],
             order,
             inside=None if part is None else (layer, part),
-            sequence=max(seen.steps.get(layer, [1])) > 1,
+            sequence=seen.runs_sequences(layer),
             one_of_several=len(shapes) > 1,
             repeats=round(sum(rows)) if order in (RowOrder.BY_SAMPLE, RowOrder.BY_STEP) else 0,
             rows=frozenset(rows),
@@ -105,11 +107,10 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
             hooks[name] = hook
     ran = {layer for layer, _ in calls} | seen.closed.keys() | seen.steps.keys()
     idle = {names[unit]: unit for unit in seen.layers.units if unit in seen.layers.with_neurons - ran}
-    for layer in (layer for layer in seen.steps if not any(owner is layer for (owner, _), _ in sizes)):
-        left_out[names[layer]] = "its neurons cannot be reached: it gives no output with an axis for the samples"
+    left_out = {names[layer]: _UNLIKE for layer in names if layer in ran - found} | left_out
     again = [layer for (layer, part), paths in calls.items() if part is None and len(paths) > 1]
-    again += [layer for layer, steps in seen.steps.items() if len(steps) > 1 and max(steps) == 1]
-    repeated = frozenset(each for layer in again for each in layer.modules())
+    again += [layer for layer, steps in seen.steps.items() if len(steps) > 1 and not seen.runs_sequences(layer)]
+    repeated = {each: layer for layer in again for each in layer.modules()}
     return Neurons(_of_experts(module, hooks), constants, repeated, left_out, idle)
 
 
@@ -155,7 +156,7 @@ def _group(name: str, shape: torch.Size, paths: list[OutputPath], is_last: bool,
     spiking = bool(cell and cell.spikes(layer) and all(path.whole_numbers for path in paths))
     real = str(paths[0].dtype).removeprefix("torch.") if paths[0].dtype.is_floating_point else "float32"
     storage, role = Integer(0, 1) if spiking else Float(real), "output" if is_last else "hidden"
-    timed = len(paths) > 1 or bool(cell and cell.time_axis(layer) is not None)
+    timed = len(paths) > 1 or seen.runs_sequences(layer)
     return Group(name, Kind.NEURON, np.zeros(shape, np.float32), storage, role, spiking, timed)
 
 

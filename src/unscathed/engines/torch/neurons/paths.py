@@ -200,6 +200,11 @@ class PathFinder(CallListener):
             stack.enter_context(self.spotter.attached([*self.layers.units, *self.layers.around]))
             yield
 
+    def runs_sequences(self, layer: nn.Module) -> bool:
+        """Whether one call of the layer runs all time steps."""
+        cell = cell_adapter(layer)
+        return cell.time_axis(layer) is not None if cell else max(self.steps.get(layer, [1])) > 1
+
     def finish(self, outputs: torch.Tensor, samples: int) -> None:
         self.samples, self.labels = samples, self.flow.labels(outputs)
         for path in self.paths:

@@ -65,12 +65,12 @@ def _same(old: _Held | None, new: torch.Tensor) -> bool:
     return torch.equal(old.tensor, new) or bool(((old.tensor == new) | (new != new)).all())
 
 
-def same_outputs(first: torch.Tensor, second: torch.Tensor, coarse: bool) -> bool:
-    """Equal but for rounding, of which there is more in a module with `coarse` floats."""
+def same_outputs(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
+    """Equal but for rounding, up to this share of the largest output."""
     if first.shape != second.shape:
         return False
     first, second = (each.nan_to_num(0.0, 0.0, 0.0) for each in (first, second))
-    return bool((first - second).abs().max() <= (5e-2 if coarse else 1e-4) * first.abs().max() + 1e-7)
+    return bool((first - second).abs().max() <= tolerance * first.abs().max() + 1e-7)
 
 
 def stateful_error(calling: Calling, states: list[str]) -> InputError:

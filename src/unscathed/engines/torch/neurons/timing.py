@@ -21,7 +21,7 @@ def check_steps(calling: Calling, seen: PathFinder, other: PathFinder | None) ->
         then, same = more.get(layer, (0, None))
         by_sample = then * seen.samples == steps * (seen.samples + 1)
         # A loop over the samples gives a cell one row at a time.
-        if by_sample and same == shape and (max(seen.steps[layer]) > 1 or (len(shape) > 1 and shape[0] > 1)):
+        if by_sample and same == shape and (seen.runs_sequences(layer) or (len(shape) > 1 and shape[0] > 1)):
             remedy = "Pass time_first=True, with inputs of shape (samples, steps, ...)"
             if calling.time_first or calling.looped:
                 option = "time_first" if calling.time_first else "stepwise" if calling.stepwise else "steps"

@@ -29,6 +29,17 @@ def _with_spikes(state: Any, spikes: torch.Tensor) -> Any:
     )
 
 
+def _adapts(layer: Any) -> bool:
+    return hasattr(layer.p, "tau_adapt_inv")
+
+
+def _shifted(layer: Any, own: torch.Tensor, update: Callable[..., Any], state: Any, inputs: torch.Tensor) -> Any:
+    """One step of an LSNN. It fires at its state `b`, which would take many steps to follow a change of `v_th`."""
+    shift = layer.p.v_th - own
+    spikes, state = update(inputs, state and state._replace(b=state.b + shift))
+    return spikes, state._replace(b=state.b - shift)
+
+
 class Norse(CellAdapter):
     """A cell, which runs one step."""
 
@@ -56,6 +67,13 @@ class Norse(CellAdapter):
 
         return Leak(path, inverse, inverse) if path else None
 
+    def run(self, layer: Any, forward: Callable[..., Any], probe: Probe, /, *args: Any, **kwargs: Any) -> Any:
+        if not _adapts(layer):
+            return super().run(layer, forward, probe, *args, **kwargs)
+        inputs, *rest = *args, *kwargs.values()
+        state = rest[0] if rest else None
+        return self.step(layer, partial(_shifted, layer, layer.p.v_th, forward, state), probe, inputs)
+
     def feed_back(self, layer: Any, result: Any, probe: Probe, step: int) -> Any:
         return result[0], _with_spikes(result[1], result[0])
 
@@ -69,9 +87,13 @@ class NorseSequence(Norse):
         return 0
 
     def run(self, layer: Any, forward: Callable[..., Any], probe: Probe, /, *args: Any, **kwargs: Any) -> Any:
-        def step(activation: Callable[..., Any], inputs: torch.Tensor, *rest: Any) -> Any:
-            # The parameters are read anew, since damage replaces them for the step.
-            return self.step(layer, lambda given: activation(given, *rest[:-2], layer.p, rest[-1]), probe, inputs)
+        def step(activation: Callable[..., Any], inputs: torch.Tensor, state: Any, *rest: Any) -> Any:
+            def update(given: torch.Tensor, state: Any = state) -> Any:
+                # The parameters are read anew, since damage replaces them for the step.
+                return activation(given, state, *rest[:-2], layer.p, rest[-1])
+
+            call = partial(_shifted, layer, layer.p.v_th, update, state) if _adapts(layer) else update
+            return self.step(layer, call, probe, inputs)
 
         with ExitStack() as stack:
             for name in ("activation", "activation_sparse"):
