@@ -49,7 +49,7 @@ def test_experts_that_the_first_rows_skip_are_found(batch_size):
     groups, left_out = read(module, ROUTED, batch_size=batch_size)
     roles = [(f"experts.{n}.{at}", role) for n in range(3) for at, role in ((0, "hidden"), (2, "output"))]
     assert [(name, group.role) for name, group in groups.items()] == roles
-    assert "does not run" in left_out["experts.3.0"]
+    assert "never called" in left_out["experts.3.0"]
     model = us.from_torch(module, batch_size=batch_size)
     found = model.outputs(ROUTED, damage=dead("experts.2.0", [1, 3]))
     with torch.no_grad():
@@ -169,3 +169,36 @@ def test_a_cell_at_two_sizes_has_neurons_thresholds_and_a_time_for_each():
     expected = module(X, LIFCell(LIFParameters(v_th=0.2))).detach()
     assert not torch.equal(expected, module(X))
     np.testing.assert_array_equal(us.from_torch(module).outputs(X, damage=damage), expected)
+
+
+def test_a_router_whose_first_output_is_not_used_and_neurons_between_bare_weights_are_listed():
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Parameter(torch.randn(4, 6)), nn.Parameter(torch.randn(6, 4))
+
+        def forward(self, x):
+            scores = (x @ self.first).relu() @ self.second
+            return scores, scores.softmax(-1)
+
+    class Net(nn.Module):
+        def __init__(self, used):
+            super().__init__()
+            self.used, self.router, self.last = used, Router(), nn.Linear(4, 3)
+
+        def forward(self, x):
+            return self.last(x * self.router(x)[self.used])
+
+    groups, left_out = read(Net(0))
+    assert "router" in groups and "not found" in left_out["router (inside)"]
+    groups, left_out = read(Net(1))
+    assert "router" not in groups and "first output" in left_out["router"]
+
+
+def test_a_batch_that_an_expert_never_sees_takes_its_damage_in_any_process():
+    network = us.from_torch(Experts()).network
+    first = network.prepare(ROUTED[:20])
+    clean = network.respond(first)
+    np.testing.assert_array_equal(network.respond(first, dead("experts.2.0", [1])), clean)
+    assert "experts.2.0" in network.sites_on(network.prepare_like(first, ROUTED[20:]))
+    assert "experts.2.0" in network.sites_on(first)

@@ -146,7 +146,7 @@ def compare(working: WorkingModule, forward: Forward, seen: PathFinder, rows: np
                 refused[name] = f'the cell takes no value for each neuron in "{trial.pop(name).attribute}" ({failure})'
         checked, larger = attempt(rows[:-1], trial), attempt(rows, trial)
     other = None if larger.failure else larger.finder
-    for name in (name for name in trial if name not in checked.finder.flow.read):
+    for name in (name for name in trial if name in checked.finder.flow.unread):
         refused[name] = f'the cell does not compute with "{trial[name].attribute}"'
     with working.lent():
         neurons = find_neurons(module, seen, other)

@@ -11,7 +11,7 @@ from torch import nn
 from unscathed.engines.torch.libraries.known import cell_adapter, is_cell
 from unscathed.engines.torch.libraries.recurrent import REVERSE
 from unscathed.engines.torch.neurons.constants import CellConstant, constants_of
-from unscathed.engines.torch.neurons.flow import Past, Within
+from unscathed.engines.torch.neurons.flow import Past, Sent, Within
 from unscathed.engines.torch.neurons.hooks import ActivationHook, RowOrder
 from unscathed.engines.torch.neurons.paths import RECURRENT, OutputPath, PathFinder, is_standard, kind_of
 from unscathed.engines.torch.weights.references import joined
@@ -23,7 +23,8 @@ _Source = tuple[nn.Module, str | None]
 
 _DECLARE = "Declare its class with us.declare_neuron"
 _UNLIKE = "its output has no axis for the samples, so it is taken for a weight and not for neurons"
-IDLE = "it does not run on this data, so its neurons are not found"
+_BARE = "it applies weights by a function and not by a layer, so the neurons that follow them are not found"
+IDLE = "it is never called on this data, so its neurons are not found"
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +111,8 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
     left_out = {names[layer]: _UNLIKE for layer in names if layer in ran - found} | left_out
     again = [layer for (layer, part), paths in calls.items() if part is None and len(paths) > 1]
     again += [layer for layer, steps in seen.steps.items() if len(steps) > 1 and not seen.runs_sequences(layer)]
+    bare = [*(each for each in seen.layers.around if each in seen.layers.weighted), *seen.flow.deep - seen.flow.cells]
+    left_out |= {f"{names[each]} (inside)": _BARE for each in names if each in bare and names[each] not in left_out}
     repeated = {each: layer for layer in again for each in layer.modules()}
     return Neurons(_of_experts(module, hooks), constants, repeated, left_out, idle)
 
@@ -191,6 +194,8 @@ def _not_cut(layer: nn.Module, paths: list[OutputPath], is_last: bool, seen: Pat
         return "the module's outputs are computed from its membranes, which a fault of its spikes would not change"
     if Past(layer) in seen.labels:
         return "it feeds a signal back to its own weights, and a fault of its output would not reach that"
+    if Within(layer) in seen.labels and Sent(layer) not in seen.labels:
+        return "the module does not use its first output, and a fault of that would not change the others"
     ends_in_spikes = any(step.call in seen.spotter.emitters for step in paths[0].own)
     if not (is_last or ends_in_spikes or any(path.activated for path in paths)):
         for emitter in seen.spotter.emitters:

@@ -9,13 +9,14 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 
-from unscathed.engines.torch.weights.references import has_memory, tensors_in
+from unscathed.engines.torch.weights.references import has_memory
 
 _PRODUCTS = ("linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "mv", "einsum", "tensordot")
 _PRODUCT_FAMILIES = ("conv", "lstm", "gru", "rnn")
 # Calls that take only the shape or the type of their second tensor, and calls that overwrite their first.
 _LIKE_SECOND = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 _OVERWRITING = ("zero", "fill", "copy")
+_NESTED = (torch.Tensor, list, tuple, dict)
 _NONE: frozenset = frozenset()
 
 
@@ -33,6 +34,13 @@ class Past:
     layer: nn.Module
 
 
+@dataclass(frozen=True)
+class Sent:
+    """Labels the outputs of a layer that a fault changes."""
+
+    layer: nn.Module
+
+
 @dataclass
 class _OpenCall:
     """A call of a layer: the memory of its inputs, and of what it has made of them, with the weights passed so far."""
@@ -43,7 +51,10 @@ class _OpenCall:
 
 
 def _memories(value: Any) -> list[Any]:
-    return [tensor.untyped_storage() for _, tensor in tensors_in(value) if has_memory(tensor)]
+    if isinstance(value, torch.Tensor):
+        return [value.untyped_storage()] if has_memory(value) else []
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [memory for part in parts if isinstance(part, _NESTED) for memory in _memories(part)]
 
 
 class LabelFlow:
@@ -51,19 +62,23 @@ class LabelFlow:
 
     Attributes
     ----------
-    read
-        The labels of all that has been computed with.
+    unread
+        The labels that were given to tensors with which nothing has been computed yet.
     cells
         The layers from which nothing but the outputs may reach any weights. Of other layers, only their own count.
+    deep
+        The layers within which a signal passes one set of weights after another.
     """
 
     def __init__(self, cells: Iterable[nn.Module] = ()) -> None:
-        self.read: set[Hashable] = set()
+        self.unread: set[Hashable] = set()
         self.cells = set(cells)
+        self.deep: set[nn.Module] = set()
         self._labels: WeakKeyDictionary[Any, frozenset] = WeakKeyDictionary()
         self._call: _OpenCall | None = None
 
     def label(self, tensor: torch.Tensor, label: Hashable) -> None:
+        self.unread.add(label)
         for memory in _memories(tensor):
             self._labels[memory] = self._labels.get(memory, _NONE) | {label}
 
@@ -88,7 +103,7 @@ class LabelFlow:
     def replaced(self, outputs: torch.Tensor, layer: nn.Module) -> torch.Tensor:
         """A copy of a layer's outputs, as a fault would make one. Only the original stays `Within` the layer."""
         self._seal()
-        labels, copy = self.labels(outputs) - {Within(layer)}, outputs.clone()
+        labels, copy = self.labels(outputs) - {Within(layer)} | {Sent(layer)}, outputs.clone()
         for memory in _memories(copy):
             self._labels[memory] = labels
             if self._call:
@@ -97,15 +112,15 @@ class LabelFlow:
 
     def note(self, name: str, args: tuple, kwargs: dict, result: Any) -> None:
         """A torch function has run."""
-        if not self._labels and not self._call:
+        if not (self._labels or self._call) or not (isinstance(result, _NESTED) or name == "setitem"):
             return
         made = _memories(args[:1] if name == "setitem" else result)
         if not made or name.startswith("new_") or name.endswith("_like"):
             return
-        read = _memories((args, kwargs))
+        read = _memories((*args, *kwargs.values()))
         read = read[:1] if name in _LIKE_SECOND else read[1:] if name in _OVERWRITING else read
         labels = _NONE.union(*(self._labels.get(memory, _NONE) for memory in read))
-        self.read |= labels
+        self.unread -= labels
         call, product = self._call, name in _PRODUCTS or name.startswith(_PRODUCT_FAMILIES)
         if product:
             labels = frozenset(self._through_weights(label) for label in labels)
@@ -114,6 +129,8 @@ class LabelFlow:
             weights = {each.data_ptr() for each in read if each not in signals} if product else set()
             # A signal that meets the same weights again has gone round a loop inside the layer.
             labels |= {Past(call.layer)} if passed & weights else _NONE
+            if passed and weights:
+                self.deep.add(call.layer)
             call.made.update((memory, passed | weights) for memory in made if memory not in call.inputs)
         for memory in made:
             if labels or memory in self._labels:

@@ -109,7 +109,8 @@ class ModuleLayers(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module, handles: Mapping[str, WeightHandle]) -> "ModuleLayers":
-        weighted = {home.module for handle in handles.values() if handle.like.ndim > 1 for home in handle.homes}
+        matrices = [each for each in handles.values() if each.like.ndim > 1 and each.group.role != "bias"]
+        weighted = {home.module for handle in matrices for home in handle.homes}
         parts = dict(_parts(module, weighted))
         units = [each for each, whole in parts.items() if whole]
         with_neurons = {
@@ -155,6 +156,8 @@ class _PathProbe(Probe):
 class PathFinder(CallListener):
     """Follows each output of each layer from call to call, up to its activation.
 
+    A call with `settings` for the cells only shows shapes, and which of the settings are read. That is much quicker.
+
     Attributes
     ----------
     closed
@@ -180,7 +183,9 @@ class PathFinder(CallListener):
         self.failed: nn.Module | None = None
         self.samples = 0
         self.labels: frozenset = frozenset()
-        self.flow = LabelFlow(each for each in layers.with_neurons if getattr(cell_adapter(each), "traced", False))
+        self._tracing = settings is None
+        cells = (each for each in layers.with_neurons if (cell := cell_adapter(each)) and cell.traced)
+        self.flow = LabelFlow(cells if self._tracing else ())
         self.spotter = SpikeSpotter(layers.with_neurons)
         self._open: list[OutputPath] = []
         # The calls under way of layers that are not PyTorch's own, and the axes that the last convolution gave.
@@ -197,7 +202,8 @@ class PathFinder(CallListener):
                         opened(layer, partial(self._run, layer, _PathProbe(self, layer, self._settings.get(layer))))
                     )
             stack.enter_context(self.attached(self.layers.units))
-            stack.enter_context(self.spotter.attached([*self.layers.units, *self.layers.around]))
+            if self._tracing:
+                stack.enter_context(self.spotter.attached([*self.layers.units, *self.layers.around]))
             yield
 
     def runs_sequences(self, layer: nn.Module) -> bool:
@@ -221,7 +227,8 @@ class PathFinder(CallListener):
 
     def _is_custom(self, module: nn.Module) -> bool:
         """Whether this is a layer of which nothing is known but that it has weights."""
-        return module in self.layers.with_neurons and not is_standard(module) and not adapter_of(module).opens
+        known = is_standard(module) or adapter_of(module).opens
+        return self._tracing and module in self.layers.with_neurons and not known
 
     def _enter(self, module: nn.Module, arguments: tuple) -> tuple:
         if not self._depth:
@@ -237,7 +244,8 @@ class PathFinder(CallListener):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result, name = super().__torch_function__(func, types, args, kwargs), function_name(func)
-        self.flow.note(name, args, kwargs or {}, result)
+        if self._tracing or self.flow.unread:
+            self.flow.note(name, args, kwargs or {}, result)
         if not self._in_known_layer:
             self.spotter.note(name, args)
         if name.startswith("conv") and name[-2:] in ("1d", "2d", "3d"):

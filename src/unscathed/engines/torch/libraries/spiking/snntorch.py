@@ -42,7 +42,7 @@ class SnnTorch(CellAdapter):
 
     def height(self, layer: Any) -> torch.Tensor | None:
         factor = layer.graded_spikes_factor
-        if not self.spikes(layer) or bool((factor == 1).all()) or not factor.all():
+        if (factor.ndim == 0 and factor.item() == 1) or not self.spikes(layer) or not factor.all():
             return None
         # StateLeaky applies the factor twice, and a neuron that inhibits others or sends changes not at all.
         if getattr(layer, "inhibition", False) or _is(layer, "DeltaLeaky"):
