@@ -1,6 +1,7 @@
 """Keeping the reading of a module for as long as the user leaves the module as it is."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -88,8 +89,8 @@ class WeightSurvey:
         for form in samples.forms(self.module):
             given = samples.in_form(form)
 
-            def call(tensors: dict, together: bool = given.together) -> torch.Tensor:
-                return self.calling(self.module, Samples(tensors, together), lambda _: None)
+            def call(tensors: dict, given: Samples = given) -> torch.Tensor:
+                return self.calling(self.module, replace(given, tensors=tensors), lambda _: None)
 
             try:
                 return read_from_run(SmallRun(self.module, lent, given.tensors, call), self.tensors), form
