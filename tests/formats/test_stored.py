@@ -120,7 +120,8 @@ def test_a_model_file_with_senseless_arrays_never_crashes(tmp_path, kind):
         ("synapses,1,stick,", "line 2: unknown operation"),
         ("synapses,1,set,", "needs an operand"),
         ("synapses,one,remove,", "line 2"),
-        ("hidden,1,xor,0x1", 'unknown operation on "hidden"'),
+        ("hidden,1,or,0x1", 'unknown operation on "hidden"'),
+        ("hidden,1,xor,0x1", "none can be flipped"),
     ],
 )
 def test_a_defect_map_that_does_not_fit(tmp_path, rows, message):

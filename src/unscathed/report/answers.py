@@ -33,9 +33,8 @@ def headlines(results: Results) -> list[pd.DataFrame]:
 def corruption(results: Results) -> pd.DataFrame:
     table, of_counts = results.corruption(), results.axis == "count"
     columns = {
-        "flips an inference" if of_counts else "rate": [f"{level:g}" for level in table[results.axis]],
+        "flips" if of_counts else "rate": [f"{level:g}" for level in table[results.axis]],
         "bits exposed": [number(bits, ",.0f") for bits in table["sites"]],
-        "inferences": [f"{count:,}" for count in table["inferences"]],
         "silent data corruption [95%]": _intervals(table[["sdc", "low", "high"]], ".3%"),
     }
     if "fit" in table:

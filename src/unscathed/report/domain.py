@@ -8,7 +8,7 @@ import pandas as pd
 from unscathed.report.sections import Section
 from unscathed.support.errors import listing
 
-_NOT_MODELLED = "It is taken to be sound."
+_NOT_MODELLED = "taken to be sound"
 
 
 def sections(run: dict[str, Any], off_chip: Mapping[str, list[str]]) -> Iterator[Section]:

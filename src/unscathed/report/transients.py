@@ -18,7 +18,8 @@ def sections(results: Results, several_networks: bool) -> Iterator[Section]:
     unit = "Student's 95% intervals over trained networks" if several_networks else "Clopper–Pearson 95% intervals"
     words = (
         f"Silent data corruption is the share of inferences whose answer has changed. It has if {scale.change}. "
-        f"Each inference has flips of its own. Intervals are {unit}, conditional on the rows scored: {notes['rows']}. "
+        f"Each row has {table['inferences'].min():,} inferences, and each inference flips of its own. "
+        f"Intervals are {unit}, conditional on the rows scored: {notes['rows']}. "
         f"The undamaged {scale.name} is {clean}."
     )
     if spoiled := int(results.trials["nonfinite"].sum()):
