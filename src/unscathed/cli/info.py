@@ -59,6 +59,7 @@ def _model(
         "synapses": size.synapses,
         "bits": model.bits,
         "steps": model.network.settings.get("steps"),
+        "rounding": model.network.settings.get("rounding"),
         "classes": list(model.classes or ()),
         "columns": list(model.columns.names if model.columns else ()),
         "made_from": origin

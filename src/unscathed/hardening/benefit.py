@@ -34,7 +34,7 @@ def helps(plain: Evaluator, hardened: Evaluator, injection: InjectionPlan) -> bo
 def _gain(plain: Evaluator, hardened: Evaluator, injection: InjectionPlan, level: float) -> tuple[float, float]:
     """The mean gain at one rate or count as a share of the score's range, and its standard error."""
     fault, only = injection.fault, patterns(injection.selections[0])
-    sites, known, rng = hardened.sites(fault, only), plain.sites(fault), stream(0, "benefit", level)
+    sites, known, rng = hardened.sites(fault, only), plain.logical_sites(fault, only), stream(0, "benefit", level)
     draw: Any = fault.draw if injection.axis == "rate" else fault.draw_exactly
     trials = np.clip(_WORK / (plain.model.network.work * len(plain)), _FEWEST_TRIALS, _MOST_TRIALS)
     gains: list[float] = []

@@ -112,7 +112,7 @@ def _search(
     found, kind = scan_rows(job, job.data, {}, only, margin, seed, execution), job.fault
     with threads.limited(execution.jobs, job.model.network.work * len(job.data)):
         search, test = job.evaluator, replace(job, data=scored.data).evaluator
-        sites = search.logical_sites(kind)
+        sites = search.logical_sites(kind, only)
 
         def damage_of(singles: Sequence[Single]) -> Damage:
             return Damage(tuple(single_edit(kind, sites[name], site, variant) for name, site, variant in singles))

@@ -137,12 +137,21 @@ class Evaluator:
         return float(self.undamaged.score[0])
 
     def logical_sites(self, fault: Fault | None = None, only: str | Sequence[str] | None = None) -> Sites:
-        """The network's sites. Faults of weights alone spare a module the pass that measures its neurons."""
-        known, patterns = self.model.network.sites, [only] if isinstance(only, str) else only or ()
-        stored = fault and all(part.kind.is_weight and not part.window and part.eligible(known) for part in fault.parts)
-        # A module's thresholds, which a bit fault can be pointed at, show only when it runs.
-        named = all(any(group.matches(pattern) for group in known) for pattern in patterns)
-        return known if stored and named else self._prepared.sites
+        """The network's sites. Faults of weights alone spare a module the run that finds its neurons.
+
+        With a selection, a bit fault may hit thresholds too.
+        """
+        known, parts = self.model.network.sites, fault.parts if fault else ()
+        stored = parts and all(
+            part.kind.is_weight and not part.window and not (only and part.hits_bits) and part.eligible(known)
+            for part in parts
+        )
+        return known if stored else self._prepared.sites
+
+    def group(self, name: str) -> Group:
+        """One of the network's groups."""
+        known = self.model.network.sites
+        return (known if name in known else self._prepared.sites)[name]
 
     def sites(self, fault: Fault | None = None, only: str | Sequence[str] | None = None) -> Sites:
         """The physical sites that `only` selects."""

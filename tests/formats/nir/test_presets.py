@@ -40,6 +40,15 @@ def test_a_preset_gives_the_frameworks_own_spikes(load, name):
     assert not any("looks like" in words or "does not write" in words for words in model.assumptions)
 
 
+@pytest.mark.parametrize("cell", ["leaky", "synaptic", "rleaky", "rsynaptic"])
+def test_reset_zero_is_snntorchs_own_zero_reset(load, cell):
+    case = CASES[f"snntorch {cell} zero delay=True"]
+    module, x = case.build()
+    model = load(export(case, module, x), framework="snntorch", reset="zero")
+    np.testing.assert_equal(step_by_step(model.network, x), run("snntorch", module, x))
+    assert "reset_delay=true" in model.assumptions[0]
+
+
 def test_ties_with_the_threshold_fall_as_in_snntorch(load):
     """Quantised weights put many voltages exactly on the threshold, where a gain that is off by a bit would show."""
     case = CASES["snntorch leaky"]._replace(

@@ -215,7 +215,7 @@ def _clean_score(job: ScanJob, task: None) -> float:
 
 
 def _is_confirmed(job: ScanJob, task: tuple[str, GroupScan]) -> bool:
-    group, found = job.evaluator.logical_sites(job.fault, task[0])[task[0]], task[1]
+    group, found = job.evaluator.group(task[0]), task[1]
     return is_confirmed(job.evaluator, job.fault, group, found.faults, Effects(found.changed, found.gained))
 
 
@@ -302,7 +302,7 @@ def _work_through(
 
 def _run_block(job: ScanJob, block: Block) -> Part:
     fault, evaluator = job.fault, job.evaluator
-    group = evaluator.logical_sites(fault, block.group)[block.group]
+    group = evaluator.group(block.group)
     variants = fault.single(group, block.sites)
     chosen = np.arange(len(variants)) if block.variant is None else np.array([block.variant])
     effects = scan_edits(evaluator, group, [variants[each] for each in chosen], plain=block.plain)

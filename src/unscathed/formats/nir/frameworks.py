@@ -137,8 +137,15 @@ class SnnTorchPreset(Framework):
             return FileNode(node.name, "Scale", {"scale": np.diag(weight)}, {})
         return node
 
+    @staticmethod
+    def _in_own_words(neuron: FileNode, given: Settings) -> Settings:
+        """The settings with reset=zero as snnTorch's zero reset. An early file is from a release that we don't know."""
+        if given.get("reset") != "zero" or neuron.is_early:
+            return given
+        return {name: value for name, value in given.items() if name != "reset"} | {"reset_mechanism": "zero"}
+
     def node_rules(self, neuron: FileNode, given: Settings) -> dict[str, Any]:
-        if "reset" in given:
+        if "reset" in (given := self._in_own_words(neuron, given)):
             return {"reset": "subtract-snntorch"} if given["reset"] == "subtract" else {}
         mechanism, delayed = given.get("reset_mechanism", "subtract"), given.get("reset_delay", True)
         check_choice("reset_mechanism", mechanism, ("subtract", "zero", "none"))
@@ -152,13 +159,14 @@ class SnnTorchPreset(Framework):
         return {"reset": "none" if mechanism == "none" else "subtract-next-step" if delayed else "subtract-snntorch"}
 
     def assumed(self, neuron: FileNode, given: Settings) -> list[str]:
-        if "reset" in given or given.get("reset_mechanism") == "none":
+        if "reset" in (given := self._in_own_words(neuron, given)) or given.get("reset_mechanism") == "none":
             return []
         return _unless_given(given, reset_mechanism="subtract", reset_delay="true")
 
     def remarks(self, neurons: Sequence[FileNode], given: Settings, step: float) -> list[str]:
         reset, leaky = given.get("reset"), all(n.kind == "LIF" and not n.name.endswith(".lif") for n in neurons)
-        if reset == "subtract" or (reset in ("zero", "value") and not leaky):
+        at_once = reset == "value" or (reset == "zero" and any(n.is_early for n in neurons))
+        if reset == "subtract" or (at_once and not leaky):
             mechanism = "subtract" if reset == "subtract" else "zero"
             return [
                 f"reset={reset} resets at once, as snnTorch does with reset_delay=False. For its default, a reset in "
@@ -167,7 +175,7 @@ class SnnTorchPreset(Framework):
         if given.get("reset_delay") is False and any(n.kind == "CubaLIF" and n.name.endswith(".lif") for n in neurons):
             return [
                 "RSynaptic is run as in snnTorch 1.0, which resets in the next step even with reset_delay=False. "
-                "For a release that resets at once, set reset=zero or reset=subtract."
+                "For a release that resets at once, set reset=value or reset=subtract."
             ]
         return []
 

@@ -25,6 +25,11 @@ class FileNode(NamedTuple):
     arrays: dict[str, Any]
     options: dict[str, Any]
 
+    @property
+    def is_early(self) -> bool:
+        """Whether it is a spiking neuron from before NIR had a reset voltage."""
+        return self.arrays.get("v_reset") is _DEFAULTS["v_reset"]
+
     def with_arrays(self, **arrays: Any) -> "FileNode":
         return self._replace(arrays=self.arrays | arrays)
 
