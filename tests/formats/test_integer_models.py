@@ -108,12 +108,14 @@ def test_a_folder_of_images_is_swept_and_the_rule_is_recorded(path, tmp_path, ca
         (folder := tmp_path / "images" / str(logits.argmax())).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{number}.png")
     command = f"sweep {path} {tmp_path}/images --rates 0 0.1 --trials 2 --jobs 1 --out {tmp_path}/out".split()
+    command += ["--set", "classes=[0,1,2,3,4]"]
     assert main([*command, "--rounding", "xnnpack"]) == 2
-    assert main([*command, "--rounding", "xnnpack", "--set", "layout=NCHW"]) == 0
+    assert "layout=NCHW" in capsys.readouterr().err
+    assert main([*command, "layout=NCHW", "--rounding", "xnnpack"]) == 0
     assert '"rounding": "xnnpack"' in json.dumps(json.loads((tmp_path / "out/run.json").read_text()))
     assert pd.read_csv(tmp_path / "out/summary.csv").score[0] == 1
     # Another rule is other work.
-    assert main([*command, "--set", "layout=NCHW"]) == 2
+    assert main([*command, "layout=NCHW"]) == 2
 
 
 @pytest.mark.parametrize("kind", ["tflite", "onnx", "qonnx"])

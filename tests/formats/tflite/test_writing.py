@@ -84,7 +84,7 @@ def test_one_tensor_cannot_have_two_faults(tmp_path):
         (edit("conv1", 3, "remove", 0), "tflite", 'cannot hold the fault in "conv1"'),
         (edit("conv1.accumulator", 3), "tflite", "cannot hold the fault"),
         (edit("conv2.weight", 3), "tflite", "unknown group"),
-        (edit("conv1.weight", 108), "tflite", "108"),
+        (edit("conv1.weight", 108), "tflite", "outside 0 to 107"),
         (edit("conv1.weight", 3), "nir", "only a TFLite file"),
     ],
 )

@@ -48,6 +48,11 @@ class Regression(Task):
         sums: Any = 0
         for batch, outputs in undamaged:
             targets = task.targets(batch, outputs)
+            if model.network.settings.get("outputs") == "codes" and np.any(targets % 1 > 0):
+                raise InputError(
+                    "the model gives integer codes, but the targets are real values. Dequantise its outputs with "
+                    "--set outputs=real (outputs= in Python)."
+                )
             # Flat outputs may each be another quantity. The pixels or tokens of a sample are taken as one.
             columns = targets if targets.ndim == 2 else targets.reshape(-1, 1)
             origin = np.nan_to_num(columns[0]) if origin is None else origin
