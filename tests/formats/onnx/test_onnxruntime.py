@@ -54,6 +54,15 @@ def series():
     )
 
 
+def curves():
+    def forward(net, x):
+        x = F.gelu(net.second(F.elu(net.first(x)) + x))[:, -1]
+        return net.last(net.slopes(net.norm(F.hardsigmoid(F.silu(x)))))
+
+    layers = {name: nn.Linear(6, 6) for name in ("first", "second", "last")}
+    return (4, 6), Net(forward, **layers, norm=nn.BatchNorm1d(6), slopes=nn.PReLU(6))
+
+
 def made(build, folder, samples=60, **options):
     torch.manual_seed(0)
     shape, module = build()
@@ -61,7 +70,7 @@ def made(build, folder, samples=60, **options):
     return export(module, X, folder / "float.onnx", **options), X
 
 
-@pytest.fixture(scope="module", params=[plain, residual, series])
+@pytest.fixture(scope="module", params=[plain, residual, series, curves])
 def exported(request, tmp_path_factory):
     return made(request.param, tmp_path_factory.mktemp("onnx"))
 

@@ -38,7 +38,7 @@ def test_other_kinds_of_model_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (small(nn.ELU()), "it uses Elu, which"),
+        (small(nn.LayerNorm(5)), "it uses LayerNormalization, which"),
         (small(nn.Softmax(1)), "Softmax before the end"),
         (lambda: ((4, 4), Net(lambda net, x: net.one(x) @ x, one=nn.Linear(4, 4))), "multiplies by activations"),
         (lambda: ((4,), Net(lambda net, x: net.one(x - x.mean(0)), one=nn.Linear(4, 4))), "samples of a batch|not quantised"),

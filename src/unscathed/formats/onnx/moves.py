@@ -9,10 +9,10 @@ from unscathed.formats.graphs.builder import CodedTensor, GraphBuilder, Shape, s
 from unscathed.formats.onnx.constants import RESHAPES, new_shape, order_of, setting, slices_of
 from unscathed.formats.onnx.file import OnnxNode
 from unscathed.formats.onnx.quantisers import compact
-from unscathed.formats.onnx.reals import PendingMove
+from unscathed.formats.onnx.reals import PendingMove, is_monotone
 from unscathed.support.errors import InputError, check_choice, check_count
 
-MOVES = (*RESHAPES, "Transpose", "Slice", "Pad", "MaxPool", "GlobalMaxPool", "ReduceMax")
+MOVES = (*RESHAPES, "Transpose", "Slice", "Gather", "Pad", "MaxPool", "GlobalMaxPool", "ReduceMax")
 
 
 def as_image(shape: Shape) -> Shape:
@@ -79,12 +79,26 @@ def move_of(node: OnnxNode, shape: Shape, *given: Any) -> PendingMove:
                 np.array(operand, ndmin=len(shape)).transpose(np.argsort(order)) if operand.ndim else operand
             ),
         )
+    if node.operator == "Gather":
+        return _picking(node, shape, *given)
     if node.operator == "Slice":
         slices = slices_of(node, len(shape), *given)
         return PendingMove(
             lambda builder, tensor: builder.crop(tensor, slices), lambda _, operand: None if operand.ndim else operand
         )
     return _padding(node, len(shape), *given) if node.operator == "Pad" else _highest(node, shape, *given)
+
+
+def _picking(node: OnnxNode, shape: Shape, index: Any) -> PendingMove:
+    axis, places = node.attributes.get("axis", 0), setting(node, "indices", index)
+    if len(places) != 1:
+        raise InputError("it takes several positions, and only one is supported.")
+    slices, after = [slice(None)] * len(shape), list(shape)
+    slices[axis], after[axis % len(shape) : axis % len(shape) + 1] = slice(places[0], places[0] + 1 or None), index.shape
+    return PendingMove(
+        lambda builder, tensor: builder.reshape(builder.crop(tensor, slices), after or [1]),
+        lambda _, operand: None if operand.ndim else operand,
+    )
 
 
 def _padding(node: OnnxNode, rank: int, pads: Any = None, value: Any = None, axes: Any = None) -> PendingMove:
@@ -118,7 +132,7 @@ def _highest(node: OnnxNode, shape: Shape, given: Any = None) -> PendingMove:
         return builder.reshape(pool(builder.reshape(tensor, as_image(shape)), window, sliding), (*shape[:2], *sides))
 
     def before(name: str, operand: np.ndarray) -> np.ndarray | None:
-        falls = name == "hardswish" or (name in ("multiply", "divide", "relu") and np.any(operand < 0))
+        falls = not is_monotone(((name, operand),)) or (name in ("multiply", "divide") and np.any(operand < 0))
         by_channel = node.operator != "ReduceMax" and set(operand.shape[2 - len(shape) :]) == {1}
         return operand if not falls and (not operand.ndim or by_channel) else None
 

@@ -185,7 +185,9 @@ class NodeReader:
             return line.then("maximum", 0).then("minimum", 1)
         if name in ("LeakyRelu", "PRelu"):
             return _real(value).then("relu", settings.get("alpha", 0.01) if slope is None else _floats(slope))
-        return _real(value).then(name.lower())
+        if settings.get("approximate", "none") != "none":
+            raise InputError("its approximation by tanh is not supported.")
+        return _real(value).then(name.lower(), settings.get("alpha", 1))
 
     def cast(self, node: OnnxNode, value: Any) -> RealTensor:
         if node.attributes["to"] != f32:
@@ -282,7 +284,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_OPERATIONS, _R.arithmetic),
     "BatchNormalization": _R.batch_norm,
     **dict.fromkeys(("Relu", "Clip"), _R.clip),
-    **dict.fromkeys(("LeakyRelu", "PRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"), _R.activation),
+    **dict.fromkeys(("LeakyRelu", "PRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Elu", "Gelu", "Erf"), _R.activation),
     "Cast": _R.cast,
     **dict.fromkeys(MOVES, _R.move),
     "AveragePool": _R.average_pool,

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import erf, expit, ndtr
 
 from unscathed.engines.integer.graph.ends import ARITHMETIC, Arithmetic
 from unscathed.formats.graphs.builder import CodedTensor, GraphBuilder, Shape, all_codes
@@ -22,8 +22,12 @@ _FUNCTIONS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "relu": lambda x, slope: np.where(x < 0, x * slope, x),
     "sigmoid": lambda x, _: expit(x, dtype=np.float64).astype(f32),
     "tanh": lambda x, _: np.tanh(x, dtype=np.float64).astype(f32),
+    "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x, dtype=np.float64), x).astype(f32),
+    "erf": lambda x, _: erf(x, dtype=np.float64).astype(f32),
     "hardswish": lambda x, _: x * (x * f32(1 / 6) + f32(0.5)).clip(0, 1),
+    "gelu": lambda x, _: (x * ndtr(x, dtype=np.float64)).astype(f32),
 }
+_CURVES = ("hardswish", "gelu", "erf", "sigmoid", "tanh", "elu", "relu")
 NO_QUANTISER = "Give each convolution, matrix product, add and average a quantiser on its inputs and after it."
 
 
@@ -39,7 +43,7 @@ def is_uniform(steps: Steps) -> bool:
 
 
 def is_monotone(steps: Steps) -> bool:
-    return not any(name == "hardswish" or (name == "relu" and np.any(operand < 0)) for name, operand in steps)
+    return not any(name in ("hardswish", "gelu") or (name in ("relu", "elu") and np.any(operand < 0)) for name, operand in steps)
 
 
 def arithmetic(builder: GraphBuilder, steps: Steps, shape: Shape, where: str) -> Arithmetic:
@@ -98,7 +102,7 @@ class Dequantised(Formula):
             builder.spend(256 * prod(shape))
         table = grid(self.table(steps))
         names = {name for name, _ in steps}
-        kind = next((name for name in ("hardswish", "sigmoid", "tanh", "relu") if name in names), "requantise")
+        kind = next((name for name in _CURVES if name in names), "requantise")
         kind = "relu" if names and names <= {"maximum", "minimum"} else kind
         return builder.lookup(kind, self.tensor, table.reshape(len(table), -1).T, grid.codes, *axes)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from unscathed.engines.integer.graph.activations import fixed_point, rescaled
 from unscathed.support import limits
+from unscathed.support.errors import InputError
 
 f32 = np.float32
 
@@ -118,6 +119,15 @@ class OptimisedRuntime(ReferenceRuntime):
         if kind == "grouped":
             return "twice-away"
         return _by_channel(channels, 8) if kind == "depthwise" else "twice-up"
+
+    def add(self, a: np.ndarray, b: np.ndarray, scales: tuple[Any, Any], output: Quantisation) -> np.ndarray:
+        # This kernel wraps at 16 bits before it clamps.
+        return super().add(a, b, scales, output).astype(np.int16)
+
+    def multiply(self, a: np.ndarray, b: np.ndarray, scales: tuple[Any, Any], output: Quantisation) -> np.ndarray:
+        if np.abs(codes := super().multiply(a, b, scales, output)).max() >= 2**15:
+            raise InputError("its scales make LiteRT's optimised kernel overflow. Choose another rounding rule.")
+        return codes
 
     def image_mean(
         self, channels: int, sums: np.ndarray, cells: int, source: Quantisation, output: Quantisation
