@@ -41,7 +41,10 @@ def test_other_kinds_of_model_are_named(tmp_path):
         (small(nn.LayerNorm(5)), "it uses LayerNormalization, which"),
         (small(nn.Softmax(1)), "Softmax before the end"),
         (lambda: ((4, 4), Net(lambda net, x: net.one(x) @ x, one=nn.Linear(4, 4))), "multiplies by activations"),
-        (lambda: ((4,), Net(lambda net, x: net.one(x - x.mean(0)), one=nn.Linear(4, 4))), "samples of a batch|not quantised"),
+        (
+            lambda: ((4,), Net(lambda net, x: net.one(x - x.mean(0)), one=nn.Linear(4, 4))),
+            "samples of a batch|not quantised",
+        ),
         (lambda: ((4,), Net(lambda net, x: (net.one(x), x + 1), one=nn.Linear(4, 4))), "2 outputs"),
         (lambda: ((1, 4, 4), nn.Conv2d(1, 2, 3, padding=1, padding_mode="reflect")), 'mode "reflect"'),
     ],

@@ -39,7 +39,9 @@ CHANGES = {
     "SOFTMAX before the end": lambda f: f.dense(f.unary("SOFTMAX", 1), 3),
     "2 inputs": setting(lambda f: f.graph, "inputs", [0, 1]),
     "past the limit": huge,
-    "size of the layers' tables": lambda f: f.pool(f.pad(1, [(0, 200), (0, 200), (0, 0)]), "AVERAGE_POOL_2D", (200, 200), padding="SAME"),
+    "size of the layers' tables": lambda f: f.pool(
+        f.pad(1, [(0, 200), (0, 200), (0, 0)]), "AVERAGE_POOL_2D", (200, 200), padding="SAME"
+    ),
     "scale is not a positive": setting(lambda f: f.graph.tensors[1].quantization, "scale", [float("nan")]),
     "must be symmetric": setting(lambda f: f.graph.tensors[2].quantization, "zeroPoint", [3] * 4),
     "has 7 bytes": setting(lambda f: f.model.buffers[1], "data", np.zeros(7, np.uint8)),

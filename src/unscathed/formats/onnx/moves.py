@@ -94,7 +94,10 @@ def _picking(node: OnnxNode, shape: Shape, index: Any) -> PendingMove:
     if len(places) != 1:
         raise InputError("it takes several positions, and only one is supported.")
     slices, after = [slice(None)] * len(shape), list(shape)
-    slices[axis], after[axis % len(shape) : axis % len(shape) + 1] = slice(places[0], places[0] + 1 or None), index.shape
+    slices[axis], after[axis % len(shape) : axis % len(shape) + 1] = (
+        slice(places[0], places[0] + 1 or None),
+        index.shape,
+    )
     return PendingMove(
         lambda builder, tensor: builder.reshape(builder.crop(tensor, slices), after or [1]),
         lambda _, operand: None if operand.ndim else operand,

@@ -284,7 +284,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_OPERATIONS, _R.arithmetic),
     "BatchNormalization": _R.batch_norm,
     **dict.fromkeys(("Relu", "Clip"), _R.clip),
-    **dict.fromkeys(("LeakyRelu", "PRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Elu", "Gelu", "Erf"), _R.activation),
+    **dict.fromkeys(
+        ("LeakyRelu", "PRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Elu", "Gelu", "Erf"), _R.activation
+    ),
     "Cast": _R.cast,
     **dict.fromkeys(MOVES, _R.move),
     "AveragePool": _R.average_pool,

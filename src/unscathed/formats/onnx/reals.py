@@ -43,7 +43,9 @@ def is_uniform(steps: Steps) -> bool:
 
 
 def is_monotone(steps: Steps) -> bool:
-    return not any(name in ("hardswish", "gelu") or (name in ("relu", "elu") and np.any(operand < 0)) for name, operand in steps)
+    return not any(
+        name in ("hardswish", "gelu") or (name in ("relu", "elu") and np.any(operand < 0)) for name, operand in steps
+    )
 
 
 def arithmetic(builder: GraphBuilder, steps: Steps, shape: Shape, where: str) -> Arithmetic:
