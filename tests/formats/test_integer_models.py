@@ -12,8 +12,7 @@ from torch import nn
 import unscathed as us
 from tests.formats.onnx.files import quantise
 from tests.formats.onnx.test_onnxruntime import made, plain
-from tests.formats.onnx.test_qonnx import binary
-from tests.formats.onnx.test_refusals import from_brevitas
+from tests.formats.onnx.test_qonnx import binary, from_brevitas
 from tests.formats.tflite.files import File, run
 from unscathed.cli import main
 

@@ -80,15 +80,35 @@ def trained(build):
     return module.eval(), X
 
 
-@pytest.mark.parametrize("build", [residual, binary, series])
-def test_a_file_gives_what_the_executor_gives(build, tmp_path):
+def from_brevitas(build, path):
     module, X = trained(build)
     with quietly():
-        export_qonnx(module, torch.from_numpy(X[:1]), export_path=str(path := tmp_path / "net.onnx"), dynamo=False)
+        export_qonnx(module, torch.from_numpy(X[:1]), export_path=str(path), dynamo=False)
+    return path
+
+
+@pytest.mark.parametrize("build", [residual, binary, series])
+def test_a_file_gives_what_the_executor_gives(build, tmp_path):
+    path = from_brevitas(build, tmp_path / "net.onnx")
+    X = np.random.default_rng(1).normal(size=(60, *build()[0])).astype(np.float32)
     expected = run_qonnx(path, X)
     assert len(np.unique(expected)) > 20
     # The executor sums the last layer in float32, and its errors are far below one step of that sum.
     np.testing.assert_allclose(us.load(path).outputs(X), expected, 0, 2e-6)
+
+
+def test_a_first_layer_without_a_quantiser_takes_pixels(tmp_path):
+    def build():
+        pool = qnn.TruncAdaptiveAvgPool2d(1)
+        layers = qnn.QuantConv2d(3, 6, 3), qnn.QuantReLU(bit_width=4, **KEEP), pool, nn.Flatten(), qnn.QuantLinear(6, 9)
+        return (3, 6, 6), nn.Sequential(*layers)
+
+    path, pixels = (
+        from_brevitas(build, tmp_path / "net.onnx"),
+        np.random.default_rng(0).integers(256, size=(40, 3, 6, 6)),
+    )
+    expected = run_qonnx(path, np.float32(pixels / 255))
+    np.testing.assert_allclose(us.load(path, inputs="pixels").outputs(pixels), expected, 0, 2e-6)
 
 
 def test_narrow_codes_in_standard_onnx_give_what_onnxruntime_gives(tmp_path):

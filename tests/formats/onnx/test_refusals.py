@@ -3,9 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-import torch
 from brevitas import nn as qnn
-from brevitas.export import export_qonnx
 from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
@@ -14,6 +12,7 @@ from tests.formats.damaged import read_or_refused
 from tests.formats.onnx import test_qonnx
 from tests.formats.onnx.files import Net, quantise, quietly
 from tests.formats.onnx.test_onnxruntime import made, residual, series
+from tests.formats.onnx.test_qonnx import from_brevitas
 
 
 def small(*after):
@@ -53,17 +52,11 @@ def test_what_is_not_supported_is_named(build, words, tmp_path):
     refused(quantise(*made(build, tmp_path), tmp_path / "net.onnx"), words)
 
 
-def from_brevitas(build, path):
-    module, X = test_qonnx.trained(build)
-    with quietly():
-        export_qonnx(module, torch.from_numpy(X[:1]), export_path=str(path), dynamo=False)
-    return path
-
-
 @pytest.mark.parametrize(
     ("layers", "words"),
     [
-        (lambda: [qnn.QuantLinear(6, 3)], "takes floats that are not quantised"),
+        (lambda: [qnn.QuantLinear(6, 3)], "first layer takes floats"),
+        (lambda: [qnn.QuantIdentity(), qnn.QuantLinear(6, 6), qnn.QuantLinear(6, 3)], "floats that are not quantised"),
         (lambda: [qnn.QuantIdentity(), nn.Linear(6, 3)], "its weights are floats"),
         (lambda: [qnn.QuantIdentity(bit_width=12), qnn.QuantLinear(6, 3)], "12-bit activations"),
     ],

@@ -96,7 +96,10 @@ def _reshaped(node: OnnxNode, values: np.ndarray, given: Any = None) -> np.ndarr
 
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_FUNCTIONS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Sqrt": np.sqrt}
+_FUNCTIONS = {
+    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative},
+    **{name: getattr(np, name.lower()) for name in ("Sqrt", "Log", "Ceil", "Floor", "Round", "Abs", "Reciprocal")},
+}
 FOLDED: dict[str, Callable[..., np.ndarray]] = {
     **{name: partial(_elementwise, function) for name, function in _FUNCTIONS.items()},
     **dict.fromkeys(RESHAPES, _reshaped),

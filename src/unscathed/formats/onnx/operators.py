@@ -54,6 +54,8 @@ class NodeReader:
         self.builder, self.lifted = builder, lifted
 
     def read(self, node: OnnxNode, inputs: list[Any]) -> Any:
+        if node.attributes.get("training_mode") or (node.operator == "Dropout" and any(inputs[2:])):
+            raise InputError("it is in training mode. Export the model after eval().")
         if node.operator in ("Identity", "Dropout"):
             return inputs[0]
         if node.operator == "Shape":
@@ -164,8 +166,6 @@ class NodeReader:
         return value.then(operation, _floats(other))
 
     def batch_norm(self, node: OnnxNode, value: Any, *constants: Any) -> RealTensor:
-        if node.attributes.get("training_mode"):
-            raise InputError("it is in training mode. Export the model after eval().")
         gain, shift, mean, variance = (_floats(each).reshape(-1, *[1] * (len(value.shape) - 2)) for each in constants)
         gain = 1 / np.sqrt(variance + f32(node.attributes.get("epsilon", 1e-5))) * gain
         return _real(value).then("multiply", gain).then("add", shift - mean * gain)

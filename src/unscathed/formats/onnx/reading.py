@@ -36,7 +36,7 @@ def read_onnx(path: Path, options: GraphOptions) -> Model:
     builder = GraphBuilder(file.shape)
     reader = NodeReader(builder, _held_as_uint8(nodes, output) if rounding == "onnxruntime" else set())
     with np.errstate(all="ignore"):
-        last = _run(reader, nodes, {**file.constants, file.input: _input(file, builder)}).get(output)
+        last = _run(reader, nodes, {**file.constants, file.input: _input(file, builder, options)}).get(output)
     if not isinstance(last, CodedTensor | RealTensor):
         raise InputError("its output does not depend on its input.")
     tensor, steps = last.as_output(builder) if isinstance(last, RealTensor) else (last, ())
@@ -50,12 +50,30 @@ def read_onnx(path: Path, options: GraphOptions) -> Model:
     )
 
 
-def _input(file: OnnxFile, builder: GraphBuilder) -> CodedTensor | RealTensor:
-    if file.type == np.float32:
+def _input(file: OnnxFile, builder: GraphBuilder, options: GraphOptions) -> CodedTensor | RealTensor:
+    if file.type == np.float32 and _has_input_quantiser(file):
         return RealTensor.of(FloatInput(builder.input_shape))
+    if file.type == np.float32:
+        if options.inputs != "pixels":
+            raise InputError(
+                "its first layer takes floats that are not quantised. Give the model a quantiser there or, if those "
+                "are 8-bit pixels divided by 255, say so with --set inputs=pixels (inputs= in Python)."
+            )
+        step = np.float32(1 / 255)
+        return RealTensor.of(Dequantised(builder.start(Codes(0, 255), [("divide", step)], "even"), step))
     if file.type not in (np.int8, np.uint8):
         raise InputError(f"its input is {file.type}, and float32, int8 and uint8 are supported.")
     return builder.start(Codes(np.iinfo(file.type).min, np.iinfo(file.type).max))
+
+
+def _has_input_quantiser(file: OnnxFile) -> bool:
+    floats = {file.input}
+    for node in (each for each in file.nodes if not floats.isdisjoint(each.inputs)):
+        if node.operator in ("Conv", "Gemm", "MatMul"):
+            return False
+        if node.operator not in ("QuantizeLinear", "Shape", *QONNX_OPERATORS):
+            floats.update(node.outputs[:1])
+    return True
 
 
 def _run(reader: NodeReader, nodes: list[OnnxNode], values: dict[str, Any]) -> dict[str, Any]:

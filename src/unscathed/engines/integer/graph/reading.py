@@ -116,8 +116,11 @@ class DataReading:
     def _doubt_about_integers(self, rows: np.ndarray, codes: Codes, real: RealRange, could_be_codes: bool) -> str:
         if not could_be_codes or (rows.dtype == np.uint8 and codes.low < 0):
             return "Integers are taken as codes, and these cannot be."
-        if rows.dtype != (np.int8 if codes.low < 0 else np.uint8):
-            return "They could be either." if real.holds(rows).all() else ""
+        if not self.takes_floats and rows.dtype == (np.int8 if codes.low < 0 else np.uint8):
+            return ""
+        # Zeros fit both readings, and test data may pass the range that the model was calibrated on.
+        if np.count_nonzero(real.holds(rows) & (rows != 0)) > 0.9 * np.count_nonzero(rows):
+            return "They could be either."
         # One quantiser serves all channels, so raw colours that the model wants normalised are nearly, but not, codes.
         colour = rows.ndim == 4 and rows.shape[1 if self.channels_first else -1] == 3
         as_they_are = np.allclose(real, (0, 1), atol=1e-3)
