@@ -62,9 +62,9 @@ def twins(tmp_path, one_tensor):
     return us.load(tmp_path / "net.tflite"), file.codes(30)
 
 
-def test_a_fault_in_a_shared_buffer_hits_one_layer(tmp_path, caplog):
+def test_a_fault_in_a_shared_buffer_hits_one_layer(tmp_path):
     model, X = twins(tmp_path, one_tensor=False)
-    assert "stores the weights of dense1 and dense2 once" in caplog.text
+    assert "stores dense1.weight and dense2.weight once" in model.assumptions[0]
     damage = edit("dense2.weight", 3) + edit("dense1.bias", 0, operand=4096)
     us.export(model, out := tmp_path / "faulty.tflite", to="tflite", damage=damage)
     for runtime in ("tflite-micro", "xnnpack"):

@@ -25,7 +25,6 @@ from unscathed.engines.integer.graph.layers import (
 from unscathed.engines.integer.graph.moves import Concatenate, Crop, Pad, Reshape, Transpose
 from unscathed.support import limits
 from unscathed.support.errors import InputError, check_count, listing
-from unscathed.support.progress import log
 
 Shape = tuple[int, ...]
 INPUT = "input"
@@ -92,6 +91,7 @@ class GraphBuilder:
         self._shapes = {INPUT: self.sample(self.input_shape)}
         self._numbers: Counter[str] = Counter()
         self._holders: dict[Hashable, str] = {}
+        self._sharing: list[str] = []
         self._entries = 0
 
     def start(self, codes: Codes, steps: Arithmetic = (), rounding: str | None = None) -> CodedTensor:
@@ -144,12 +144,15 @@ class GraphBuilder:
         self._entries += entries
         limits.check_limit("the size of the layers' tables", self._entries, _TABLE_ENTRIES)
 
-    def note_holder(self, memory: Hashable, layer: str) -> None:
-        """Warn if another layer's weights lie in the same `memory`."""
-        if (first := self._holders.setdefault(memory, layer)) != layer:
-            log.warning(
-                f"The file stores the weights of {first} and {layer} once. Faults here hit each layer's own copy."
-            )
+    def note_holder(self, memory: Hashable, group: str) -> None:
+        """Say in which part of the file a group of sites lies."""
+        if (first := self._holders.setdefault(memory, group)) != group:
+            self._sharing.append(f"{first} and {group}")
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        words = f"The file stores {listing(self._sharing, 5)} once. Here each has a copy, and a fault hits only one."
+        return (words,) if self._sharing else ()
 
     def _append(self, kind: str, make: Callable[..., GraphLayer], sources: Sequence[str], *signals: Signal) -> Any:
         limits.check_limit("the number of layers", len(self.layers) + 1, limits.LAYERS)

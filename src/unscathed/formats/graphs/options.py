@@ -16,6 +16,26 @@ from unscathed.models.model import Model
 from unscathed.support.errors import InputError, check_choice
 
 
+@dataclass(frozen=True, kw_only=True)
+class FileGraph:
+    """What a reader has found in a file.
+
+    Attributes
+    ----------
+    dequantising
+        What makes real values of the output's codes, if the file says.
+    channels_first
+        Whether the format's layers take NCHW.
+    """
+
+    format: str
+    graph: IntegerGraph
+    dequantising: Arithmetic | None
+    channels_first: bool
+    takes_floats: bool
+    assumptions: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class GraphOptions:
     """What a file does not say. docs/integer-models.md explains each."""
@@ -32,16 +52,8 @@ class GraphOptions:
         check_choice("rounding rule for this file", rule, known)
         return rule
 
-    def model(
-        self,
-        graph: IntegerGraph,
-        method: str,
-        *,
-        dequantising: Arithmetic | None,
-        channels_first: bool,
-        takes_floats: bool,
-    ) -> Model:
-        """`dequantising` makes real values of the graph's output codes, and `channels_first` is the format's habit."""
+    def model(self, found: FileGraph) -> Model:
+        graph, dequantising, channels_first = found.graph, found.dequantising, found.channels_first
         output, settings = graph.output, dict(graph.settings)
         outputs = self.outputs
         if outputs is None:
@@ -63,6 +75,7 @@ class GraphOptions:
         first, rank = graph.layers[0], len(graph.input.shape)
         turning = tuple(np.roll(np.arange(rank), 1 if channels_first else -1))
         turns = isinstance(first, Transpose) and first.order == turning
-        reading = DataReading(self.inputs, self.layout, channels_first != turns, takes_floats)
+        reading = DataReading(self.inputs, self.layout, channels_first != turns, found.takes_floats)
         graph = replace(graph, input=replace(graph.input, reading=reading), output=output, settings=settings)
-        return Model(IntegerNetwork(graph), method, None if self.classes is None else tuple(self.classes))
+        classes = None if self.classes is None else tuple(self.classes)
+        return Model(IntegerNetwork(graph), found.format, classes, assumptions=found.assumptions)

@@ -97,7 +97,12 @@ def _reshaped(node: OnnxNode, values: np.ndarray, given: Any = None) -> np.ndarr
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _FUNCTIONS = {
-    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative},
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Pow": np.power,
+    "Neg": np.negative,
     **{name: getattr(np, name.lower()) for name in ("Sqrt", "Log", "Ceil", "Floor", "Round", "Abs", "Reciprocal")},
 }
 FOLDED: dict[str, Callable[..., np.ndarray]] = {

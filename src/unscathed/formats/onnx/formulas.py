@@ -94,7 +94,7 @@ class WeightedSums(Formula):
     def _added(self, builder: GraphBuilder, activation: Any, output: Codes | None, steps: Steps) -> CodedTensor:
         bias, storage = (self.bias.values.ravel(), self.bias.grid.storage) if self.bias else (None, INT32)
         tensor = self.add(bias, activation, output, bias_storage=storage)
-        builder.note_holder(self.memory, tensor.source)
+        builder.note_holder(self.memory, f"{tensor.source}.weight")
         if any(name in ("add", "subtract") for name, _ in steps):
             builder.left_out[f"{tensor.source}'s float bias or batch norm"] = "it is folded into thresholds"
         return tensor

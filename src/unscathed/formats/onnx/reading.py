@@ -9,7 +9,7 @@ import numpy as np
 
 from unscathed.engines.integer.graph.codes import Codes
 from unscathed.formats.graphs.builder import CodedTensor, GraphBuilder, refuse_unsupported
-from unscathed.formats.graphs.options import GraphOptions
+from unscathed.formats.graphs.options import FileGraph, GraphOptions
 from unscathed.formats.onnx.constants import RESHAPES
 from unscathed.formats.onnx.file import QONNX_OPERATORS, OnnxFile, OnnxNode
 from unscathed.formats.onnx.formulas import FloatInput
@@ -41,13 +41,15 @@ def read_onnx(path: Path, options: GraphOptions) -> Model:
         raise InputError("its output does not depend on its input.")
     tensor, steps = last.as_output(builder) if isinstance(last, RealTensor) else (last, ())
     has_codes = isinstance(last, RealTensor) and isinstance(last.formula, Dequantised) and not last.steps
-    return options.model(
-        builder.finish(tensor, steps, {"rounding": rounding}),
-        "qonnx" if is_qonnx else "onnx",
+    found = FileGraph(
+        format="qonnx" if is_qonnx else "onnx",
+        graph=builder.finish(tensor, steps, {"rounding": rounding}),
         dequantising=steps if has_codes else None,
         channels_first=True,
         takes_floats=file.type == np.float32,
+        assumptions=builder.assumptions,
     )
+    return options.model(found)
 
 
 def _input(file: OnnxFile, builder: GraphBuilder, options: GraphOptions) -> CodedTensor | RealTensor:

@@ -65,6 +65,10 @@ class OperatorReader:
             raise InputError("it reads a constant, a variable or a later result, where activations are supported.")
         return self.known[tensor.number]
 
+    def _store(self, group: str, tensor: FileTensor) -> None:
+        self.stored[group] = tensor
+        self.builder.note_holder(tensor.buffer, group)
+
     def _ends(self, output: FileTensor, options: Any) -> tuple[int, int]:
         """The lowest and the highest code that the fused activation lets through."""
         name = name_of("ActivationFunctionType", options.FusedActivationFunction())
@@ -84,10 +88,9 @@ class OperatorReader:
         multiplier = self.runtime.multiplier(quantisation(source), scales, quantisation(output))
         rescale = Rescale(multiplier, rounding, self._ends(output, options))
         result = add(weights, bias and bias.values("INT32").ravel(), rescale, codes_of(output))
-        self.builder.note_holder(kernel.buffer, result.source)
-        self.stored[f"{result.source}.weight"] = kernel
+        self._store(f"{result.source}.weight", kernel)
         if bias:
-            self.stored[f"{result.source}.bias"] = bias
+            self._store(f"{result.source}.bias", bias)
         return result
 
     def convolution(self, operator: FileOperator) -> CodedTensor:
@@ -118,7 +121,7 @@ class OperatorReader:
         for tensor, other in (inputs, inputs[::-1]):
             if tensor.data.size:
                 sources.append(self.builder.stored(tensor.values("INT8"), codes_of(tensor), self.computed(other).shape))
-                self.stored[f"{sources[-1].source}.bias"] = tensor
+                self._store(f"{sources[-1].source}.bias", tensor)
             else:
                 sources.append(self.computed(tensor))
         a, b = (source.codes.centred(all_codes(source.codes)) for source in sources)

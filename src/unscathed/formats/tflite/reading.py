@@ -2,14 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from unscathed.engines.integer.graph.ends import Arithmetic
-from unscathed.engines.integer.graph.graph import IntegerGraph
 from unscathed.formats.graphs.builder import GraphBuilder, refuse_unsupported
-from unscathed.formats.graphs.options import GraphOptions
+from unscathed.formats.graphs.options import FileGraph, GraphOptions
 from unscathed.formats.tflite.file import FileOperator, FileTensor, TfliteFile, within_file
 from unscathed.formats.tflite.operators import OPERATORS, OperatorReader, codes_of, quantisation
 from unscathed.formats.tflite.runtimes import RUNTIMES
@@ -22,24 +19,15 @@ _SOFTMAXES = ("SOFTMAX", "LOG_SOFTMAX")
 _CONVERT = "Convert it with full-integer quantisation to int8."
 
 
-class FileGraph(NamedTuple):
-    """A file's graph, the constant behind each group of stored sites, and what its ends are like."""
-
-    graph: IntegerGraph
-    stored: dict[str, FileTensor]
-    dequantising: Arithmetic
-    takes_floats: bool
-
-
 def read_tflite(path: Path, options: GraphOptions) -> Model:
     content = path.read_bytes()
     with within_file():
-        graph, _, dequantising, takes_floats = graph_of(TfliteFile(content), options.rule(list(RUNTIMES)))
-    graph = replace(graph, file=np.frombuffer(content, np.uint8))
-    return options.model(graph, "tflite", dequantising=dequantising, channels_first=False, takes_floats=takes_floats)
+        found, _ = graph_of(TfliteFile(content), options.rule(list(RUNTIMES)))
+    return options.model(replace(found, graph=replace(found.graph, file=np.frombuffer(content, np.uint8))))
 
 
-def graph_of(file: TfliteFile, rounding: str) -> FileGraph:
+def graph_of(file: TfliteFile, rounding: str) -> tuple[FileGraph, dict[str, FileTensor]]:
+    """A file's graph, and the constant behind each group of stored sites."""
     if len(file.inputs) != 1 or len(file.outputs) != 1 or None in file.inputs + file.outputs:
         raise InputError(
             f"it has {len(file.inputs)} inputs and {len(file.outputs)} outputs, and one of each is supported."
@@ -61,7 +49,15 @@ def graph_of(file: TfliteFile, rounding: str) -> FileGraph:
     scale, zero = quantisation(last)
     dequantising = (("subtract", zero), ("multiply", scale))
     graph = builder.finish(reader.computed(last), dequantising if gives_floats else (), {"rounding": rounding})
-    return FileGraph(graph, reader.stored, dequantising, takes_floats)
+    found = FileGraph(
+        format="tflite",
+        graph=graph,
+        dequantising=dequantising,
+        channels_first=False,
+        takes_floats=takes_floats,
+        assumptions=builder.assumptions,
+    )
+    return found, reader.stored
 
 
 def _needed(file: TfliteFile) -> list[FileOperator]:

@@ -31,7 +31,7 @@ def write_tflite(model: Model, path: Path, damage: Damage) -> None:
     content = bytearray(graph.file)
     file = TfliteFile(content)
     changed: dict[FileTensor, np.ndarray] = {}
-    stored = graph_of(file, graph.settings["rounding"]).stored
+    _, stored = graph_of(file, graph.settings["rounding"])
     for name, tensor in stored.items():
         new = np.frombuffer(values[name].astype(tensor.type.lower()).tobytes(), np.uint8)
         if not np.array_equal(changed.setdefault(tensor, new), new):
@@ -46,7 +46,7 @@ def write_tflite(model: Model, path: Path, damage: Damage) -> None:
         log.info("The file kept equal tensors in one buffer. Each that has a fault now has a buffer of its own.")
     written = _with_own_buffers(file, content, shared) if shared else bytes(content)
     wanted = model.network.with_values(values).graph  # type: ignore[attr-defined]
-    if _layers(graph_of(TfliteFile(written), graph.settings["rounding"]).graph) != _layers(wanted):
+    if _layers(graph_of(TfliteFile(written), graph.settings["rounding"])[0].graph) != _layers(wanted):
         raise InputError(
             "this model differs from its file in more than weights and biases, as after clipping or reordering, "
             "and the file cannot hold that. Export the model that it was made from."
