@@ -54,6 +54,12 @@ def series():
     )
 
 
+def lenet():
+    """The quantiser leaves the tanh and the pool after it as floats."""
+    layers = nn.Conv2d(1, 4, 3), nn.Tanh(), nn.AvgPool2d(2), nn.Conv2d(4, 4, 2), nn.Tanh()
+    return (1, 8, 8), nn.Sequential(*layers, Net(lambda net, x: x.mean((2, 3))), nn.Linear(4, 8))
+
+
 def curves():
     def forward(net, x):
         x = F.gelu(net.second(F.elu(net.first(x)) + x))[:, -1]
@@ -70,7 +76,7 @@ def made(build, folder, samples=60, **options):
     return export(module, X, folder / "float.onnx", **options), X
 
 
-@pytest.fixture(scope="module", params=[plain, residual, series, curves])
+@pytest.fixture(scope="module", params=[plain, residual, series, lenet, curves])
 def exported(request, tmp_path_factory):
     return made(request.param, tmp_path_factory.mktemp("onnx"))
 
@@ -95,6 +101,12 @@ def test_a_file_gives_what_onnxruntime_gives(exported, options, tmp_path):
         expected = run(path, X, rounding)
         assert len(np.unique(expected)) > 20
         np.testing.assert_array_equal(us.load(path, rounding=rounding).outputs(X), expected, rounding)
+
+
+def test_a_file_from_the_dynamo_exporter_gives_what_onnxruntime_gives(tmp_path):
+    source, X = made(residual, tmp_path, dynamo=True)
+    path = quantise(source, X, tmp_path / "net.onnx", activations="QUInt8", per_channel=True)
+    np.testing.assert_array_equal(us.load(path).outputs(X), run(path, X))
 
 
 def test_a_file_for_a_fixed_batch_takes_any_number_of_samples(tmp_path):

@@ -65,6 +65,11 @@ def series():
     )
 
 
+def convolution_last():
+    last = qnn.QuantConv1d(2, 3, 3, weight_scaling_per_output_channel=True)
+    return (2, 6), nn.Sequential(qnn.QuantIdentity(), last, nn.BatchNorm1d(3), nn.Flatten(), nn.BatchNorm1d(12))
+
+
 def trained(build):
     """Brevitas takes its scales from batches that it sees. Some batch norms are made to fall."""
     torch.manual_seed(0)
@@ -87,14 +92,14 @@ def from_brevitas(build, path):
     return path
 
 
-@pytest.mark.parametrize("build", [residual, binary, series])
+@pytest.mark.parametrize("build", [residual, binary, series, convolution_last])
 def test_a_file_gives_what_the_executor_gives(build, tmp_path):
     path = from_brevitas(build, tmp_path / "net.onnx")
     X = np.random.default_rng(1).normal(size=(60, *build()[0])).astype(np.float32)
     expected = run_qonnx(path, X)
     assert len(np.unique(expected)) > 20
     # The executor sums the last layer in float32, and its errors are far below one step of that sum.
-    np.testing.assert_allclose(us.load(path).outputs(X), expected, 0, 2e-6)
+    np.testing.assert_allclose(us.load(path).outputs(X).reshape(expected.shape), expected, 0, 2e-6)
 
 
 def test_a_first_layer_without_a_quantiser_takes_pixels(tmp_path):

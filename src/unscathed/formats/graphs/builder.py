@@ -241,8 +241,9 @@ class GraphBuilder:
     ) -> CodedTensor:
         """`average(sums, n)` gives the output's codes for the sums of the codes in a window of n cells."""
         shape, codes, tables = self.sample(tensor.shape), tensor.codes, {}
-        for cells in np.unique(MaxPool("", (), window, sliding).cells(shape)).tolist():
-            self.spend(cells * codes.count)
+        counts = np.unique(MaxPool("", (), window, sliding).cells(shape)).tolist()
+        self.spend(sum(counts) * codes.count)
+        for cells in counts:
             table = average(np.arange(cells * codes.low, cells * codes.high + 1), cells)
             tables[cells] = table.clip(output.low, output.high).astype(np.int16)
         return self.add(kind, SumPool, [tensor], window, sliding, tables, output)

@@ -185,6 +185,8 @@ class Averages(Formula):
         `over(pool)` gives the result of `pool(image, window, sliding)` on the source's codes.
     whole
         Whether the window covers all that is averaged.
+    values
+        What each code stands for, if that is not a multiple of it.
     """
 
     kind: str
@@ -192,6 +194,7 @@ class Averages(Formula):
     over: Callable[[Callable[..., CodedTensor]], CodedTensor]
     own_shape: Shape
     whole: bool
+    values: np.ndarray | None
 
     @property
     def shape(self) -> Shape:
@@ -210,11 +213,14 @@ class Averages(Formula):
             return grid(applied(steps, f32(centred * float(scale)) / f32(cells))).ravel()
 
         def pool(image: CodedTensor, window: tuple[int, int], sliding: Sliding) -> CodedTensor:
-            if self.whole or steps or not grid.rounding or codes.bipolar or inner.bipolar:
+            rounds_plainly = grid.rounding and not (steps or codes.bipolar or inner.bipolar)
+            if self.values is not None and not rounds_plainly:
+                raise InputError(f"it averages floats that are not quantised. {NO_QUANTISER}")
+            if self.values is None and (self.whole or not rounds_plainly):
                 return builder.sum_pool(self.kind, image, window, sliding, average, codes)
             # Many averages of a small window lie just between two codes, where float32's errors decide.
             zero_first = fused or grid.rounding == "even-with-zero"
-            fields = window, sliding, float(scale), float(grid.step), codes, zero_first, grid.lift * fused
+            fields = window, sliding, float(scale), float(grid.step), codes, zero_first, grid.lift * fused, self.values
             return builder.add(self.kind, FloatPool, [image], *fields)
 
         return self.over(pool)

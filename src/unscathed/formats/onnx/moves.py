@@ -8,8 +8,7 @@ from unscathed.engines.integer.graph.layers import MaxPool, Sliding
 from unscathed.formats.graphs.builder import CodedTensor, GraphBuilder, Shape, same_padding
 from unscathed.formats.onnx.constants import RESHAPES, new_shape, order_of, setting, slices_of
 from unscathed.formats.onnx.file import OnnxNode
-from unscathed.formats.onnx.quantisers import compact
-from unscathed.formats.onnx.reals import PendingMove, is_monotone
+from unscathed.formats.onnx.reals import PendingMove, is_monotone, reshaped
 from unscathed.support.errors import InputError, check_choice, check_count
 
 MOVES = (*RESHAPES, "Transpose", "Slice", "Gather", "Pad", "MaxPool", "GlobalMaxPool", "ReduceMax")
@@ -68,7 +67,7 @@ def move_of(node: OnnxNode, shape: Shape, *given: Any) -> PendingMove:
         after = new_shape(node, shape, *given)
         return PendingMove(
             lambda builder, tensor: builder.reshape(tensor, after),
-            lambda _, operand: compact(np.broadcast_to(operand, after).reshape(shape)) if operand.ndim else operand,
+            lambda _, operand: reshaped(operand, after, shape),
             keeps_order=True,
         )
     if node.operator == "Transpose":

@@ -207,28 +207,31 @@ class NodeReader:
         return _real(value).moved(self.builder, move_of(node, value.shape, *given))
 
     def average_pool(self, node: OnnxNode, value: Any) -> RealTensor:
-        source = _real(value).as_codes()
+        source, values = _real(value).as_summands()
         window, sliding, sides = sliding_of(node, source.shape, node.attributes["kernel_shape"])
         image, padded = self.builder.reshape(source.tensor, as_image(source.shape)), any(sliding.padding)
         whole = window == image.shape[2:] and not padded
         if node.attributes.get("count_include_pad") and padded:
             floor = replace(node, attributes=node.attributes | {"ceil_mode": 0})
-            if image.codes.bipolar or sliding != sliding_of(floor, source.shape, node.attributes["kernel_shape"])[1]:
-                raise InputError("count_include_pad is not supported with ceil_mode, or on bipolar activations.")
+            has_zero = not image.codes.bipolar and (values is None or values[image.codes.zero - image.codes.low] == 0)
+            if not has_zero or sliding != sliding_of(floor, source.shape, node.attributes["kernel_shape"])[1]:
+                raise InputError("count_include_pad is not supported with ceil_mode, or where no code stands for 0.")
             widths = [(0, 0), (0, 0), sliding.padding[:2], sliding.padding[2:]]
             image = self.builder.pad(image, widths, image.codes.zero)
             sliding = Sliding(sliding.stride, dilation=sliding.dilation, channels_first=True)
         shape = (*source.shape[:2], *sides)
-        return RealTensor.of(Averages("avgpool", source, lambda pool: pool(image, window, sliding), shape, whole))
+        return RealTensor.of(
+            Averages("avgpool", source, lambda pool: pool(image, window, sliding), shape, whole, values)
+        )
 
     def mean(self, node: OnnxNode, value: Any, given: Any = None) -> RealTensor:
-        source = _real(value).as_codes()
+        source, values = _real(value).as_summands()
         axes, keep = reduced_axes(node, len(source.shape), given)
         kind, over = (
             "mean" if node.operator == "ReduceMean" else "avgpool",
             partial(self.builder.reduce, source.tensor, axes, keep),
         )
-        return RealTensor.of(Averages(kind, source, over, reduced(source.shape, axes, keep), whole=True))
+        return RealTensor.of(Averages(kind, source, over, reduced(source.shape, axes, keep), True, values))
 
     def concatenate(self, node: OnnxNode, *parts: Any) -> Any:
         axis = node.attributes["axis"]

@@ -37,6 +37,11 @@ def applied(steps: Steps, values: np.ndarray) -> np.ndarray:
     return values
 
 
+def reshaped(operand: np.ndarray, shape: Shape, new: Shape) -> np.ndarray:
+    """An operand for a tensor of this shape, as one for the same tensor in a `new` shape."""
+    return compact(np.broadcast_to(operand, shape).reshape(new)) if operand.ndim else operand
+
+
 def is_uniform(steps: Steps) -> bool:
     """Whether the steps do the same to every position."""
     return all(operand.size == 1 for _, operand in steps)
@@ -173,13 +178,20 @@ class RealTensor:
         return source, source.table(self.steps).ravel()
 
     def as_codes(self) -> Dequantised:
-        """It as a multiple of codes, which is what sums can be taken of."""
+        """It as a multiple of codes, which is what weights can be applied to."""
+        source, table = self.as_summands()
+        if table is not None:
+            raise InputError(f"it takes floats that are not quantised. {NO_QUANTISER}")
+        return source
+
+    def as_summands(self) -> tuple[Dequantised, np.ndarray | None]:
+        """`as_table`, but without the table where it is just a multiple of its codes."""
         source, table = self.as_table()
         plain = source.table().ravel()
         factor = np.abs(table).max() / np.abs(plain).max()
         if not factor > 0 or not np.allclose(table, plain * factor, 1e-6, 0):
-            raise InputError(f"it takes floats that are not quantised. {NO_QUANTISER}")
-        return replace(source, scale=source.scale * factor, kernel=None if self.steps else source.kernel)
+            return replace(source, kernel=None), table
+        return replace(source, scale=source.scale * factor, kernel=None if self.steps else source.kernel), None
 
     def quantised(self, builder: GraphBuilder, grid: CodeGrid) -> CodedTensor:
         tensor = builder.reshape(self.formula.quantised(builder, self.steps, grid), self.formula.shape)
@@ -191,5 +203,9 @@ class RealTensor:
         if not all(move.keeps_order for move in self.moves):
             raise InputError("it ends by moving or pooling floats. Quantise the model's output.")
         tensor, steps = self.formula.as_output(builder)
-        tensor = builder.reshape(tensor, self.formula.shape)
-        return tensor, arithmetic(builder, steps + self.steps, tensor.shape, "at its end")
+        # Accumulators cannot be reshaped by a layer, so they keep their own shape.
+        tensor = builder.reshape(tensor, self.shape) if tensor.codes else tensor
+        steps = tuple(
+            (name, reshaped(operand, self.formula.shape, tensor.shape)) for name, operand in steps + self.steps
+        )
+        return tensor, arithmetic(builder, steps, tensor.shape, "at its end")

@@ -70,7 +70,7 @@ def _stored_values(model: Model, damage: Damage) -> dict[str, np.ndarray]:
 
 def _layers(graph: IntegerGraph) -> str:
     arrays: dict[str, np.ndarray] = {}
-    return digest(to_record(graph.layers, arrays), *arrays.values())
+    return digest(to_record((graph.layers, dict(graph.ranges)), arrays), *arrays.values())
 
 
 def _with_own_buffers(file: TfliteFile, content: bytearray, tensors: dict[FileTensor, np.ndarray]) -> bytes:
