@@ -57,7 +57,10 @@ def flipped_values(values: Any, masks: np.ndarray, group: Group) -> Any:
         raise InputError(f'"{group.name}" is said to put out {storage}, but computes {values.dtype}. Make them agree.')
     old = values if is_array else (values.detach().float() if storage.bits < 32 else values.detach()).cpu().numpy()
     with np.errstate(invalid="ignore"):
-        new = storage.decode(storage.encode(old) ^ masks)
+        new = storage.decode((words := storage.encode(old)) ^ masks)
+    if isinstance(storage, Integer):
+        # Several spikes in one step are more than the storage's one bit, and the others stay.
+        new = new + (old - storage.decode(words))
     return new.astype(values.dtype) if is_array else values.new_tensor(new)
 
 

@@ -12,7 +12,7 @@ from unscathed.faults.damage import Damage
 from unscathed.faults.edit import Edit, Upsets
 from unscathed.faults.sampling import subkey
 from unscathed.faults.sites import Group, Kind, Sites
-from unscathed.support.errors import InputError
+from unscathed.support.errors import InputError, listing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,22 @@ class ActivationFlip(TransientFault):
     name = "activation-flip"
     kind = Kind.NEURON
     kinds = (Kind.NEURON, Kind.ACTIVATION)
-    needs = "layer outputs with those bits, on the integer or the torch engine"
+    needs = "layer outputs of a known format"
+    remedy = (
+        "It runs on integer models, and on modules whose signals are floats. Export a module that quantises its "
+        "signals to ONNX, which gives their codes."
+    )
+
+    def groups(self, sites: Sites) -> list[Group]:
+        """A whole model's figure must not pass over hidden layers whose bits are not known."""
+        groups = super().groups(sites)
+        unknown = [g.name for g in sites if g.kind in self.kinds and g.role == "hidden" and not g.in_flight]
+        if unknown and not sites.chosen:
+            raise InputError(
+                f"the outputs of {listing(unknown)} cannot be matched to inferences, as where only some samples use a "
+                f'layer, so "{self.name}" cannot hit the whole model. Select the other layers with --only.'
+            )
+        return groups
 
 
 class AccumulatorFlip(TransientFault):

@@ -121,3 +121,48 @@ def test_a_scan_flips_each_bit_in_each_sample():
             outputs = by_hooks(module, ends, X, [(sample, name, site, bit) for sample in range(len(X))])
             assert changed[site, bit] == np.sum((outputs.argmax(1) != labels) | ~np.isfinite(outputs).all(1))
     assert found.changed["0"].sum() > 0 and set(found.changed) == {"0", "2"}
+
+
+class Repeating(nn.Module):
+    """One layer on 3 tokens, twice. The tokens lie in an axis of their own, or are flattened into the rows."""
+
+    def __init__(self, layout):
+        super().__init__()
+        self.layer, self.act, self.last, self.layout = nn.Linear(4, 4), nn.Tanh(), nn.Linear(12, 3), layout
+
+    def forward(self, x):
+        y = x.transpose(0, 1) if "step" in self.layout else x
+        shape = y.shape
+        y = y.flatten(0, 1) if "flat" in self.layout else y
+        y = self.act(self.layer(self.act(self.layer(y)))).view(shape)
+        return self.last((y.transpose(0, 1) if "step" in self.layout else y).flatten(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layout", ["tokens", "step", "flat", "flat step"])
+def test_a_flip_hits_one_token_in_one_call(layout, dtype):
+    torch.manual_seed(0)
+    module, X, width = Repeating(layout).to(dtype), torch.randn(40, 3, 4).to(dtype), torch.finfo(dtype).bits
+    model, fault = us.from_torch(module), {"fault": f"activation-flip,bits={width - 1}", "counts": [1]}
+    results = us.sweep(model, X.float(), **fault, only="layer", trials=1)
+    assert results.trials["sites"][0] == 2 * 3 * 4
+    damage = us.replay(results, results.trials["task"][0], model, X.float())
+    signs = torch.ones(40, 24, dtype=dtype)
+    signs[*model.flips(X.float(), damage)[["sample", "site"]].to_numpy().T] = -1
+    first, second = signs.view(40, 2, 3, 4).unbind(1)
+    expected = module.last((module.layer(module.layer(X).tanh() * first).tanh() * second).flatten(1)).detach().float()
+    np.testing.assert_allclose(model.outputs(X.float(), damage=damage), expected, atol=1e-5 if width > 16 else 0.02)
+
+
+def test_a_module_that_quantises_its_signals_is_refused():
+    from brevitas.nn import QuantLinear, QuantReLU
+    from torch.ao.quantization import FakeQuantize
+
+    X = torch.randn(20, 4)
+    (fake := FakeQuantize())(X)
+    fake.disable_observer()
+    for layer in (QuantReLU(), nn.Sequential(nn.ReLU(), fake)):
+        with pytest.raises(us.InputError, match="Export a module that quantises its signals"):
+            us.sweep(us.from_torch(nn.Sequential(nn.Linear(4, 6), layer, nn.Linear(6, 3))), X, fault="activation-flip")
+    weights_alone = us.from_torch(nn.Sequential(QuantLinear(4, 6), nn.ReLU(), nn.Linear(6, 3)))
+    assert us.sweep(weights_alone, X, fault="activation-flip", counts=[1], trials=1).trials["sites"][0] == 9 * 32

@@ -209,7 +209,7 @@ def test_how_often_an_inference_computes_each_neuron():
             return self.head(self.block(self.block(self.rnn(x)[0])).mean(1))
 
     network, inputs = ready(Both(), X)
-    repeats = {name: hook.repeats for name, hook in network.runner(inputs).neurons.hooks.items()}
+    repeats = {name: hook.group.repeats for name, hook in network.runner(inputs).neurons.hooks.items()}
     assert (repeats["rnn"], repeats["block.self_attn.k_proj"], repeats["block.linear1"], repeats["head"]) == (
         6,
         12,

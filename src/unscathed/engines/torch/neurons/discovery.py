@@ -73,6 +73,8 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
     if any(is_cell(layer) for layer, _ in calls):
         # Among spiking cells, a layer without an activation of its own only carries current.
         sizes = {key: paths for key, paths in sizes.items() if key == last or any(t.activated for t in paths)}
+    # Such a module's signals are codes on a chip, and here floats that stand for them, whose bits mean nothing.
+    quantises = seen.rounded != other.rounded if other else seen.samples in (shape[0] for shape in seen.rounded)
     hooks: dict[str, ActivationHook] = {}
     constants: dict[str, CellConstant] = {}
     for (source, shape), paths in sizes.items():
@@ -90,15 +92,15 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
             # How often the layer runs depends on the samples, as for an expert or in a loop over them.
             order = RowOrder.UNKNOWN
         rows = [prod(path.own[-1].shape) / prod(shape) / (order is RowOrder.SHARED or seen.samples) for path in paths]
+        repeats = round(sum(rows)) if order in (RowOrder.BY_SAMPLE, RowOrder.BY_STEP) and not quantises else 0
         hook = ActivationHook(
-            _group(name, shape, paths, is_last, seen),
+            _group(name, shape, paths, is_last, seen, repeats),
             () if part is not None else tuple(path.route if path in paths else None for path in calls[source]),
             axes[source],
             order,
             inside=None if part is None else (layer, part),
             sequence=seen.runs_sequences(layer),
             one_of_several=len(shapes) > 1,
-            repeats=round(sum(rows)) if order in (RowOrder.BY_SAMPLE, RowOrder.BY_STEP) else 0,
             rows=frozenset(rows),
         )
         constants |= {each.group.name: each for each in constants_of(hook, paths[0].dtype, left_out)}
@@ -121,14 +123,16 @@ def with_late_layers(module: nn.Module, known: Neurons, late: Neurons, layers: s
     """`known`, with what `late` shows of `layers` that only some samples use."""
     new = {name: hook for name, hook in late.hooks.items() if hook.layer in layers}
     return Neurons(
-        _of_experts(
-            module, known.hooks | {name: replace(hook, order=RowOrder.UNKNOWN, repeats=0) for name, hook in new.items()}
-        ),
+        _of_experts(module, known.hooks | {name: _unordered(hook) for name, hook in new.items()}),
         known.constants | {name: each for name, each in late.constants.items() if each.hook.layer in layers},
         known.repeated | late.repeated,
         late.left_out | known.left_out,
         {name: layer for name, layer in known.idle.items() if layer not in layers},
     )
+
+
+def _unordered(hook: ActivationHook) -> ActivationHook:
+    return replace(hook, order=RowOrder.UNKNOWN, group=replace(hook.group, repeats=0))
 
 
 def _of_experts(module: nn.Module, hooks: dict[str, ActivationHook]) -> dict[str, ActivationHook]:
@@ -153,14 +157,16 @@ def _of_experts(module: nn.Module, hooks: dict[str, ActivationHook]) -> dict[str
     return dict(sorted((hooks | routed).items(), key=lambda item: places[item[1].layer]))
 
 
-def _group(name: str, shape: torch.Size, paths: list[OutputPath], is_last: bool, seen: PathFinder) -> Group:
+def _group(
+    name: str, shape: torch.Size, paths: list[OutputPath], is_last: bool, seen: PathFinder, repeats: int
+) -> Group:
     layer = paths[0].layer
     cell = cell_adapter(layer)
     spiking = bool(cell and cell.spikes(layer) and all(path.whole_numbers for path in paths))
     real = str(paths[0].dtype).removeprefix("torch.") if paths[0].dtype.is_floating_point else "float32"
     storage, role = Integer(0, 1) if spiking else Float(real), "output" if is_last else "hidden"
     timed = len(paths) > 1 or seen.runs_sequences(layer)
-    return Group(name, Kind.NEURON, np.zeros(shape, np.float32), storage, role, spiking, timed)
+    return Group(name, Kind.NEURON, np.zeros(shape, np.float32), storage, role, spiking, timed, repeats=repeats)
 
 
 def _without_neurons(module: nn.Module, seen: PathFinder) -> Iterator[tuple[nn.Module, str]]:

@@ -20,7 +20,7 @@ from torch import nn
 from unscathed.engines.torch.eager import EagerMode, uncompiled
 from unscathed.engines.torch.libraries.known import adapter_of
 from unscathed.engines.torch.libraries.probe import UNCHANGED, CellSettings, Probe, replacing, signal, with_signal
-from unscathed.faults.damage import Edit
+from unscathed.faults.damage import KEYED_OPERATIONS, Edit
 from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group
 from unscathed.support.errors import InputError
@@ -62,8 +62,6 @@ class ActivationHook:
         Its shape is that of the last axes. `batch_axis` holds the samples.
     sequence, one_of_several
         Whether one call of the layer runs several time steps, and whether the layer also runs at another size.
-    repeats
-        How many values one inference computes for each neuron: tokens × calls × steps. 0 where that is not one number.
     rows
         How many rows each call was seen to have, for each sample or, if they are shared, in all.
     """
@@ -75,7 +73,6 @@ class ActivationHook:
     inside: tuple[nn.Module, str] | None = None
     sequence: bool = False
     one_of_several: bool = False
-    repeats: int = 1
     rows: frozenset[float] | None = None
 
     @cached_property
@@ -92,15 +89,21 @@ class ActivationHook:
         leading = inputs.ndim - len(self.group.shape) - self.batch_axis
         return inputs.shape[-len(self.group.shape) :] == self.group.shape and 1 <= leading <= 1 + self.sequence
 
-    def damage(self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int) -> torch.Tensor:
-        """The outputs under the edits. `samples` holds the place in its batch of each sample in this call."""
+    def damage(
+        self, outputs: torch.Tensor, edits: Sequence[Edit], samples: np.ndarray, step: int, repeat: int = 0
+    ) -> torch.Tensor:
+        """The outputs under the edits.
+
+        `samples` holds the place in its batch of each sample in this call, and `repeat` how many of the group's
+        repeats came before it.
+        """
         for edit in edits:
             if edit.highest is not None and len(edit.highest) != self.group.size:
                 raise InputError(
                     f'"{edit.group}" has {self.group.size} neurons in one batch and {len(edit.highest)} in another, '
                     "so a fault would not hit the same ones. Pad or resize the samples to one shape."
                 )
-            if edit.operation in ("random", "drop") and not self._knows_rows(outputs, len(samples)):
+            if edit.operation in KEYED_OPERATIONS and not self._knows_rows(outputs, len(samples)):
                 raise InputError(
                     f'the rows of "{edit.group}" cannot be matched to samples, so it takes no fault that is drawn anew '
                     "for each sample. Leave it out with only=, or draw the fault once a trial."
@@ -112,10 +115,11 @@ class ActivationHook:
         if self.order in (RowOrder.SHARED, RowOrder.UNKNOWN) or count % len(samples):
             # All rows count as the first sample of the whole data, whichever batch this is.
             samples = np.array([-edits[0].first_sample])
-        elif self.order is RowOrder.BY_STEP:
-            samples = np.tile(samples, len(rows) // len(samples))
-        flat = damage_outputs(rows.reshape(len(samples), -1, self.group.size), self.group, edits, samples, step)
-        return flat.reshape(rows.shape).movedim(0, self.batch_axis)
+        by_step = self.order is RowOrder.BY_STEP and not len(rows) % len(samples)
+        rows = rows.unflatten(0, (-1, len(samples))).transpose(0, 1) if by_step else rows
+        flat = damage_outputs(rows.reshape(len(samples), -1, self.group.size), self.group, edits, samples, step, repeat)
+        rows = flat.reshape(rows.shape)
+        return (rows.transpose(0, 1).flatten(0, 1) if by_step else rows).movedim(0, self.batch_axis)
 
     def _knows_rows(self, outputs: torch.Tensor, samples: int) -> bool:
         """Whether this call has the rows that the test calls led us to expect. An expert's depend on the data."""

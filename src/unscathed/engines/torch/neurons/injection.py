@@ -1,5 +1,6 @@
 """Applying one damage to a module's neurons, thresholds and leaks while it runs."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,8 @@ class Injection:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     rows: np.ndarray | None = None
     clock: Callable[[], int] | None = None
+    # How many values of each of its neurons a group has put out for each sample so far.
+    _repeats: Counter[str] = field(default_factory=Counter)
     _settings: dict[tuple, CellSettings] = field(default_factory=dict)
 
     @contextmanager
@@ -57,6 +60,12 @@ class Injection:
                 f'the output of "{name}" does not take the same way to its activation for all samples, so a fault '
                 "would miss some calls. Leave it out with only=, or give the layer one activation."
             )
+        for name in (name for name, edits in self.edits.items() if any(edit.operation == "flip" for edit in edits)):
+            if self._repeats[name] != hooks[name].group.in_flight // hooks[name].group.size:
+                raise InputError(
+                    f'"{name}" runs more often for some samples than for others, so the bits exposed have no one '
+                    "number. Leave it out with only=."
+                )
 
     def _now(self, hook: ActivationHook, step: int) -> int:
         return self.clock() if self.clock and not hook.sequence else step
@@ -65,13 +74,14 @@ class Injection:
         if not edits:
             return outputs
         if self.rows is not None:
-            return hook.damage(outputs, edits, self.rows, self._now(hook, step))
+            return hook.damage(outputs, edits, self.rows, self._now(hook, step), self._repeats[hook.group.name])
         rows = np.arange(outputs.shape[hook.batch_axis])
         return replace(hook, order=RowOrder.BY_SAMPLE, rows=None).damage(outputs, edits, rows, step)
 
     def _change(self, hook: ActivationHook, outputs: torch.Tensor, step: int) -> torch.Tensor:
         name = hook.group.name
         outputs = self._damage(hook, outputs, self.edits.get(name, ()), step)
+        self._repeats[name] += 0 if self.rows is None else outputs.numel() // hook.group.size // len(self.rows)
         return clip(outputs, *self.ranges[name]) if name in self.ranges else outputs
 
     def _force(self, hook: ActivationHook, values: torch.Tensor, step: int) -> torch.Tensor:

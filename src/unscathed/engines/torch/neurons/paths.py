@@ -1,5 +1,6 @@
 """Watching a test call: which layers run, and where each one's output goes."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from unscathed.engines.torch.libraries.known import adapter_of, cell_adapter, is_cell
-from unscathed.engines.torch.libraries.probe import UNCHANGED, CellSettings, Probe
+from unscathed.engines.torch.libraries.probe import UNCHANGED, CellSettings, Probe, signal
 from unscathed.engines.torch.neurons.flow import LabelFlow
 from unscathed.engines.torch.neurons.hooks import Call, CallListener, Route, Settings, function_name, opened
 from unscathed.engines.torch.neurons.undeclared import SpikeSpotter
@@ -29,6 +30,7 @@ _WHOLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.Con
 # Layers of these kinds have no neurons at their output: none at all, or some inside that only an adapter can reach.
 RECURRENT = ("lstm", "gru", "rnn", "multiheadattention")
 _NO_NEURONS = ("embedding", *RECURRENT)
+_ROUNDING = re.compile(r"(round|sign|\w*fake_quant\w*|quantize_(per|affine)\w*)(\.\w+)?")
 
 
 def kind_of(call: Call) -> str:
@@ -164,6 +166,8 @@ class PathFinder(CallListener):
         The layers with inner neurons that are left to run by themselves, each with the reason.
     steps
         For each other such layer: how many time steps each of its calls ran.
+    rounded
+        The shapes of the tensors that were quantised, be they weights or signals.
     failed
         The layer that was running when an error was raised.
     samples, labels
@@ -181,6 +185,7 @@ class PathFinder(CallListener):
         self.paths: list[OutputPath] = []
         self.steps: dict[nn.Module, list[int]] = {}
         self.failed: nn.Module | None = None
+        self.rounded: set[torch.Size] = set()
         self.samples = 0
         self.labels: frozenset = frozenset()
         self._tracing = settings is None
@@ -248,6 +253,8 @@ class PathFinder(CallListener):
             self.flow.note(name, args, kwargs or {}, result)
         if not self._in_known_layer:
             self.spotter.note(name, args)
+            if _ROUNDING.fullmatch(name) and isinstance(given := signal(args), torch.Tensor) and given.ndim > 1:
+                self.rounded.add(given.shape)
         if name.startswith("conv") and name[-2:] in ("1d", "2d", "3d"):
             self._axes = 1 + int(name[-2])
         elif name in ("linear", "matmul", "addmm", "mm"):
