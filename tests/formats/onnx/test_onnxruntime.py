@@ -1,6 +1,7 @@
 """What onnxruntime's quantiser makes of PyTorch modules, against onnxruntime."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -107,6 +108,27 @@ def test_a_file_from_the_dynamo_exporter_gives_what_onnxruntime_gives(tmp_path):
     source, X = made(residual, tmp_path, dynamo=True)
     path = quantise(source, X, tmp_path / "net.onnx", activations="QUInt8", per_channel=True)
     np.testing.assert_array_equal(us.load(path).outputs(X), run(path, X))
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_file_may_take_and_give_codes(form, tmp_path):
+    source, X = made(plain, tmp_path)
+    whole = quantise(source, X, tmp_path / "whole.onnx", form, activations="QUInt8")
+    model = onnx.load(whole)
+    first, last = next(node for node in model.graph.node if "x" in node.input), model.graph.node[-1]
+    for end, node, name in (
+        (model.graph.input[0], first, first.output[0]),
+        (model.graph.output[0], last, last.input[0]),
+    ):
+        end.name, end.type.tensor_type.elem_type = name, onnx.TensorProto.UINT8
+        model.graph.node.remove(node)
+    onnx.save(model, path := tmp_path / "net.onnx")
+    codes = np.random.default_rng(0).integers(256, size=X.shape, dtype=np.uint8)
+    np.testing.assert_array_equal(us.load(path).outputs(codes), run(path, codes))
+    scale, zero = (
+        onnx.numpy_helper.to_array(t) for n in last.input[1:] for t in model.graph.initializer if t.name == n
+    )
+    np.testing.assert_array_equal(np.float32(us.load(path).outputs(X) - zero) * scale, run(whole, X))
 
 
 def test_a_file_for_a_fixed_batch_takes_any_number_of_samples(tmp_path):

@@ -63,6 +63,15 @@ def rows_of_one_sample(f):
     return f.reshape(x, (126,))
 
 
+def computed_shape(f):
+    """Keras flattens a batch of any size so."""
+    shape = f.operator("SHAPE", [0], f.tensor((4,), "INT32"), "ShapeOptions", outType=2)
+    inputs = [shape, f.numbers([0]), f.numbers([1]), f.numbers([1])]
+    batch = f.operator("STRIDED_SLICE", inputs, f.tensor((), "INT32"), "StridedSliceOptions", shrinkAxisMask=1)
+    shape = f.operator("PACK", [batch, f.numbers(168)], f.tensor((2,), "INT32"), "PackOptions", valuesCount=2)
+    return f.dense(f.move("RESHAPE", [0, shape], (168,)), 5)
+
+
 def uint8_ends(f):
     f.graph.tensors[0].type, f.graph.tensors[0].quantization.zeroPoint = 3, [131]
     return f.unary("QUANTIZE", f.conv(f.unary("QUANTIZE", 0), 16), (0.05, 120), "UINT8")
@@ -71,6 +80,7 @@ def uint8_ends(f):
 GRAPHS = {
     **{each.__name__: each for each in (convolutions, depthwise, dense, arithmetic, pools, highest, moves)},
     "rows of one sample": rows_of_one_sample,
+    "computed shape": computed_shape,
     "uint8 ends": uint8_ends,
     "groups": lambda f: f.conv(0, 6, groups=2),
     "mean": lambda f: f.mean(f.conv(0, 19), out=(0.01, 3)),
@@ -80,6 +90,7 @@ GRAPHS = {
     "mean of channels": lambda f: f.mean(0, (-1,)),
     "softmax": lambda f: f.unary("SOFTMAX", f.dense(0, 5), (1 / 256, -128), options="SoftmaxOptions", beta=1.0),
     **{name: lambda f, name=name: f.unary(name, 0) for name in ("QUANTIZE", "RELU", "RELU6", "HARD_SWISH")},
+    "QUANTIZE to a coarser scale": lambda f: f.unary("QUANTIZE", 0, (0.19, 0)),
     "LEAKY_RELU": lambda f: f.unary("LEAKY_RELU", 0, options="LeakyReluOptions", alpha=0.2),
     "TANH": lambda f: f.unary("TANH", 0, (1 / 128, 0)),
 }

@@ -36,7 +36,7 @@ class OnnxFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self._onnx, self._folder, self._bytes = import_extra("onnx", "onnx"), path.resolve().parent, 0
+        self._onnx, self._folder, self._bytes = import_extra("onnx", "onnx"), path.parent.resolve(), 0
         try:
             graph = self._onnx.load_model_from_string(path.read_bytes()).graph
         except import_extra("google.protobuf.message", "onnx").DecodeError as error:

@@ -161,11 +161,12 @@ class OperatorReader:
 
     def activation(self, operator: FileOperator) -> CodedTensor:
         source, output, runtime = self.computed(operator.inputs[0]), operator.outputs[0], self.runtime
+        size = prod(source.shape) // self.builder.batch
         slope = np.float32(operator.options("LeakyReluOptions").Alpha())
         if not 0 <= slope < 1e6:
             raise InputError(f"its slope of {slope:g} is not supported.")
         kind, function = {
-            "QUANTIZE": ("requantise", runtime.requantise),
+            "QUANTIZE": ("requantise", partial(runtime.requantise, size)),
             "RELU": ("relu", runtimes.relu),
             "RELU6": ("relu", runtime.relu6),
             "LEAKY_RELU": ("relu", partial(runtime.leaky_relu, slope)),
@@ -174,9 +175,11 @@ class OperatorReader:
             "TANH": ("tanh", partial(runtime.curve, np.tanh)),
         }[operator.name]
         if operator.name == "QUANTIZE" and operator.inputs[0].type != output.type:
-            function = runtime.convert
+            function = partial(runtime.convert, size)
         codes, centred = codes_of(output), source.codes.centred(all_codes(source.codes))
         table = function(centred, quantisation(operator.inputs[0]), quantisation(output))  # type: ignore[operator]
+        if table.ndim > 1:
+            source = self.builder.reshape(source, (self.builder.batch, size))
         return self.builder.lookup(kind, source, table.clip(codes.low, codes.high), codes)
 
     def reshape(self, operator: FileOperator) -> CodedTensor:

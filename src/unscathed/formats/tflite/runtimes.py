@@ -71,12 +71,12 @@ class MicroRuntime:
         """A mean over height and width that keeps those axes. The result may have a row for each channel."""
         return self.mean(sums, cells, source, output)
 
-    def convert(self, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
-        """From int8 to uint8, or back."""
+    def convert(self, size: int, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
+        """From int8 to uint8, or back. The result may have a row for each of the tensor's `size` positions."""
         return _times(x, float(source.scale) / float(output.scale)) + output.zero
 
-    def requantise(self, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
-        return self.convert(x, source, output)
+    def requantise(self, size: int, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
+        return self.convert(size, x, source, output)
 
     def leaky_relu(self, slope: np.float32, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
         below, above = source.scale * slope / output.scale, source.scale / output.scale
@@ -132,14 +132,21 @@ class OptimisedRuntime(ReferenceRuntime):
     def image_mean(
         self, channels: int, sums: np.ndarray, cells: int, source: Quantisation, output: Quantisation
     ) -> Any:
-        limits.check_limit("the size of its table", channels * len(sums), 4 * limits.SIGNAL)
         multiplier = source.scale / (f32(cells) * output.scale)
         offset = output.zero - _away(f32(source.zero) * source.scale / output.scale)
-        tables = {rounding: _times(sums, multiplier, rounding) + offset for rounding in ("twice-up", "twice-away")}
-        return np.array([tables[rounding] for rounding in _by_channel(channels, 16)])
+        return _vector_loop(channels, sums, multiplier) + offset
 
-    def convert(self, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
-        return _times(x, float(source.scale) / float(output.scale), "twice-up") + output.zero
+    def convert(self, size: int, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
+        return _vector_loop(size, x, float(source.scale) / float(output.scale)) + output.zero
+
+
+def _vector_loop(length: int, values: np.ndarray, multiplier: Any) -> np.ndarray:
+    """The products at each place of a loop that takes 16 at a time: one row if all are the same, else one each."""
+    tables = {rounding: _times(values, multiplier, rounding) for rounding in ("twice-up", "twice-away")}
+    if length < 16 or not length % 16 or np.array_equal(tables["twice-up"], tables["twice-away"]):
+        return tables["twice-away" if length < 16 else "twice-up"]
+    limits.check_limit("the size of its table", length * len(values), limits.SIGNAL)
+    return np.array([tables[rounding] for rounding in _by_channel(length, 16)])
 
 
 def _by_channel(channels: int, lanes: int) -> tuple[str, ...]:
@@ -180,9 +187,9 @@ class XnnpackRuntime(OptimisedRuntime):
     ) -> Any:
         return self.mean(sums, cells, source, output)
 
-    def requantise(self, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
+    def requantise(self, size: int, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
         if not 2**-8 <= (ratio := source.scale / output.scale) <= 2**7:
-            return super().requantise(x, source, output)
+            return super().requantise(size, x, source, output)
         return _in_256ths(x, ratio) + output.zero
 
     def leaky_relu(self, slope: np.float32, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
