@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import snntorch as snn
 import torch
-from norse.torch import LIFCell, LIFParameters
+from norse.torch import LIF, LIFCell, LIFParameters
 from torch import nn
 from torch.nn import functional
 
 import unscathed as us
-from tests.engines.torch.zoo import ready
+from tests.engines.torch.zoo import draw, outputs_under, ready
 
 X = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
 
@@ -202,3 +202,29 @@ def test_a_batch_that_an_expert_never_sees_takes_its_damage_in_any_process():
     np.testing.assert_array_equal(network.respond(first, dead("experts.2.0", [1])), clean)
     assert "experts.2.0" in network.sites_on(network.prepare_like(first, ROUTED[20:]))
     assert "experts.2.0" in network.sites_on(first)
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+def test_one_cell_that_serves_two_layers_of_one_size_is_two_groups(sequences):
+    class Net(nn.Module):
+        def __init__(self, shared):
+            super().__init__()
+            torch.manual_seed(0)
+            self.first, self.second, self.last = nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 3)
+            self.cell, self.twin = ((LIF if sequences else LIFCell)(LIFParameters(v_th=0.05)) for _ in range(2))
+            self.twin = self.cell if shared else self.twin
+
+        def forward(self, x):
+            current, lower, upper, total = self.first(x.expand(10, -1, -1) if sequences else x), None, None, 0
+            for _ in range(1 if sequences else 10):
+                spikes, lower = self.cell(current, lower)
+                spikes, upper = self.twin(self.second(spikes), upper)
+                total = total + self.last(spikes)
+            return total
+
+    shared, apart = ready(Net(True), X), ready(Net(False), X)
+    assert {"cell", "cell#2", "cell#2.tau"} < set(read(Net(True))[0])
+    for fault in ("neuron-saturated,window=2:5", "threshold-shift,factor=3,window=4:9", "spike-drop"):
+        one, other = (outputs_under(*each, draw(*each, fault, 0.5)) for each in (shared, apart))
+        np.testing.assert_array_equal(one, other)
+        assert not np.array_equal(one[0], shared[0].respond(shared[1]))

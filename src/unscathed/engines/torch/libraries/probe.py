@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -23,15 +24,22 @@ UNCHANGED = CellSettings({})
 
 
 class Probe(ABC):
-    """The engine's end of one layer, for one call of the module."""
+    """The engine's end of one layer, for one call of the module.
 
-    def __init__(self) -> None:
+    A cell that serves several layers of neurons has a name for each of these `uses`, and takes them in turn.
+    """
+
+    def __init__(self, uses: Sequence[str] = ("",)) -> None:
         self._elapsed: Counter[Any] = Counter()
+        self._uses, self.use = cycle(uses), ""
+
+    def begin_call(self) -> None:
+        self.use = next(self._uses)
 
     def advance(self, steps: int, size: Any = None) -> int:
-        """Returns the number of the first of so many further time steps. Each `size` of signal has its own time."""
-        self._elapsed[size] += steps
-        return self._elapsed[size] - steps
+        """Returns the number of the first of so many further time steps. Each use and `size` has its own time."""
+        self._elapsed[self.use, size] += steps
+        return self._elapsed[self.use, size] - steps
 
     @abstractmethod
     def emit(self, outputs: torch.Tensor, step: int, part: str = "") -> torch.Tensor:

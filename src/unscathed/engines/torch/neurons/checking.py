@@ -18,6 +18,7 @@ from unscathed.engines.torch.libraries.known import adapter_of, is_cell
 from unscathed.engines.torch.libraries.probe import CellSettings
 from unscathed.engines.torch.neurons.constants import CellConstant, combined, serving
 from unscathed.engines.torch.neurons.discovery import Neurons, find_neurons
+from unscathed.engines.torch.neurons.hooks import CellDamage
 from unscathed.engines.torch.neurons.paths import ModuleLayers, PathFinder
 from unscathed.engines.torch.neurons.state import Leftovers, held_by_name, same_outputs, stateful_error
 from unscathed.engines.torch.snapshot import ModuleState
@@ -164,15 +165,16 @@ def _with_constants(
         by_layer.setdefault(each.hook.layer, []).append(each)
     known: dict[Any, CellSettings] = {}
 
-    def settings(own: list[CellConstant], inputs: torch.Tensor, step: int) -> CellSettings:
-        if (key := tuple(serving(own, inputs))) not in known:
+    def settings(own: list[CellConstant], inputs: torch.Tensor, step: int, use: str) -> CellSettings:
+        if (key := tuple(serving(own, inputs, use))) not in known:
             parts = [each.settings(each.group.flat, inputs.device) for each in key]
             for each, part in zip(key, parts, strict=True):
                 finder.flow.label(part.attributes[each.attribute], each.group.name)
             known[key] = combined(parts)
         return known[key]
 
-    finder = PathFinder(seen.layers, seen.closed, {layer: partial(settings, own) for layer, own in by_layer.items()})
+    given = {layer: CellDamage(own[0].hook.uses, partial(settings, own)) for layer, own in by_layer.items()}
+    finder = PathFinder(seen.layers, seen.closed, given)
     try:
         with working.lent():
             outputs = forward(rows, finder.active)

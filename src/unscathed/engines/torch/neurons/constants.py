@@ -94,6 +94,7 @@ def combined(parts: list[CellSettings]) -> CellSettings:
     return CellSettings(attributes, next((part.gain for part in parts if part.gain is not None), None))
 
 
-def serving(constants: list[CellConstant], inputs: torch.Tensor) -> list[CellConstant]:
+def serving(constants: list[CellConstant], inputs: torch.Tensor, use: str) -> list[CellConstant]:
     """Those of a cell's constants that belong to this call. If it runs at several sizes, the inputs tell which."""
-    return [each for each in constants if not each.hook.one_of_several or each.hook.takes(inputs)]
+    in_use = (each for each in constants if each.hook.inside and each.hook.inside[1] == use)
+    return [each for each in in_use if not each.hook.one_of_several or each.hook.takes(inputs)]

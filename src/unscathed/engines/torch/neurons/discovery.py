@@ -79,7 +79,9 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
     constants: dict[str, CellConstant] = {}
     for (source, shape), paths in sizes.items():
         (layer, part), shapes = source, [each for owner, each in sizes if owner == source]
-        name = (joined(names[layer], part) if part else names[layer]) + _suffix(layer, shape, shapes)
+        name = (joined(names[layer], part) if part and not is_cell(layer) else names[layer] + (part or "")) + _suffix(
+            layer, shape, shapes
+        )
         is_last = last is not None and (layer, (part or "").removesuffix(REVERSE), shape) == (
             last[0][0],
             (last[0][1] or "").removesuffix(REVERSE),
@@ -101,6 +103,7 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
             inside=None if part is None else (layer, part),
             sequence=seen.runs_sequences(layer),
             one_of_several=len(shapes) > 1,
+            uses=seen.uses.get(layer, ("",)),
             rows=frozenset(rows),
         )
         constants |= {each.group.name: each for each in constants_of(hook, paths[0].dtype, left_out)}

@@ -62,6 +62,8 @@ class ActivationHook:
         Its shape is that of the last axes. `batch_axis` holds the samples.
     sequence, one_of_several
         Whether one call of the layer runs several time steps, and whether the layer also runs at another size.
+    uses
+        As for a `Probe`. The part that these neurons are is then one of them.
     rows
         How many rows each call was seen to have, for each sample or, if they are shared, in all.
     """
@@ -73,6 +75,7 @@ class ActivationHook:
     inside: tuple[nn.Module, str] | None = None
     sequence: bool = False
     one_of_several: bool = False
+    uses: tuple[str, ...] = ("",)
     rows: frozenset[float] | None = None
 
     @cached_property
@@ -223,21 +226,27 @@ class _PendingRoute:
 
 
 Change = Callable[[ActivationHook, torch.Tensor, int], torch.Tensor]
-Settings = Callable[[torch.Tensor, int], CellSettings]
+
+
+class CellDamage(NamedTuple):
+    """A cell's `uses`, and a function from its inputs, the step and the use to the settings of its constants."""
+
+    uses: tuple[str, ...]
+    at: Callable[[torch.Tensor, int, str], CellSettings]
 
 
 class _HookProbe(Probe):
     """Passes what a layer reports to the hooks inside it."""
 
     def __init__(
-        self, hooks: list[ActivationHook], change: Change, force: Change | None, settings: Settings | None
+        self, hooks: list[ActivationHook], change: Change, force: Change | None, settings: CellDamage | None
     ) -> None:
-        super().__init__()
+        super().__init__(settings.uses if settings else hooks[0].uses)
         self._hooks, self._change, self._force, self._settings = hooks, change, force, settings
 
     def _through(self, change: Change | None, outputs: torch.Tensor, step: int, part: str) -> torch.Tensor:
         for hook in self._hooks:
-            if change and hook.inside and hook.inside[1] == part and hook.fits(outputs):
+            if change and hook.inside and hook.inside[1] == part + self.use and hook.fits(outputs):
                 return change(hook, outputs, step)
         return outputs
 
@@ -248,7 +257,7 @@ class _HookProbe(Probe):
         return self._through(self._force, values, step, "")
 
     def settings(self, inputs: torch.Tensor, step: int) -> CellSettings:
-        return self._settings(inputs, step) if self._settings else UNCHANGED
+        return self._settings.at(inputs, step, self.use) if self._settings else UNCHANGED
 
 
 class HookRunner(CallListener):
@@ -267,7 +276,7 @@ class HookRunner(CallListener):
         hooks: Iterable[ActivationHook],
         change: Change,
         force: Change | None = None,
-        settings: Mapping[nn.Module, Settings] | None = None,
+        settings: Mapping[nn.Module, CellDamage] | None = None,
     ) -> None:
         super().__init__()
         self._change = change
@@ -298,6 +307,7 @@ class HookRunner(CallListener):
         self.missed += [each.hook for each in self._under_way]
 
     def _run(self, layer: nn.Module, probe: Probe, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        probe.begin_call()
         self._depth += 1
         try:
             return adapter_of(layer).run(layer, forward, probe, *args, **kwargs)

@@ -13,7 +13,7 @@ from torch import nn
 from unscathed.engines.torch.libraries.probe import UNCHANGED, CellSettings
 from unscathed.engines.torch.neurons.constants import CellConstant, combined, serving
 from unscathed.engines.torch.neurons.discovery import Neurons
-from unscathed.engines.torch.neurons.hooks import ActivationHook, HookRunner, RowOrder, clip
+from unscathed.engines.torch.neurons.hooks import ActivationHook, CellDamage, HookRunner, RowOrder, clip
 from unscathed.faults.damage import Edit
 from unscathed.faults.editing import damaged
 from unscathed.faults.signals import FORCING
@@ -51,7 +51,9 @@ class Injection:
             if name in self.edits:
                 constants.setdefault(constant.hook.layer, []).append(constant)
         hit = (hook for name, hook in hooks.items() if name in self.edits or name in self.ranges)
-        settings = {layer: partial(self._settings_at, each) for layer, each in constants.items()}
+        settings = {
+            layer: CellDamage(own[0].hook.uses, partial(self._settings_at, own)) for layer, own in constants.items()
+        }
         runner = HookRunner(hit, self._change, self._force, settings)
         with runner.active():
             yield
@@ -88,10 +90,10 @@ class Injection:
         forcing = [edit for edit in self.edits.get(hook.group.name, ()) if edit.operation in FORCING]
         return self._damage(hook, values, forcing, step)
 
-    def _settings_at(self, constants: list[CellConstant], inputs: torch.Tensor, step: int) -> CellSettings:
+    def _settings_at(self, constants: list[CellConstant], inputs: torch.Tensor, step: int, use: str) -> CellSettings:
         holding = {
             each: now
-            for each in serving(constants, inputs)
+            for each in serving(constants, inputs, use)
             if (now := [edit for edit in self.edits[each.group.name] if edit.holds_at(self._now(each.hook, step))])
         }
         key = tuple(id(edit) for edits in holding.values() for edit in edits)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import takewhile
+from itertools import cycle, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import nn
 from unscathed.engines.torch.libraries.known import adapter_of, cell_adapter, is_cell
 from unscathed.engines.torch.libraries.probe import UNCHANGED, CellSettings, Probe, signal
 from unscathed.engines.torch.neurons.flow import LabelFlow
-from unscathed.engines.torch.neurons.hooks import Call, CallListener, Route, Settings, function_name, opened
+from unscathed.engines.torch.neurons.hooks import Call, CallListener, CellDamage, Route, function_name, opened
 from unscathed.engines.torch.neurons.undeclared import SpikeSpotter
 from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.engines.torch.weights.references import writes_to
@@ -139,8 +139,8 @@ def _parts(module: nn.Module, weighted: set[nn.Module]) -> Iterator[tuple[nn.Mod
 class _PathProbe(Probe):
     """Starts a path for each step of a layer's inner neurons."""
 
-    def __init__(self, finder: "PathFinder", layer: nn.Module, settings: Settings | None) -> None:
-        super().__init__()
+    def __init__(self, finder: "PathFinder", layer: nn.Module, settings: CellDamage | None) -> None:
+        super().__init__(settings.uses if settings else ("",))
         self._finder, self._layer, self._settings = finder, layer, settings
 
     def advance(self, steps: int, size: Any = None) -> int:
@@ -152,7 +152,7 @@ class _PathProbe(Probe):
         return self._finder.flow.replaced(outputs, self._layer) if self._layer in self._finder.flow.cells else outputs
 
     def settings(self, inputs: torch.Tensor, step: int) -> CellSettings:
-        return self._settings(inputs, step) if self._settings else UNCHANGED
+        return self._settings.at(inputs, step, self.use) if self._settings else UNCHANGED
 
 
 class PathFinder(CallListener):
@@ -168,6 +168,8 @@ class PathFinder(CallListener):
         For each other such layer: how many time steps each of its calls ran.
     rounded
         The shapes of the tensors that were quantised, be they weights or signals.
+    uses
+        The cells that serve several layers of neurons of one size, as a `Probe` takes that.
     failed
         The layer that was running when an error was raised.
     samples, labels
@@ -178,11 +180,14 @@ class PathFinder(CallListener):
         self,
         layers: ModuleLayers,
         closed: Mapping[nn.Module, str],
-        settings: Mapping[nn.Module, Settings] | None = None,
+        settings: Mapping[nn.Module, CellDamage] | None = None,
     ) -> None:
         super().__init__()
         self.layers, self.closed, self._settings = layers, closed, settings or {}
         self.paths: list[OutputPath] = []
+        self.uses: dict[nn.Module, tuple[str, ...]] = {}
+        # For each call of a cell: the layer that fed it, and the paths that it started.
+        self._cell_calls: dict[nn.Module, list[tuple[nn.Module | None, list[OutputPath]]]] = {}
         self.steps: dict[nn.Module, list[int]] = {}
         self.failed: nn.Module | None = None
         self.rounded: set[torch.Size] = set()
@@ -196,6 +201,7 @@ class PathFinder(CallListener):
         # The calls under way of layers that are not PyTorch's own, and the axes that the last convolution gave.
         self._running = ExitStack()
         self._in_known_layer, self._axes = 0, 1
+        self._feeder: nn.Module | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -220,14 +226,25 @@ class PathFinder(CallListener):
         self.samples, self.labels = samples, self.flow.labels(outputs)
         for path in self.paths:
             path.tensor = None
+        for layer, calls in self._cell_calls.items():
+            inputs = [(feeder, paths[0].steps[0].shape) for feeder, paths in calls if paths]
+            if any(uses := _uses(inputs, self.runs_sequences(layer))):
+                self.uses[layer] = uses
+                for use, (_, paths) in zip(cycle(uses), calls):
+                    for path in paths:
+                        path.part = use
 
     def _run(self, layer: nn.Module, probe: Probe, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        feeder, earlier = self._feeder, len(self.paths)
+        probe.begin_call()
         with ExitStack() as stack:
             if layer in self.flow.cells:
                 stack.enter_context(self.flow.inside(layer, (args, kwargs)))
             self.failed, self._in_known_layer, self._depth = layer, self._in_known_layer + 1, self._depth + 1
             result = adapter_of(layer).run(layer, forward, probe, *args, **kwargs)
             self.failed, self._in_known_layer, self._depth = None, self._in_known_layer - 1, self._depth - 1
+        if is_cell(layer):
+            self._cell_calls.setdefault(layer, []).append((feeder, self.paths[earlier:]))
         return result
 
     def _is_custom(self, module: nn.Module) -> bool:
@@ -264,6 +281,7 @@ class PathFinder(CallListener):
     def expect(self, call: Call, given: torch.Tensor) -> torch.Tensor:
         # A write such as `x *= 2` makes another signal of the same tensor, and ends a path as `x * 2` would.
         self._open = [each for each in self._open if each.tensor is not None and writes_to(each.tensor) == each.writes]
+        self._feeder = next((each.layer for each in self._open if each.tensor is given), None)
         return given
 
     def heard(self, call: Call, given: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
@@ -280,6 +298,20 @@ class PathFinder(CallListener):
         elif path and given is not None and _carries_on(call, given, result):
             path.extend(call, result)
         return result
+
+
+def _uses(calls: list[tuple[nn.Module | None, torch.Size]], sequences: bool) -> tuple[str, ...]:
+    """The uses of a cell, from the layer that fed each call and the shape that came out.
+
+    A cell that is handed its state can serve several layers. Their calls then come round in a fixed order.
+    """
+    # The first step may differ, as where a constant current is computed before the loop.
+    later = calls if sequences else calls[1:]
+    period = len(set(later))
+    if period < 2 or len(calls) % period or later[period:] != later[:-period] or len(calls) < (2 - sequences) * period:
+        return ("",)
+    shapes = [shape for _, shape in calls[:period]]
+    return tuple(f"#{before + 1}" if (before := shapes[:at].count(shape)) else "" for at, shape in enumerate(shapes))
 
 
 def _carries_on(call: Call, given: torch.Tensor, result: torch.Tensor) -> bool:
