@@ -8,6 +8,7 @@ from unscathed.engines.torch.libraries.adapter import Adapter
 from unscathed.engines.torch.weights.handles import WeightHandle, as_values
 from unscathed.engines.torch.weights.references import Reference
 from unscathed.faults.sites import Axes, Group, Kind
+from unscathed.faults.storage import Float
 from unscathed.support.errors import InputError
 
 
@@ -22,6 +23,9 @@ class EagerInt8(Adapter):
         turned = getattr(layer, "transposed", False) or hasattr(layer, "num_embeddings")
         axes = Axes(int(turned), getattr(layer, "groups", 1)) if tensor.ndim > 1 else Axes()
         role, zero = "hidden" if tensor.ndim > 1 else "bias", _zero(tensor) if tensor.is_quantized else 0
+        if tensor.ndim > 1 and not tensor.is_quantized:
+            # The layer hands out its half floats as float32.
+            storage = Float("float16")
         group = Group(name, Kind.SYNAPSE, values, storage, role, zero=zero, axes=axes)
         return _PackedHandle(group, (Reference(layer, attribute),), tensor.detach())
 
@@ -74,6 +78,8 @@ class _PackedHandle(WeightHandle):
             # This one replaces a submodule, so it needs a table of them that is not the user's.
             vars(layer)["_modules"] = layer._modules.copy()
             layer.set_weight_bias(tensors)
+        elif hasattr(layer, "get_weight"):
+            layer.set_weight_bias({"weight": tensors, "bias": tensors})
         elif hasattr(layer, "set_weight"):
             layer.set_weight(tensors["weight"])
         else:
@@ -85,7 +91,8 @@ def _has_one_scale(tensor: torch.Tensor) -> bool:
 
 
 def _is_packed(layer: Any) -> bool:
-    return "_packed_params" in vars(layer) or hasattr(layer, "set_weight_bias") or hasattr(layer, "set_weight")
+    settable = "_packed_params" in vars(layer) or hasattr(layer, "set_weight_bias") or hasattr(layer, "set_weight")
+    return settable and not isinstance(getattr(layer, "weight", None), torch.Tensor)
 
 
 def _unpack(layer: Any) -> dict[str, torch.Tensor | None]:

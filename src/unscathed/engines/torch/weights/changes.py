@@ -49,4 +49,6 @@ def _checksum(tensor: torch.Tensor) -> tuple:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested or is_wrapper(tensor):
         return ()
     dense = (tensor.dequantize() if tensor.is_quantized else tensor).detach().to_dense().cpu()
-    return dense.dtype, zlib.crc32(dense.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return dense.dtype, zlib.crc32(
+        dense.resolve_conj().contiguous().as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+    )

@@ -104,8 +104,10 @@ class ComputedHandle(WeightHandle):
 
     Attributes
     ----------
-    shape, dtype
-        Of the group's codes before any mask, and of the result that they replace.
+    codes
+        The undamaged codes, with those of any pruned weights.
+    dtype
+        Of the result that they replace.
     falling
         Where a larger master gives a smaller code, if anywhere.
     """
@@ -113,25 +115,28 @@ class ComputedHandle(WeightHandle):
     patchable: ClassVar[bool] = False
 
     path: CodePath = CodePath(())  # noqa: RUF009
-    shape: torch.Size = torch.Size()  # noqa: RUF009
+    codes: torch.Tensor = None  # type: ignore[assignment]
     dtype: torch.dtype = torch.float32
     falling: torch.Tensor | None = None
 
     @property
     def trainable(self) -> bool:
-        return super().trainable and self.shape == self.like.shape
+        return super().trainable and self.codes.shape == self.like.shape
 
     @property
     def whole_shape(self) -> torch.Size:
-        return self.shape
+        return self.codes.shape
 
     def real(self, values: torch.Tensor) -> torch.Tensor:
-        codes, (steps, scale, offset, order) = self.spread(values), self.path
-        result = codes.detach().reshape(-1).cpu()
+        steps, scale, offset, order = self.path
+        result = values.detach().cpu()
+        result = result if self.kept is None else self.codes.reshape(-1).index_copy(0, self.kept, result)
         result = (result if order is None else result[order]).view(steps[-1][1]) * scale + offset
         master = self.like.detach().to(values.device)
         tensor = Intercepted(master, Replacement(steps, result.to(values.device, self.dtype)))
         if not values.requires_grad:
             return tensor
         # The quantiser's own estimator takes gradients to the master. They go on to the codes from there.
-        return substitute(codes, tensor, None if self.falling is None else 1 - 2.0 * self.falling.to(values.device))
+        return substitute(
+            self.spread(values), tensor, None if self.falling is None else 1 - 2.0 * self.falling.to(values.device)
+        )

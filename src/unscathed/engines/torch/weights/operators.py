@@ -16,15 +16,13 @@ MOVES = frozenset(
 LOOKUPS = frozenset({"embedding", "embedding_bag", "embedding_bag_forward_only", "index", "index_select", "gather"})
 # The places of the left and the right matrix among the arguments.
 PRODUCTS = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "int_mm", "scaled_mm"), (0, 1)),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "int_mm", "scaled_mm", "grouped_mm"), (0, 1)),
     **dict.fromkeys(("addmm", "addmm_activation", "baddbmm", "addbmm", "addmv", "sparse_addmm"), (1, 2)),
 }
 CONVOLUTIONS = frozenset({"convolution"})
-# These take a stored matrix as an offset or a norm's scale. Every other operator is taken to weigh its input by it.
-NO_PRODUCTS = frozenset(
-    {"add", "sub", "rsub", "div", "cat", "stack", "copy", "where", "masked_fill", "index_put", "native_layer_norm"}
-    | {"gt", "ge", "lt", "le", "eq", "ne", "maximum", "minimum", "clamp", "pow", "fused_rms_norm"}
-)
+# These place a stored matrix among the signals, and weigh nothing by it.
+NO_PRODUCTS = frozenset({"cat", "stack", "index_put", "scatter", "slice_scatter", "select_scatter"})
+SUMS = frozenset({"sum", "mean", "amax", "amin", "linalg_vector_norm"})
 COMPARISONS = frozenset({"gt", "ge", "lt", "le"})
 ROUNDINGS = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "signbit", "heaviside", "bucketize"})
 UNPACKINGS = frozenset(

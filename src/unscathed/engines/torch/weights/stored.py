@@ -52,7 +52,8 @@ class StoredTensor:
 
     @property
     def is_matrix(self) -> bool:
-        return sum(length > 1 for length in self.tensor.shape) > 1 or (self.is_parameter and self.tensor.ndim == 2)
+        one_row = self.tensor.ndim == 2 and (self.is_parameter or self.tensor.element_size() == 1)
+        return one_row or sum(length > 1 for length in self.tensor.shape) > 1
 
     @property
     def is_registered(self) -> bool:

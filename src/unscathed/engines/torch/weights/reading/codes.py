@@ -12,7 +12,7 @@ from unscathed.engines.torch.weights import operators
 from unscathed.engines.torch.weights.handles import as_values
 from unscathed.engines.torch.weights.reading.expressions import Derivation, Expression
 from unscathed.engines.torch.weights.reading.layout import positions
-from unscathed.faults.storage import Float, Integer, Storage
+from unscathed.faults.storage import FLOAT8, Float, Integer, Storage
 from unscathed.support.errors import InputError
 
 _HUGE = 1e9
@@ -41,7 +41,7 @@ def not_understood(name: str, cause: str) -> InputError:
 
 def codes_of(way: Derivation, name: str) -> WeightCodes | None:
     """The codes that a chip would hold. None where the operand is computed from float weights without rounding."""
-    source = way.source
+    source, way = way.source, _up_to_other_weights(way)
     if operators.is_code_type(source.dtype) and not any(map(_unpacks, way.steps)):
         return _with_zero(way, _as_stored(way), name)
     rounding = [step for step in way.steps[1:] if _rounds(step)]
@@ -66,6 +66,15 @@ def codes_of(way: Derivation, name: str) -> WeightCodes | None:
         if found and _settled_by(way, [step]) and _is_affine(way, found):
             return _with_zero(way, found, name)
     raise not_understood(name, "it is rounded, but not to whole numbers with a fixed scale")
+
+
+def _up_to_other_weights(way: Derivation) -> Derivation:
+    """Other weights that are added to the rounded ones, as in a differential pair, are no zero point of theirs."""
+    last = max((place for place, step in enumerate(way.steps) if place and _rounds(step)), default=0)
+    for step in way.steps[last + 1 :]:
+        if step.name in ("add", "sub") and len(before := way.before(step)) < len(step.carried):
+            return Derivation(before[0], way.source)
+    return way
 
 
 def _unpacks(step: Expression) -> bool:
@@ -136,13 +145,35 @@ def _of_step(way: Derivation, step: Expression, rounding: list[Expression]) -> W
     if step.dtype.is_floating_point and step.dtype.itemsize == 1:
         return WeightCodes(step, way.value(step).float().cpu(), Float(str(step.dtype).removeprefix("torch.")))
     codes = way.value(step).float().cpu()
-    if not torch.equal(codes, codes.round()) or codes.abs().max() >= 2**24:
+    # The codes of other masters, of all sizes, tell whole numbers from those of a small float format.
+    master = way.value(way.source)
+    others = codes
+    if master.is_floating_point():
+        sizes = torch.logspace(0, -3, master.numel(), device=master.device).view(master.shape)
+        others = way.value_with(step, {way.source: sizes * master.abs().max()}).float().cpu()
+    if not all(torch.equal(each, each.round()) for each in (codes, others)):
+        return _of_float8(way, step, codes, others)
+    if codes.abs().max() >= 2**24:
         return None
     low, high = _declared_span(step) or _limits(way, step, int(codes.min()), int(codes.max()))
     if (low, high) == (-1, 1) and codes.all() and not any(each.name == "round" for each in rounding):
         # Binary weights are ±1, stored as 1 and 0.
         return WeightCodes(step, (codes > 0).float(), Integer(0, 1), 0, 2.0, -1.0)
     return WeightCodes(step, codes, Integer(low, high))
+
+
+def _of_float8(way: Derivation, step: Expression, codes: torch.Tensor, others: torch.Tensor) -> WeightCodes | None:
+    """For a quantiser that works out exponents and mantissas itself. Its largest value tells the format."""
+    master = way.value(way.source)
+    largest = way.value_with(step, {way.source: torch.full_like(master, 1e3) * master.abs().max()}).max()
+    for name in FLOAT8:
+        dtype = getattr(torch, name)
+        if largest == torch.finfo(dtype).max and all(
+            torch.equal(each.to(dtype).float(), each) for each in (codes, others)
+        ):
+            # A format with fewer bits would fit as well, but never set the last one.
+            return WeightCodes(step, codes, Float(name)) if (others.to(dtype).view(torch.uint8) & 1).any() else None
+    return None
 
 
 def _follows(way: Derivation, step: Expression, rounding: list[Expression]) -> bool:
@@ -155,7 +186,7 @@ def _follows(way: Derivation, step: Expression, rounding: list[Expression]) -> b
 
 
 def _limits(way: Derivation, step: Expression, least: int, most: int) -> tuple[int, int]:
-    """The range that the quantiser clamps to, if that fills its bits. Else the fewest bits that hold the codes."""
+    """The range that the quantiser clamps to, if that fills its bits. Else that of their type, or the fewest bits."""
     low, high = -_HUGE, _HUGE
     for clamp in way.steps[: way.steps.index(step) + 1]:
         for given in way.before(clamp)[:1] if clamp.name in operators.CLAMPS | operators.COMPARISONS else ():
@@ -167,6 +198,8 @@ def _limits(way: Derivation, step: Expression, least: int, most: int) -> tuple[i
                 low, high = max(low, float(lowest.min())), min(high, float(highest.max()))
     if high - low < 2**16 and 2 ** Integer(int(low), int(high)).bits - (high - low + 1) <= 1:
         return int(low), int(high)
+    if step.dtype in (torch.int8, torch.uint8) and step.name == "to_copy":
+        return torch.iinfo(step.dtype).min, torch.iinfo(step.dtype).max
     top = 2 ** (Integer(least, most).bits - (least < 0)) - 1
     return (min(least, -top), top) if least < 0 and top else (-1, 1) if least < 0 else (0, top)
 

@@ -56,7 +56,13 @@ class Expression:
         if self.name in operators.MOVES or operators.is_quantiser(self.operator) if self.name else False:
             return parts_of(next(iter(self.arguments.values())), Expression)
         unread = ("out", "self") if self.name == "copy" else ("out",)
-        return parts_of([each for name, each in self.arguments.items() if name not in unread], Expression)
+        # Positions hold no weights, while a mask that is made from them does, as in `codes[w > 0] = 1`.
+        return [
+            each
+            for name, value in self.arguments.items()
+            for each in parts_of(value, Expression)
+            if name not in unread and (name not in ("index", "indices") or each.dtype == torch.bool)
+        ]
 
     @cached_property
     def carried(self) -> list["Expression"]:

@@ -41,7 +41,10 @@ def operands_of(use: Use) -> list[Operand]:
     elif name in operators.LOOKUPS:
         table = values[0]
         is_table = len(table.shape) > 1 and getattr(table, "dtype", None) not in (torch.int64, torch.int32, torch.bool)
-        found = [(table, Axes(1) if name != "gather" and len(table.shape) == 2 else None)] if is_table else []
+        layouts = {2: Axes(1), 3: Axes(1, table.shape[0])} if is_table and name != "gather" else {}
+        found = [(table, layouts.get(len(table.shape)))] if is_table else []
+    elif operators.is_pointwise(use.operator):
+        return _of_pointwise(use, name)
     else:
         return _of_other_operator(use, name)
     return [Operand(each, use, axes) for each, axes in found if isinstance(each, Expression)]
@@ -54,29 +57,33 @@ def _of_matrix(shape: torch.Size, target: int) -> Axes | None:
 
 
 def _of_other_operator(use: Use, name: str) -> list[Operand]:
-    """Fused layers name their weights. A learned matrix that is multiplied in counts too, as before a sum."""
+    """A fused layer, or an operator of some library. Each matrix that its signature calls nothing else weighs."""
     if name in operators.NO_PRODUCTS or name.endswith("_norm"):
         return []
-    found, pointwise = [], operators.is_pointwise(use.operator)
+    found = []
     for argument, value in use.arguments.items():
         for each in operators.parts_of(value, Expression):
-            if "mask" in argument or "bias" in argument or "scale" in argument.lower() or not each.size:
-                continue
-            if each.size < 2 or sum(length > 1 for length in each.shape) < 2 - (
-                "weight" in argument and len(each.shape) > 1
-            ):
-                continue
-            if not pointwise or all(each.rank):
-                known = pointwise or name == "weight_int8pack_mm"
-                found.append(Operand(each, use, _of_broadcast(each, use) if pointwise else None, known))
+            matrix = _is_matrix(each) or ("weight" in argument and len(each.shape) > 1)
+            if matrix and each.size and not any(word in argument.lower() for word in ("mask", "bias", "scale")):
+                axes = _of_matrix(each.shape, -1) if "grouped_mm" in name else None
+                found.append(Operand(each, use, axes, known=name == "weight_int8pack_mm"))
     return found
 
 
-def _of_broadcast(weights: Expression, use: Use) -> Axes | None:
-    """In `x[..., None] * w` the targets lie along the axis that the signal lacks."""
-    signal = (1,) * len(weights.shape) + operators.parts_of(use.arguments, Signal)[0].shape
-    lacking = [axis for axis, length in enumerate(weights.shape) if length > signal[axis - len(weights.shape)]]
-    return Axes(lacking[0]) if len(lacking) == 1 else None
+def _of_pointwise(use: Use, name: str) -> list[Operand]:
+    """In `(x[..., None] * w).sum(1)` the targets lie along the axis that the signal lacks."""
+    found = []
+    for each in operators.parts_of(use.arguments, Expression):
+        if _is_matrix(each) and each.size > 1 and all(each.rank):
+            signal = (1,) * len(each.shape) + operators.parts_of(use.arguments, Signal)[0].shape
+            lacking = [axis for axis, length in enumerate(each.shape) if length > signal[axis - len(each.shape)]]
+            if use.multiplied or (use.summed and (lacking or name == "mul")):
+                found.append(Operand(each, use, Axes(lacking[0]) if len(lacking) == 1 else None))
+    return found
+
+
+def _is_matrix(expression: Expression) -> bool:
+    return sum(length > 1 for length in expression.shape) > 1
 
 
 def positions(way: Derivation, start: Expression, end: Expression, *, masked: bool = False) -> torch.Tensor | None:
@@ -91,10 +98,17 @@ def positions(way: Derivation, start: Expression, end: Expression, *, masked: bo
             continue
         if step.name in operators.MOVES and "dtype" not in step.arguments:
             found[step] = _moved(way, step, found, masked)
-        elif step.operator and (operators.is_pointwise(step.operator) or before[0].shape == step.shape):
+        elif step.operator and (
+            operators.is_pointwise(step.operator) or (before[0].shape == step.shape and not masked)
+        ):
             if "dtype" in step.arguments and before[0].shape != step.shape:
                 return None
-            found[step] = found[before[0]].expand(step.shape)
+            first, *others = (found[each].expand(step.shape) for each in before)
+            for other in others if masked else ():
+                if ((first > 0) & (other > 0) & (first != other)).any():
+                    return None
+                first = torch.maximum(first, other)
+            found[step] = first
             if masked and (mask := _mask_of(way, step)) is not None:
                 found[step] = found[step] * mask.cpu()
         else:

@@ -8,6 +8,7 @@ from math import sqrt, tanh
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from unscathed.engines.torch.weights.reading.roles import Roles
@@ -47,10 +48,13 @@ def refuse_copies(roles: Roles) -> None:
 
 def refuse_hidden_weights(module: nn.Module, flow: DataFlow, roles: Roles) -> None:
     packed = any(packed for _, _, packed in layers_of(module))
-    if flow.opaque and not packed:
+    # An adapter reaches the packed weights of eager layers, and none those of a function or of TorchScript.
+    elsewhere = any(_holds_object(layer) for _, layer, packed in layers_of(module) if not packed)
+    if flow.opaque and (elsewhere or not packed):
         raise InputError(
             f"the module keeps weights packed for {listing(sorted(flow.opaque))}, where no fault can reach them. "
-            "Pass the quantised module as it was before torch.jit.script or torch.jit.trace."
+            "Pass the quantised module as it was before torch.jit.script or torch.jit.trace, and write its "
+            "functional layers as modules."
         )
     if roles.unreachable and not packed and all(each.group.role == "bias" for each in roles.handles.values()):
         raise InputError(
@@ -58,6 +62,12 @@ def refuse_hidden_weights(module: nn.Module, flow: DataFlow, roles: Roles) -> No
             f"{tuple(roles.unreachable[0].shape)} that it does not hold, such as a global or a constant. "
             "Register the matrix as a buffer."
         )
+
+
+def _holds_object(layer: nn.Module) -> bool:
+    if isinstance(layer, torch.jit.ScriptModule):
+        return hasattr(layer, "_packed_params")
+    return any(isinstance(each, torch.ScriptObject) for each in vars(layer).values())
 
 
 def _numbers(tensor: Any) -> np.ndarray:

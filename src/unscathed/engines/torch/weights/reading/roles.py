@@ -1,6 +1,6 @@
 """Sorting a module's stored tensors into synapses, biases and what is left out, by what a run did with them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,19 +10,20 @@ from unscathed.engines.torch.libraries.known import adapter_of
 from unscathed.engines.torch.weights import operators
 from unscathed.engines.torch.weights.handles import WeightHandle, handle_of
 from unscathed.engines.torch.weights.reading.codes import not_understood
-from unscathed.engines.torch.weights.reading.expressions import Derivation, Expression, derivations, ordered
+from unscathed.engines.torch.weights.reading.expressions import Derivation, Expression, derivations, is_mask, ordered
 from unscathed.engines.torch.weights.reading.layout import Operand, operands_of
 from unscathed.engines.torch.weights.reading.synapses import synapses_of
 from unscathed.engines.torch.weights.reading.watching import DataFlow, Use
-from unscathed.engines.torch.weights.references import joined
+from unscathed.engines.torch.weights.references import Inner, joined
 from unscathed.engines.torch.weights.stored import StoredTensor, layers_of
-from unscathed.faults.sites import Kind
+from unscathed.faults.sites import Axes, Kind
 from unscathed.faults.storage import Integer
 
 UNREAD = "the forward pass never reads it"
 _IN_VAIN = "the outputs do not depend on it"
 _RESERVED = "it is a setting of a neuron or of a quantiser, and no weight"
 _LEAKS = "it is a diagonal recurrent matrix, so it holds leaks and no synapses"
+_SERVING = 'it is a scale, a zero point or another part of the quantiser of "{}"'
 _CONSTANT = "it is not learned, and reaches no matrix product, convolution or lookup"
 
 
@@ -63,8 +64,9 @@ def roles_in(flow: DataFlow, reached: int) -> Roles:
     weighing: dict[StoredTensor, list[Operand]] = {}
     # The tensors that meet a signal in another way than as weights.
     direct = 0
+    every: list[Operand] = []
     for use in uses:
-        operands = operands_of(use)
+        every += (operands := operands_of(use))
         for each in operators.parts_of(use.arguments, Expression):
             direct |= 0 if any(each is operand.expression for operand in operands) else each.sources
         for operand in operands:
@@ -94,15 +96,25 @@ def roles_in(flow: DataFlow, reached: int) -> Roles:
             merged = flow.bits[other] & step.sources and not any(each.signals for each in weighing.get(other, ()))
             if merged or other not in weighing:
                 serving[other] = stored.name
+    _refuse_lost_matrices(flow, every, weighing.keys())
     for stored in flow.bits:
         if stored in serving:
             roles.handles.pop(stored, None)
-            roles.left_out[stored] = (
-                f'it is a scale, a zero point or another part of the quantiser of "{serving[stored]}"'
-            )
+            roles.left_out[stored] = _SERVING.format(serving[stored])
         elif stored not in roles.handles and stored not in roles.left_out:
             _place_other(roles, stored, flow, reached, uses)
     return roles
+
+
+def _refuse_lost_matrices(flow: DataFlow, operands: list[Operand], weighing: Collection[StoredTensor]) -> None:
+    """A tensor of an operand's size that goes into it holds weights, even if they were not followed all the way."""
+    for stored, bit in flow.bits.items():
+        tensor = stored.tensor
+        if stored in weighing or stored.reserved or not (stored.is_parameter or tensor.element_size() == 1):
+            continue
+        for shape in (each.expression.shape for each in operands if each.signals and each.expression.sources & bit):
+            if 2 * tensor.numel() >= shape.numel() and tensor.numel() > max(shape, default=1) and not is_mask(tensor):
+                raise not_understood(stored.name, "it picks the weights from a codebook, or is decoded in some such way")
 
 
 def _way(operand: Operand, stored: StoredTensor) -> Derivation:
@@ -111,8 +123,12 @@ def _way(operand: Operand, stored: StoredTensor) -> Derivation:
 
 def _can_weigh(stored: StoredTensor, operand: Operand) -> bool:
     """Where no signal takes part, a float buffer may as well be a state or a fixed input."""
-    codes = stored.tensor.element_size() == 1 and stored.is_matrix
-    return bool(operand.signals) or (stored.tensor.ndim > 1 and (stored.is_parameter or codes))
+    tensor, axes = stored.tensor, operand.axes
+    if tensor.ndim == 1 and not stored.is_parameter and axes and operand.expression.shape[axes.target] == len(tensor):
+        # An outer product, such as that of positions with the frequencies of a rotary embedding.
+        return False
+    codes = tensor.element_size() == 1 and stored.is_matrix
+    return bool(operand.signals) or (tensor.ndim > 1 and (stored.is_parameter or codes))
 
 
 def _from_outside(operand: Expression) -> list[torch.Tensor]:
@@ -149,20 +165,32 @@ def _place_other(roles: Roles, stored: StoredTensor, flow: DataFlow, reached: in
     elif bit & flow.handed_out:
         roles.handles |= by_shape([stored]).handles
     elif stored.is_statistic or (stored.is_parameter and stored.tensor.dtype != torch.bool):
+        meetings = [
+            (use, each) for use in uses for each in operators.parts_of(use.arguments, Expression) if each.sources & bit
+        ]
         # A cell that feeds each neuron's spikes back to it has a vector of recurrent weights.
-        recurrent = stored.in_cell and any(
-            operators.name_of(use.operator) == "mul" and each.sources == bit
-            for use in uses
-            for each in operators.parts_of(use.arguments, Expression)
+        recurrent = stored.in_cell and any(operators.name_of(use.operator) == "mul" for use, _ in meetings)
+        steps = (
+            step
+            for _, each in meetings
+            for way in derivations(each)
+            if way.source.stored is stored
+            for step in way.steps
         )
-        roles.handles[stored] = _as_it_is(stored, weighs=recurrent)
+        # Rows that are looked up by position, rather than by the samples.
+        looked_up = stored.tensor.ndim == 2 and any(step.name in operators.LOOKUPS for step in steps)
+        roles.handles[stored] = _as_it_is(stored, weighs=recurrent or looked_up, axes=Axes(int(looked_up)))
+    elif any(isinstance(key, Inner) for key in stored.homes[0].keys):
+        roles.left_out[stored] = _SERVING.format(stored.name.rpartition(".")[0])
     if stored not in roles.handles:
         roles.left_out.setdefault(stored, _CONSTANT)
 
 
-def _as_it_is(stored: StoredTensor, *, weighs: bool) -> WeightHandle:
+def _as_it_is(stored: StoredTensor, *, weighs: bool, **layout: Axes) -> WeightHandle:
     kind = Kind.STATISTIC if stored.is_statistic else Kind.SYNAPSE
-    return handle_of(stored.name, tuple(stored.homes), stored.tensor, kind=kind, role="hidden" if weighs else "bias")
+    return handle_of(
+        stored.name, tuple(stored.homes), stored.tensor, kind=kind, role="hidden" if weighs else "bias", **layout
+    )
 
 
 def by_shape(tensors: Iterable[StoredTensor]) -> Roles:

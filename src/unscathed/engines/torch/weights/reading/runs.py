@@ -15,6 +15,7 @@ from unscathed.engines.torch.weights.reading.codes import not_understood
 from unscathed.engines.torch.weights.reading.watching import DataFlow, OperatorMode
 from unscathed.engines.torch.weights.references import has_memory, memory_of, writes_to
 from unscathed.engines.torch.weights.stored import StoredTensor
+from unscathed.engines.torch.working import seeded
 from unscathed.support.devices import raise_if_out_of_memory
 from unscathed.support.errors import InputError
 
@@ -35,13 +36,9 @@ class SmallRun(NamedTuple):
     def outputs(self, mode: OperatorMode, note: Callable[[Any], None] = lambda _: None) -> list[torch.Tensor]:
         inputs = mapped(self.inputs, torch.Tensor, lambda each: each.detach().clone())
         note(inputs)
-        devices = list({each.device for each in parts_of(inputs, torch.Tensor) if each.is_cuda})
-        with torch.random.fork_rng(devices):
-            torch.default_generator.manual_seed(0)
-            for device in devices:
-                torch.cuda.default_generators[device.index].manual_seed(0)
-            with mode.watching():
-                return parts_of(self.call(inputs), torch.Tensor)
+        device = next((each.device for each in parts_of(inputs, torch.Tensor)), torch.device("cpu"))
+        with seeded(0, device), mode.watching():
+            return parts_of(self.call(inputs), torch.Tensor)
 
 
 @contextmanager

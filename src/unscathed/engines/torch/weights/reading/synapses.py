@@ -52,7 +52,7 @@ def synapses_of(stored: StoredTensor, uses: list[tuple[Operand, Derivation]]) ->
             handle = handle_of(name, homes, stored.tensor, storage=codes.storage, zero=narrowest(zero), **layout)
             return Synapses(handle.pruned(kept), codes.step)
     computed = _computed(stored, way, operand, codes)
-    return Synapses(computed.pruned(kept if computed.shape == stored.tensor.shape else None), codes.step)
+    return Synapses(computed.pruned(kept if computed.whole_shape == stored.tensor.shape else None), codes.step)
 
 
 def _layout(shape: torch.Size, places: torch.Tensor | None, axes: Axes | None) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def _computed(stored: StoredTensor, way: Derivation, operand: Operand, codes: We
         raise not_understood(stored.name, "its zero point is none of its codes")
     falling = _falling(way, codes) if order is None and shape == stored.tensor.shape else None
     return ComputedHandle(
-        group, tuple(stored.homes), stored.tensor, path=path, shape=shape, dtype=end.dtype, falling=falling
+        group, tuple(stored.homes), stored.tensor, path=path, codes=values, dtype=end.dtype, falling=falling
     )
 
 

@@ -19,6 +19,7 @@ from unscathed.engines.torch.weights.stored import StoredTensor
 
 # These hand a tensor's numbers to other code without calling an operator.
 _EXPORTS = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
+_ARITHMETIC = operators.MOVES | {"to_copy", "add", "sub", "mul", "div", "neg", "abs", "pow"}
 _WEIGHING = operators.PRODUCTS.keys() | operators.CONVOLUTIONS | {"embedding"}
 
 
@@ -35,13 +36,17 @@ class Use:
     """A call that brings stored tensors to a signal, or that multiplies two of them.
 
     Each tensor among the `arguments` is a `Signal` or an `Expression`. The `bit` is in the sources of all that
-    follows. It `recurs` if its signal follows from its own earlier result.
+    follows. It `recurs` if its signal follows from its own earlier result. The result of a pointwise call may be
+    `summed`, as in a product that is written out, or
+    `multiplied` with another signal, as a weight that samples change is.
     """
 
     operator: Any
     arguments: dict[str, Any]
     bit: int
     recurs: bool = False
+    summed: bool = False
+    multiplied: bool = False
 
 
 @dataclass(eq=False)
@@ -56,6 +61,8 @@ class _Memory:
         The expressions that were written to parts of it.
     kept
         The expressions whose value lies in it, and must be copied before a write.
+    pointwise
+        For a signal: the pointwise uses whose results it holds, changed only by arithmetic.
     table
         For a signal that holds looked-up rows: the lookup, and the whole table as it would be by now.
     """
@@ -66,6 +73,7 @@ class _Memory:
     views: dict[tuple, Expression] = field(default_factory=dict)
     parts: list[Expression] = field(default_factory=list)
     kept: list[Expression] = field(default_factory=list)
+    pointwise: frozenset[Use] = frozenset()
     table: tuple[Use, Expression] | None = None
 
 
@@ -203,7 +211,7 @@ class DataFlow(OperatorMode):
         use = self._use(operator, described) if constant and (signal or name in _WEIGHING) else None
         if signal:
             sources |= self._row_sum(name, arguments, sources)
-            if operator.namespace == "quantized" and parts_of(arguments, torch.ScriptObject):
+            if operator.namespace != "profiler" and parts_of(arguments, torch.ScriptObject):
                 self.opaque.add(name)
         if use:
             use.recurs |= bool(sources & use.bit)
@@ -211,6 +219,7 @@ class DataFlow(OperatorMode):
             sources |= use.bit
         self.read |= sources if name not in operators.MOVES or signal else 0
         table = self._table(operator, arguments, use) if signal else None
+        pointwise = _pointwise_uses(operator, memories, use) if signal else frozenset()
         in_place = parts_of([arguments.get(each) for each in operators.written_names(operator)], torch.Tensor)
         # Such as `unsqueeze_`, which changes no number.
         written = [] if torch.Tag.inplace_view in operator.tags else in_place
@@ -223,9 +232,9 @@ class DataFlow(OperatorMode):
         repeatable = bool(tensors) and not use and torch.Tag.nondeterministic_seeded not in operator.tags
         outside = not signal and any(each.outside for each in memories)
         for place, tensor in enumerate([*results, *in_place]):
-            memory = self._memory(tensor, _Memory(sources, signal, outside, table=table))
+            memory = self._memory(tensor, _Memory(sources, signal, outside, pointwise=pointwise, table=table))
             if any(tensor is each for each in written):
-                memory.sources, memory.table = memory.sources | sources, table
+                memory.sources, memory.pointwise, memory.table = memory.sources | sources, pointwise, table
                 memory.signal |= signal
                 memory.parts = [*memory.parts, *(each for key, each in memory.views.items() if key != _view(tensor))]
                 memory.views = {}
@@ -281,6 +290,19 @@ class DataFlow(OperatorMode):
             assert each.value is not None
             each.value = each.value.clone()
             self.written |= each.sources if each.stored else 0
+
+
+def _pointwise_uses(operator: Any, memories: list[_Memory], use: Use | None) -> frozenset[Use]:
+    """Those that the result of a call on signals holds. If the call sums or multiplies them, they are told so."""
+    name, earlier = operators.name_of(operator), frozenset().union(*(each.pointwise for each in memories))
+    if name in _ARITHMETIC:
+        matrices = use and any(len(each.shape) > 1 for each in parts_of(use.arguments, Expression))
+        return earlier | {use} if use and matrices else earlier
+    of_signals = name in _WEIGHING and sum(each.signal for each in memories) > 1 + name.startswith(("add", "badd"))
+    for each in earlier:
+        each.summed |= name in operators.SUMS
+        each.multiplied |= of_signals
+    return frozenset()
 
 
 def _holds_codes(expression: Expression) -> bool:
