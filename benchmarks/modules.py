@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarks import resnet18
 from benchmarks.common import peer, seconds, show
 from unscathed.data.dataset import Dataset
 from unscathed.faults.base import as_fault
@@ -89,6 +90,24 @@ def trials() -> None:
     tracemalloc.stop()
 
 
+def resnet_trials(count: int = 8) -> None:
+    """A whole trial, with drawing and scoring, on so many images. Eight go into one call, as in the bare pass."""
+    module, X, rng = resnet18.pretrained(), resnet18.images(count), np.random.default_rng(0)
+    bare = torch.no_grad()(lambda: module(X))
+    data = Dataset(X.numpy(), bare().argmax(1).numpy())
+    for storage in (None, "int8"):
+        evaluator = Evaluator(from_torch(module, storage=storage), data)
+        for name, rate in (("synapse-dead", 1e-3), ("bit-flip", 1e-5), ("bit-flip", 1e-3)):
+
+            def trial(name: str = name, rate: float = rate, evaluator: Evaluator = evaluator) -> None:
+                evaluator.score(as_fault(name).draw(evaluator.model.network.sites, rate, rng))
+
+            ours, ratio = in_turns(trial, bare, calls=1)
+            show(
+                f"ResNet-18, {count} images, {storage or 'float32'}, {name} at {rate:g}: {ratio:.3f} bare passes", ours
+            )
+
+
 def sparse_damage() -> None:
     module, rng = nn.Linear(10_000, 10_000), np.random.default_rng(0)
     network = from_torch(module).network
@@ -131,6 +150,8 @@ def scans(title: str, module: nn.Module, X: torch.Tensor, count: int, name: str)
 def main() -> None:
     torch.manual_seed(0)
     trials()
+    if peer("huggingface_hub"):
+        resnet_trials()
     sparse_damage()
     for name in ("synapse-dead", "weight-stuck,at=high"):
         scans("sigmoid MLP", mlp(nn.Sigmoid), torch.randn(1000, 429), 1500, name)

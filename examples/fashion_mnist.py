@@ -72,7 +72,7 @@ def main(arguments: list[str] | None = None) -> None:
     module = network(X.shape[-1])
     train(module, *training, epochs=12 if options.quick else 3)
 
-    models = {"float32": us.from_torch(module), "int8": us.from_torch(module, storage="int8")}
+    models = {"float32": us.from_torch(module), "int8": us.from_torch(module, storage="int8-per-tensor")}
     result = us.sweep(
         models,
         X[:2000],

@@ -32,7 +32,7 @@ from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
 
 
-class _Weights(NamedTuple):
+class _HeldWeights(NamedTuple):
     """A network's handles and sites, with the reading of the module that they were made from."""
 
     reading: Reading
@@ -87,22 +87,23 @@ class ModuleNetwork(TorchNetwork):
         if self.values:
             self._weights(thorough=False)
 
-    def _weights(self, *, thorough: bool) -> _Weights:
-        """Made again if the user has changed the module, or if data has shown more of it.
+    def _weights(self, *, thorough: bool) -> _HeldWeights:
+        """A `thorough` look reads every stored number. A quick one misses edits through `.data` or NumPy."""
+        self.survey.refresh(thorough=thorough)
+        return self._as_surveyed()
 
-        A `thorough` check reads every stored number. A quick one misses edits through `.data` or NumPy.
-        """
+    def _as_surveyed(self) -> _HeldWeights:
+        """Made again if the user has changed the module, or if data has shown more of it."""
         with lock_of(self.module):
-            self.survey.refresh(thorough=thorough)
-            known: _Weights | None = vars(self).get("_known")
+            known: _HeldWeights | None = vars(self).get("_known")
             if not known or known.reading is not self.survey.reading:
                 handles = self._handles(self.survey.reading)
-                known = _Weights(self.survey.reading, handles, Sites(handle.group for handle in handles.values()))
+                known = _HeldWeights(self.survey.reading, handles, Sites(handle.group for handle in handles.values()))
                 vars(self)["_known"] = known
             return known
 
     @property
-    def _current(self) -> _Weights:
+    def _current(self) -> _HeldWeights:
         """For what is read in every trial. The check is the quick one for as long as prepared inputs are in use."""
         return self._weights(thorough=not vars(self)["_runs"])
 
@@ -141,7 +142,7 @@ class ModuleNetwork(TorchNetwork):
             raise InputError(
                 f"the module fails when its operators are watched, to find its weights: {error}"
             ) from error
-        handles = self._weights(thorough=False).handles
+        handles = self._as_surveyed().handles
         if known and known.handles is handles:
             return known
         working = WorkingModule(self.module, handles, self.calling, self.ranges, device)

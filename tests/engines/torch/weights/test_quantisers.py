@@ -8,6 +8,7 @@ import brevitas.quant
 import numpy as np
 import pytest
 import torch
+from brevitas.quant.experimental.float_quant_ocp import Fp8e4m3OCPWeightPerTensorFloat
 from torch import nn
 from torch.ao import quantization as ao
 from torch.nn import functional
@@ -397,3 +398,46 @@ def test_dropping_small_weights_is_no_quantiser():
     model = us.from_torch(around(Layer(lambda m: m.weight * (m.weight.abs() > 0.05), weight=W)))
     model.predict(X)
     assert str(model.network.sites["0.weight"].storage) == "float32"
+
+
+def test_brevitas_float8():
+    module = floats()
+    module[0] = layer = brevitas.nn.QuantLinear(64, 32, weight_quant=Fp8e4m3OCPWeightPerTensorFloat).eval()
+    weight = layer.quant_weight()
+    codes = flipped((weight.value / weight.scale).to(torch.float8_e4m3fn).view(torch.int8), 8, 7).char()
+    expected = with_first(module, codes.view(torch.float8_e4m3fn).float() * weight.scale)
+    assert_same(under_flips(us.from_torch(module), "0.weight", 8, 7), expected, own(module))
+
+
+def test_a_dead_cell_of_a_differential_pair_conducts_nothing():
+    module = around(Layer(lambda m: (m.plus.float() - m.minus.float()) * STEP, plus=NIBBLES, minus=NIBBLES.flip(0)))
+    found = us.from_torch(module).outputs(X, damage=us.Damage((us.Edit("0.plus", np.arange(32 * 64), "remove"),)))
+    assert_same(found, with_first(module, NIBBLES.flip(0) * -STEP), own(module))
+
+
+def test_training_follows_the_codes_from_step_to_step():
+    module, rng = around(Layer(straight_through, weight=W)), np.random.default_rng(0)
+    optimiser = torch.optim.SGD(module.parameters(), 0.01)
+    for _ in range(4):
+        with us.under_damage(module, "bit-flip", 0.05, rng, only="0") as damage:
+            outputs = module(X)
+        np.testing.assert_allclose(outputs.detach(), us.from_torch(module).outputs(X, damage=damage), atol=1e-4)
+        optimiser.zero_grad()
+        outputs.square().sum().backward()
+        optimiser.step()
+    assert (module[0].weight - W).abs().max() > STEP
+
+
+def test_gradients_reach_the_codes_under_a_negative_scale():
+    def folded(layer):
+        scaled = layer.weight * layer.norm
+        return scaled + ((scaled / STEP).round().clamp(-8, 7) * STEP - scaled).detach()
+
+    module = around(Layer(folded, weight=W, norm=torch.tensor([[1.0], [-1.0]]).repeat(16, 1)))
+    network = us.from_torch(module).network
+    groups, forward = network.differentiable(network.prepare(X))
+    values = {group.name: torch.tensor(group.flat, requires_grad=True) for group in groups}
+    forward(np.arange(len(X)), values, us.Damage()).sum().backward()
+    weight = folded(module[0]).detach().requires_grad_()
+    module[2](functional.linear(X, weight, module[0].bias).relu()).sum().backward()
+    torch.testing.assert_close(values["0.weight"].grad.view(32, 64), weight.grad)

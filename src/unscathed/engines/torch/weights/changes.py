@@ -20,9 +20,8 @@ from unscathed.engines.torch.weights.stored import layers_of
 
 def versions_of(module: nn.Module) -> list[tuple]:
     """A record that changes when a parameter is written to, replaced or moved. It reads none of their numbers."""
-    return [
-        (id(each), memory_of(each), writes_to(each)) for each in module.parameters() if not nn.parameter.is_lazy(each)
-    ]
+    parameters = (each for layer in module.modules() for each in layer._parameters.values() if each is not None)
+    return [(id(each), memory_of(each), writes_to(each)) for each in parameters if not nn.parameter.is_lazy(each)]
 
 
 def content_of(module: nn.Module) -> list[tuple]:

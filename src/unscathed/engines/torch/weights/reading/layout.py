@@ -8,7 +8,7 @@ import torch
 
 from unscathed.engines.torch.weights import operators
 from unscathed.engines.torch.weights.reading.expressions import Derivation, Expression, is_mask
-from unscathed.engines.torch.weights.reading.watching import Signal, Use
+from unscathed.engines.torch.weights.reading.watching import SignalArgument, Use
 from unscathed.faults.sites import Axes
 
 
@@ -24,8 +24,8 @@ class Operand(NamedTuple):
     known: bool = True
 
     @property
-    def signals(self) -> list[Signal]:
-        return operators.parts_of(self.use.arguments, Signal)
+    def signals(self) -> list[SignalArgument]:
+        return operators.parts_of(self.use.arguments, SignalArgument)
 
 
 def operands_of(use: Use) -> list[Operand]:
@@ -75,7 +75,7 @@ def _of_pointwise(use: Use, name: str) -> list[Operand]:
     found = []
     for each in operators.parts_of(use.arguments, Expression):
         if _is_matrix(each) and each.size > 1 and all(each.rank):
-            signal = (1,) * len(each.shape) + operators.parts_of(use.arguments, Signal)[0].shape
+            signal = (1,) * len(each.shape) + operators.parts_of(use.arguments, SignalArgument)[0].shape
             lacking = [axis for axis, length in enumerate(each.shape) if length > signal[axis - len(each.shape)]]
             if use.multiplied or (use.summed and (lacking or name == "mul")):
                 found.append(Operand(each, use, Axes(lacking[0]) if len(lacking) == 1 else None))

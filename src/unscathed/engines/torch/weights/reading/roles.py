@@ -114,7 +114,9 @@ def _refuse_lost_matrices(flow: DataFlow, operands: list[Operand], weighing: Col
             continue
         for shape in (each.expression.shape for each in operands if each.signals and each.expression.sources & bit):
             if 2 * tensor.numel() >= shape.numel() and tensor.numel() > max(shape, default=1) and not is_mask(tensor):
-                raise not_understood(stored.name, "it picks the weights from a codebook, or is decoded in some such way")
+                raise not_understood(
+                    stored.name, "it picks the weights from a codebook, or is decoded in some such way"
+                )
 
 
 def _way(operand: Operand, stored: StoredTensor) -> Derivation:

@@ -24,7 +24,7 @@ _WEIGHING = operators.PRODUCTS.keys() | operators.CONVOLUTIONS | {"embedding"}
 
 
 @dataclass(frozen=True)
-class Signal:
+class SignalArgument:
     """An argument that depends on the samples."""
 
     shape: torch.Size
@@ -35,7 +35,7 @@ class Signal:
 class Use:
     """A call that brings stored tensors to a signal, or that multiplies two of them.
 
-    Each tensor among the `arguments` is a `Signal` or an `Expression`. The `bit` is in the sources of all that
+    Each tensor among the `arguments` is a `SignalArgument` or an `Expression`. The `bit` is in the sources of all that
     follows. It `recurs` if its signal follows from its own earlier result. The result of a pointwise call may be
     `summed`, as in a product that is written out, or
     `multiplied` with another signal, as a weight that samples change is.
@@ -188,10 +188,10 @@ class DataFlow(OperatorMode):
                 self.outside.append(tensor)
         return known
 
-    def _describe(self, tensor: torch.Tensor) -> Signal | Expression:
+    def _describe(self, tensor: torch.Tensor) -> SignalArgument | Expression:
         memory, view = self._memory(tensor), _view(tensor)
         if memory.signal:
-            return Signal(torch.Size() if tensor.is_nested else tensor.shape, memory.sources)
+            return SignalArgument(torch.Size() if tensor.is_nested else tensor.shape, memory.sources)
         if view not in memory.views:
             parts = {"parts": list(dict.fromkeys([*memory.parts, *memory.views.values()]))}
             memory.views[view] = Expression(
@@ -248,7 +248,7 @@ class DataFlow(OperatorMode):
 
     def _use(self, operator: Any, described: dict[str, Any]) -> Use:
         key = operator, *(each.signature for each in parts_of(described, Expression))
-        key += (*(name for name, each in described.items() if isinstance(each, Signal)),)
+        key += (*(name for name, each in described.items() if isinstance(each, SignalArgument)),)
         if key not in self.uses:
             self.uses[key] = Use(operator, described, next(self._next_bits))
         return self.uses[key]
