@@ -127,7 +127,7 @@ class Calling:
         """The tensor that counts in what the module returns. A `spiking` one may list a tensor for each step."""
         answer = self.output(result) if self.output else result
         while isinstance(answer, tuple | list | Mapping) and len(answer):
-            if spiking and _is_record(answer):
+            if spiking and is_record(answer):
                 answer = torch.stack(list(answer))
                 break
             named = isinstance(answer, Mapping)
@@ -141,8 +141,8 @@ class Calling:
         return answer[:, None] if answer.ndim == 1 else answer
 
 
-def _is_record(value: Any) -> bool:
-    # A list of two may be spikes and voltages.
-    if not isinstance(value, list) or len(value) < 3:
+def is_record(value: Any) -> bool:
+    """Whether this is a list that may hold a tensor for each time step."""
+    if not isinstance(value, list) or len(value) < 2:
         return False
     return all(isinstance(each, torch.Tensor) and each.shape == value[0].shape for each in value)

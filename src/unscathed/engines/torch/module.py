@@ -21,7 +21,7 @@ from unscathed.engines.torch.samples import Samples, as_samples
 from unscathed.engines.torch.snapshot import lock_of
 from unscathed.engines.torch.weights.handles import WeightHandle, as_values
 from unscathed.engines.torch.weights.reading.reading import Reading, RunError
-from unscathed.engines.torch.weights.references import flattened
+from unscathed.engines.torch.weights.references import flattened, joined
 from unscathed.engines.torch.weights.saving import tensors_to_save
 from unscathed.engines.torch.weights.stored import layers_of
 from unscathed.engines.torch.weights.storing import as_hashed, checked_values, scales_of, stored_as
@@ -159,8 +159,14 @@ class ModuleNetwork(TorchNetwork):
         return super().prepare(inputs, device=device)
 
     def left_out(self, inputs: TensorBatch | None = None) -> dict[str, str]:
-        layers = {} if inputs is None else self.runner(inputs).left_out
-        return self._current.reading.left_out | layers
+        tensors = self._current.reading.left_out
+        if inputs is None:
+            return dict(tensors)
+        runner = self.runner(inputs)
+        # A tensor that holds thresholds or leaks is no weight, but faults do reach it.
+        names = {layer: name for name, layer in self.module.named_modules()}
+        reached = {joined(names[each.hook.layer], each.attribute) for each in runner.neurons.constants.values()}
+        return {name: reason for name, reason in tensors.items() if name not in reached} | runner.left_out
 
     def sites_on(self, inputs: TensorBatch) -> Sites:
         return self.runner(inputs).sites

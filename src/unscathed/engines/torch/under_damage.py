@@ -11,12 +11,14 @@ from torch import nn
 
 from unscathed.engines.tensors import slope_under, substitute
 from unscathed.engines.torch.calling import Calling
-from unscathed.engines.torch.module import ModuleNetwork, check_module
+from unscathed.engines.torch.module import check_module
 from unscathed.engines.torch.neurons.discovery import Neurons
 from unscathed.engines.torch.neurons.injection import Injection
+from unscathed.engines.torch.runner import Runner
 from unscathed.engines.torch.samples import as_samples
 from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.engines.torch.weights.training import checking, current_handles
+from unscathed.engines.torch.working import WorkingModule
 from unscathed.faults.base import FaultLike, as_fault
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import damaged
@@ -65,8 +67,8 @@ def under_damage(
     if not all(part.kind.is_weight for part in fault.parts):
         if inputs is None:
             raise InputError(f'fault "{fault}" has to find the neurons. Pass a batch as inputs=.')
-        network = ModuleNetwork(module, calling)
-        runner = network.runner(network.prepare(inputs, device=str(as_samples(inputs, None).first.device)))
+        calling.check(samples := as_samples(inputs, None))
+        runner = Runner(WorkingModule(module, handles, calling, {}, samples.first.device), samples)
         neurons, sites = runner.neurons, Sites(replace(group, timed=False) for group in runner.sites)
     (damage,) = fault.draw(sites.select(only), rate, np.random.default_rng(seed))
     edits = damage.by_group()

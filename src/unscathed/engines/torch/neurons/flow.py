@@ -66,6 +66,9 @@ class LabelFlow:
         The labels that were given to tensors with which nothing has been computed yet.
     cells
         The layers from which nothing but the outputs may reach any weights. Of other layers, only their own count.
+    remembering
+        The layers that computed an output from what they had computed in an earlier step, or may have done so
+        unseen, in TorchScript.
     deep
         The layers within which a signal passes one set of weights after another.
     """
@@ -73,6 +76,7 @@ class LabelFlow:
     def __init__(self, cells: Iterable[nn.Module] = ()) -> None:
         self.unread: set[Hashable] = set()
         self.cells = set(cells)
+        self.remembering: set[nn.Module] = set()
         self.deep: set[nn.Module] = set()
         self._labels: WeakKeyDictionary[Any, frozenset] = WeakKeyDictionary()
         self._call: _OpenCall | None = None
@@ -102,6 +106,9 @@ class LabelFlow:
 
     def replaced(self, outputs: torch.Tensor, layer: nn.Module) -> torch.Tensor:
         """A copy of a layer's outputs, as a fault would make one. Only the original stays `Within` the layer."""
+        unseen = not self._call or not any(memory in self._call.made for memory in _memories(outputs))
+        if unseen or Within(layer) in self.labels(outputs):
+            self.remembering.add(layer)
         self._seal()
         labels, copy = self.labels(outputs) - {Within(layer)} | {Sent(layer)}, outputs.clone()
         for memory in _memories(copy):

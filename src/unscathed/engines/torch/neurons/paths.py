@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from unscathed.engines.torch.calling import is_record
 from unscathed.engines.torch.libraries.known import adapter_of, cell_adapter, is_cell
 from unscathed.engines.torch.libraries.probe import UNCHANGED, CellSettings, Probe, signal
 from unscathed.engines.torch.neurons.flow import LabelFlow
@@ -170,6 +171,8 @@ class PathFinder(CallListener):
         The shapes of the tensors that were quantised, be they weights or signals.
     uses
         The cells that serve several layers of neurons of one size, as a `Probe` takes that.
+    listed
+        If the module's answer is a list of tensors: its length.
     failed
         The layer that was running when an error was raised.
     samples, labels
@@ -191,7 +194,7 @@ class PathFinder(CallListener):
         self.steps: dict[nn.Module, list[int]] = {}
         self.failed: nn.Module | None = None
         self.rounded: set[torch.Size] = set()
-        self.samples = 0
+        self.samples, self.listed = 0, 0
         self.labels: frozenset = frozenset()
         self._tracing = settings is None
         cells = (each for each in layers.with_neurons if (cell := cell_adapter(each)) and cell.traced)
@@ -213,9 +216,16 @@ class PathFinder(CallListener):
                         opened(layer, partial(self._run, layer, _PathProbe(self, layer, self._settings.get(layer))))
                     )
             stack.enter_context(self.attached(self.layers.units))
+            for root in (self.layers.around or self.layers.units)[:1]:
+                stack.enter_context(root.register_forward_hook(self._returned))
             if self._tracing:
                 stack.enter_context(self.spotter.attached([*self.layers.units, *self.layers.around]))
             yield
+
+    def _returned(self, module: nn.Module, arguments: tuple, output: Any) -> None:
+        while isinstance(output, tuple) and output:
+            output = output[0]
+        self.listed = len(output) if is_record(output) else 0
 
     def runs_sequences(self, layer: nn.Module) -> bool:
         """Whether one call of the layer runs all time steps."""
