@@ -17,7 +17,7 @@ from unscathed.engines.torch.neurons.injection import Injection
 from unscathed.engines.torch.runner import Runner
 from unscathed.engines.torch.samples import as_samples
 from unscathed.engines.torch.weights.handles import WeightHandle
-from unscathed.engines.torch.weights.training import checking, current_handles
+from unscathed.engines.torch.weights.training import checking, current_handles, refuse_missed
 from unscathed.engines.torch.working import WorkingModule
 from unscathed.faults.base import FaultLike, as_fault
 from unscathed.faults.damage import Damage, Edit
@@ -73,9 +73,13 @@ def under_damage(
     (damage,) = fault.draw(sites.select(only), rate, np.random.default_rng(seed))
     edits = damage.by_group()
     hit = {name: handles[name] for name in edits if name in handles}
+    given: dict[str, torch.Tensor] = {}
     with checking(module, calling, hit), ExitStack() as stack:
         for name, handle in hit.items():
-            for holder, key, value in handle.places(_following(handle, edits[name])):
+            used = given[name] = handle.real(
+                torch.from_numpy(damaged(handle.group, edits[name])).to(_master(handle).device)
+            )
+            for holder, key, value in handle.places(_following(handle, used, edits[name])):
                 if key in holder:
                     stack.callback(holder.__setitem__, key, holder[key])
                 else:
@@ -84,15 +88,19 @@ def under_damage(
         if edits.keys() - handles.keys():
             stack.enter_context(Injection(neurons, edits).active())
         yield damage
+    refuse_missed(given)
 
 
-def _following(handle: WeightHandle, edits: Sequence[Edit]) -> torch.Tensor:
-    """The damaged tensor, with gradients going to the module's own."""
+def _master(handle: WeightHandle) -> torch.Tensor:
     home = handle.homes[0]
     if home.name not in home.holder:
         raise InputError(f'"{handle.group.name}" is packed as int8 and takes no gradients. Train before converting.')
-    master = home.get()
-    used = handle.real(torch.from_numpy(damaged(handle.group, edits)).to(master.device))
+    return home.get()
+
+
+def _following(handle: WeightHandle, used: torch.Tensor, edits: Sequence[Edit]) -> torch.Tensor:
+    """The damaged tensor, with gradients going to the module's own."""
+    master = _master(handle)
     if not master.requires_grad or handle.whole_shape != master.shape:
         return used
     slope = handle.spread(torch.from_numpy(slope_under(handle.group.size, edits)).to(master.device))

@@ -428,6 +428,21 @@ def test_training_follows_the_codes_from_step_to_step():
     assert (module[0].weight - W).abs().max() > STEP
 
 
+@pytest.mark.parametrize("version", [0, 1])
+def test_torch_ao_trains_under_damage_to_its_codes(version):
+    module = trained_with(ao.get_default_qat_qconfig(version=version), floats(), X).train()
+    for _ in range(3):
+        with us.under_damage(module, "synapse-dead", 1.0, only="0"):
+            outputs = module(X)
+        assert (outputs == outputs[0]).all()
+
+
+def test_a_block_in_which_the_quantiser_does_not_run_is_refused():
+    module = around(Layer(lambda m: m.weight if m.training else straight_through(m), weight=W)).train()
+    with pytest.raises(InputError, match="had no effect"), us.under_damage(module, "synapse-dead", 0.5):
+        module(X)
+
+
 def test_gradients_reach_the_codes_under_a_negative_scale():
     def folded(layer):
         scaled = layer.weight * layer.norm

@@ -35,10 +35,14 @@ def changes_nothing(operator: Any, before: torch.Size, after: torch.Size) -> boo
 
 @dataclass(eq=False)
 class Replacement:
-    """What takes the place of the result at the end of the `steps`, and whether it has been `used`."""
+    """What takes the place of the result at the end of the `steps`.
+
+    It is `begun` once an operator has computed with the master, and `used` once that has led to the end.
+    """
 
     steps: tuple[tuple[str, torch.Size], ...]
     result: torch.Tensor
+    begun: bool = False
     used: bool = False
 
 
@@ -80,6 +84,7 @@ class Intercepted(torch.Tensor):
                 steps = each.replacement.steps
                 if changed is None and changes_nothing(func, each.shape, result.shape):
                     return cls(result, each.replacement, each.done)
+                each.replacement.begun = True
                 if steps[each.done : each.done + 1] != ((name, result.shape),):
                     continue
                 if each.done < len(steps) - 1:

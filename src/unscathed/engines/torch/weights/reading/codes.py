@@ -73,7 +73,7 @@ def _up_to_other_weights(way: Derivation) -> Derivation:
     last = max((place for place, step in enumerate(way.steps) if place and _rounds(step)), default=0)
     for step in way.steps[last + 1 :]:
         if step.name in ("add", "sub") and len(before := way.before(step)) < len(step.carried):
-            return Derivation(before[0], way.source)
+            return Derivation(before[0], way.source, way.given)
     return way
 
 

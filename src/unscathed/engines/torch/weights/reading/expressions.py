@@ -111,20 +111,27 @@ def ordered(last: Expression, parents_of: Callable[[Expression], list[Expression
 
 
 class Derivation:
-    """The steps by which one stored tensor becomes an `operand`, from `steps[0]`, which is that tensor."""
+    """The steps by which one stored tensor becomes an `operand`, from `steps[0]`, which is that tensor.
 
-    def __init__(self, operand: Expression, source: Expression) -> None:
-        self.operand, self.source = operand, source
+    Some expressions may be `given` other values than they had in the run.
+    """
+
+    def __init__(
+        self, operand: Expression, source: Expression, given: Mapping[Expression, torch.Tensor] | None = None
+    ) -> None:
+        self.operand, self.source, self.given = operand, source, given
         steps = {source: None}
         for each in ordered(operand, lambda each: each.carried):
             if any(parent in steps for parent in each.carried):
                 steps[each] = None
         self.steps = list(steps)
-        self._values: dict[Expression, torch.Tensor] = {}
+        self._values: dict[Expression, torch.Tensor] = dict(given or {})
 
     def value(self, expression: Expression) -> torch.Tensor:
         """What it was in the run."""
         known = self._values
+        if expression in known:
+            return known[expression]
         for each in ordered(expression, lambda each: each.parents if each.operator and each not in known else []):
             if each not in known:
                 known[each] = each.computed(known.__getitem__) if each.value is None else each.value

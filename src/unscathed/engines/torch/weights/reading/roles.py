@@ -35,11 +35,14 @@ class Roles:
     ----------
     unreachable
         The matrices that weigh a signal, and that the module does not hold.
+    operands
+        For codes that can be computed again from other masters without a run: the operands that they go into.
     """
 
     handles: dict[StoredTensor, WeightHandle] = field(default_factory=dict)
     left_out: dict[StoredTensor, str] = field(default_factory=dict)
     unreachable: list[torch.Tensor] = field(default_factory=list)
+    operands: dict[StoredTensor, list[Operand]] = field(default_factory=dict)
 
     @property
     def idle(self) -> list[StoredTensor]:
@@ -88,6 +91,8 @@ def roles_in(flow: DataFlow, reached: int) -> Roles:
         _refuse_late_zero_point(roles.handles[stored], operands, flow)
         if step:
             codes[stored] = step
+            if step.stored is None and all(_is_repeatable(each.expression, flow) for each in operands):
+                roles.operands[stored] = operands
             # Tensors that are summed or joined before they are rounded make one group.
             serving |= {way.source.stored: stored.name for way in derivations(step) if way.source.stored is not stored}  # type: ignore[misc]
     for stored, step in codes.items():
@@ -117,6 +122,13 @@ def _refuse_lost_matrices(flow: DataFlow, operands: list[Operand], weighing: Col
                 raise not_understood(
                     stored.name, "it picks the weights from a codebook, or is decoded in some such way"
                 )
+
+
+def _is_repeatable(operand: Expression, flow: DataFlow) -> bool:
+    """Whether no parameter gets into it by way of a Python number or of a value that is kept."""
+    learned = sum(bit for stored, bit in flow.bits.items() if stored.is_parameter)
+    kept = (each for each in ordered(operand, lambda each: each.parents) if not each.operator and not each.stored)
+    return not flow.escaped & learned and not any(each.sources for each in kept)
 
 
 def _way(operand: Operand, stored: StoredTensor) -> Derivation:
