@@ -91,11 +91,11 @@ class Calling:
 
     def __call__(self, module: nn.Module, samples: Samples, on_step: Callable[[int], None]) -> torch.Tensor:
         adapters = [(layer, adapter_of(layer)) for layer in module.modules()]
+        count = len(samples)
         for layer, adapter in adapters:
-            adapter.expect_batch(layer, len(samples), self.looped)
+            adapter.expect_batch(layer, count, self.looped)
         if self.looped:
             return self._loop(module, samples, on_step)
-        count = len(samples)
         if samples.folded:
             samples = samples.map(lambda each: each.flatten(0, 1))
         elif self.time_first:

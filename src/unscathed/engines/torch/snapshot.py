@@ -20,6 +20,7 @@ ModuleState = list[dict[str, Any]]
 
 _REWRITTEN = ("_parameters", "_forward_hooks", "_forward_pre_hooks")
 _MUTABLE = frozenset({torch.Tensor, list, dict})
+_FIXED = frozenset({bool, int, float, str, tuple, type(None)})
 # The attributes that every module has.
 BOOKKEEPING = frozenset(vars(nn.Module()))
 _locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
@@ -48,12 +49,13 @@ def _stand_in(module: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
         fresh[name] = attributes[name].copy()
     buffers = attributes["_buffers"]
     # Pruning reads its mask and recomputes its weight, and both are as large as the layer.
-    pruned = {name for mask in buffers if mask.endswith("_mask") for name in (mask, mask[:-5])}
-    if not any(f"{name}_orig" in attributes["_parameters"] for name in pruned):
+    pruned = {name for mask in buffers if mask.endswith("_mask") for name in (mask, mask[:-5])} if buffers else set()
+    if pruned and not any(f"{name}_orig" in attributes["_parameters"] for name in pruned):
         pruned = set()
     fresh["_buffers"] = {name: each if name in pruned else _private(each) for name, each in buffers.items()}
-    for name in attributes.keys() - BOOKKEEPING - pruned:
-        fresh[name] = _private(attributes[name])
+    for name in attributes.keys() - BOOKKEEPING:
+        if type(value := attributes[name]) not in _FIXED and name not in pruned:
+            fresh[name] = _private(value)
     if attributes.get("max_norm") is not None and "weight" in attributes["_parameters"]:
         # Such an embedding renormalises its own rows as it reads them.
         fresh["_parameters"]["weight"] = attributes["_parameters"]["weight"].clone()
@@ -134,6 +136,6 @@ def move(snapshot: ModuleSnapshot, device: torch.device, moved: dict[int, tuple[
                     moved[id(tensor)] = tensor, nn.Parameter(tensor.detach().to(device), requires_grad=False)
                 module._parameters[name] = moved[id(tensor)][1]  # type: ignore[assignment]
         for holder in (module._buffers, vars(module)):
-            for name, value in holder.items():
-                if isinstance(value, torch.Tensor) and value.device != device:
+            for name in set(holder.keys()) - BOOKKEEPING:
+                if isinstance(value := holder[name], torch.Tensor) and value.device != device:
                     holder[name] = value.to(device)

@@ -13,7 +13,7 @@ import torch
 from unscathed.engines.tensors import substitute
 from unscathed.engines.torch.weights import operators
 from unscathed.engines.torch.weights.handles import WeightHandle
-from unscathed.engines.torch.weights.operators import mapped, parts_of
+from unscathed.engines.torch.weights.operators import mapped
 
 
 class CodePath(NamedTuple):
@@ -74,8 +74,13 @@ class Intercepted(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        wrapped: list[Intercepted] = parts_of((args, kwargs), cls)
-        plain_args, plain_kwargs = mapped((args, kwargs or {}), cls, lambda each: each.tensor)
+        wrapped: list[Intercepted] = []
+
+        def unwrapped(each: Intercepted) -> torch.Tensor:
+            wrapped.append(each)
+            return each.tensor
+
+        plain_args, plain_kwargs = mapped(args, cls, unwrapped), mapped(kwargs, cls, unwrapped) if kwargs else {}
         output, name = func(*plain_args, **plain_kwargs), operators.name_of(func)
 
         def carried(result: torch.Tensor) -> torch.Tensor:
@@ -94,9 +99,8 @@ class Intercepted(torch.Tensor):
                     continue
                 each.replacement.used = True
                 # A result that is a view lies in the master's own memory.
-                (result := result if operators.written_names(func) else torch.empty_like(result)).copy_(
-                    each.replacement.result
-                )
+                result = result if operators.written_names(func) else torch.empty_like(result)
+                result.copy_(each.replacement.result)
                 break
             return result if changed is None else changed
 

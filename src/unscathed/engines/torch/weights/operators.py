@@ -29,6 +29,7 @@ UNPACKINGS = frozenset(
     {"bitwise_and", "and", "bitwise_right_shift", "rshift", "bitwise_left_shift", "lshift", "floor_divide", "remainder"}
 )
 CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "minimum", "maximum", "hardtanh"})
+_NUMBERS = frozenset({bool, int, float, type(None)})
 PACKED_INT4 = "weight_int4pack_mm_for_cpu"
 
 
@@ -79,21 +80,24 @@ def is_code_type(dtype: torch.dtype) -> bool:
 
 def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """An operator's arguments or results, with `change` applied to each part of the type `kind`."""
+    own = type(value)
+    if own in _NUMBERS:
+        return value
+    if own is list or own is tuple:
+        return own([mapped(part, kind, change) for part in value])
     if isinstance(value, kind):
         return change(value)
-    if isinstance(value, dict):
-        return {key: mapped(part, kind, change) for key, part in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(mapped(part, kind, change) for part in value)
-    return value
+    return {key: mapped(part, kind, change) for key, part in value.items()} if isinstance(value, dict) else value
 
 
 def parts_of(value: Any, kind: type) -> list[Any]:
     """The parts of an operator's arguments or results that are of the type `kind`."""
-    if isinstance(value, kind):
-        return [value]
-    if isinstance(value, dict | list | tuple):
-        return [
-            each for part in (value.values() if isinstance(value, dict) else value) for each in parts_of(part, kind)
-        ]
-    return []
+    found, waiting = [], [value]
+    while waiting:
+        if type(part := waiting.pop()) in _NUMBERS:
+            continue
+        if isinstance(part, dict | list | tuple):
+            waiting += part.values() if isinstance(part, dict) else part
+        elif isinstance(part, kind):
+            found.append(part)
+    return found[::-1]
