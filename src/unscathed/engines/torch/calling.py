@@ -90,11 +90,11 @@ class Calling:
             ) from error
 
     def __call__(self, module: nn.Module, samples: Samples, on_step: Callable[[int], None]) -> torch.Tensor:
+        count, looped = len(samples), self.looped
         adapters = [(layer, adapter_of(layer)) for layer in module.modules()]
-        count = len(samples)
         for layer, adapter in adapters:
-            adapter.expect_batch(layer, count, self.looped)
-        if self.looped:
+            adapter.expect_batch(layer, count, looped)
+        if looped:
             return self._loop(module, samples, on_step)
         if samples.folded:
             samples = samples.map(lambda each: each.flatten(0, 1))
@@ -102,7 +102,7 @@ class Calling:
             samples = samples.map(lambda each: each.transpose(0, 1).contiguous())
         args, kwargs = samples.arguments()
         answer = self.answer(module(*args, **kwargs), any(adapter.is_cell for _, adapter in adapters))
-        if len(answer) > count and not len(answer) % count and any(adapter.folds_steps for _, adapter in adapters):
+        if any(adapter.folds_steps for _, adapter in adapters) and len(answer) > count and not len(answer) % count:
             return answer.unflatten(0, (count, -1)).sum(1)
         return answer
 

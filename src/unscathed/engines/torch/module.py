@@ -165,7 +165,7 @@ class ModuleNetwork(TorchNetwork):
         runner = self.runner(inputs)
         # A tensor that holds thresholds or leaks is no weight, but faults do reach it.
         names = {layer: name for name, layer in self.module.named_modules()}
-        reached = {joined(names[each.hook.layer], each.attribute) for each in runner.neurons.constants.values()}
+        reached = {joined(names[each.hook.layer], each.attribute) for each in runner.found.constants.values()}
         return {name: reason for name, reason in tensors.items() if name not in reached} | runner.left_out
 
     def sites_on(self, inputs: TensorBatch) -> Sites:

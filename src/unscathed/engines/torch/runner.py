@@ -270,7 +270,9 @@ class Runner:
     @property
     def left_out(self) -> dict[str, str]:
         """The layers, thresholds and leaks that no fault of neurons can hit, each with the reason."""
-        return self.neurons.left_out | dict.fromkeys(self.neurons.idle, IDLE)
+        # Only a layer that has not run yet calls for the pass over the whole batch.
+        neurons = self.neurons if self.found.idle else self.found
+        return neurons.left_out | dict.fromkeys(neurons.idle, IDLE)
 
     @cached_property
     def extremes(self) -> dict[str, tuple[float, float, float]]:
