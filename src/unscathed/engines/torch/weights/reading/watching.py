@@ -100,8 +100,13 @@ class OperatorMode(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with _ExportListener(self), self:
-            yield
+        # cuDNN would first move all of a recurrent layer's weights into one block of memory.
+        before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+        try:
+            with _ExportListener(self), self:
+                yield
+        finally:
+            torch.backends.cudnn.enabled = before
 
 
 class _ExportListener(EagerMode):
