@@ -90,6 +90,13 @@ def test_torchao_weights(name):
     np.testing.assert_array_equal(own(module), clean)
 
 
+def test_exported_torchao_weights_are_the_same_sites():
+    torchao.quantize_(module := floats(), torchao.Int8WeightOnlyConfig())
+    model = us.from_torch(torch.export.export(module, (X,)))
+    assert_same(under_flips(model, "0.weight", 8, 7), under_flips(us.from_torch(module), "0.weight", 8, 7), own(module))
+    assert [group.name for group in model.network.sites.synapses()] == ["0.weight", "2.weight"]
+
+
 def test_torchao_int4_packed_for_the_cpu():
     module = floats()
     torchao.quantize_(module, PrototypeInt4WeightOnlyConfig(group_size=32))

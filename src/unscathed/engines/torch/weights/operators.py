@@ -70,7 +70,7 @@ def is_pointwise(operator: Any) -> bool:
 
 def reads_only_shapes(operator: Any) -> bool:
     name = name_of(operator)
-    return name.startswith("new_") or name.endswith("_like") or name == "is_same_size"
+    return name.startswith("new_") or name.endswith("_like") or name in ("is_same_size", "assert_tensor_metadata")
 
 
 def is_code_type(dtype: torch.dtype) -> bool:

@@ -212,7 +212,7 @@ def by_shape(tensors: Iterable[StoredTensor]) -> Roles:
     roles = Roles()
     for stored in tensors:
         tensor = stored.tensor
-        codes = stored.is_matrix and tensor.element_size() == 1
+        codes = tensor.element_size() == 1 and tensor.squeeze().ndim > 1 and not is_mask(tensor)
         if stored.reserved:
             roles.left_out[stored] = _RESERVED
         elif (stored.is_parameter or stored.is_statistic or codes) and tensor.dtype != torch.bool:
