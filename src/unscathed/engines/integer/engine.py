@@ -13,11 +13,12 @@ from unscathed.engines.integer.graph.codes import INT32
 from unscathed.engines.integer.graph.graph import IntegerGraph
 from unscathed.engines.integer.graph.groups import groups_of
 from unscathed.engines.integer.graph.layers import WeightedLayer
+from unscathed.engines.integer.program.patches import GroupedEdits
 from unscathed.engines.integer.program.program import Program
 from unscathed.engines.integer.program.runner import KernelRunner, SharedRoom
 from unscathed.engines.integer.program.scan import can_scan, scanned
 from unscathed.engines.integer.sparse.scan import SparseScanner, is_level_chain
-from unscathed.engines.network import Network, Outputs, chunks
+from unscathed.engines.network import Differentiable, Network, Outputs, chunks
 from unscathed.engines.single_faults import Effects, Scorer
 from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.editing import apply_edit, count_altered
@@ -25,13 +26,12 @@ from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Sites
 from unscathed.support.devices import check_device
 
-Edits = Mapping[str, list[Edit]]
 # A program holds addresses, so it is no attribute of its network, which is copied and sent to other processes.
 _PROGRAMS: WeakKeyDictionary["GraphNetwork", Program] = WeakKeyDictionary()
 
 
 class BatchRunner(Protocol):
-    def outputs(self, damages: Sequence[Edits], stored: Callable[[int], Mapping[str, np.ndarray]]) -> np.ndarray:
+    def outputs(self, damages: Sequence[GroupedEdits], stored: Callable[[int], Mapping[str, np.ndarray]]) -> np.ndarray:
         """The last layer's codes or accumulators, shape (damages, samples, outputs), under each damage's edits.
 
         `stored(place of a damage)` gives the flat values of the stored groups that it hits.
@@ -145,6 +145,12 @@ class GraphNetwork(Network):
         if can_scan(inputs.room.program, group, variants):
             return scanned(inputs.kernels, group, variants, scorer)
         return super().scan(inputs, group, variants, scorer)
+
+    def differentiable(self, inputs: IntegerInputs, smooth: Mapping[str, Callable] | None = None) -> Differentiable:
+        """`smooth` gives some layers' activations a slope of their own, as functions of the accumulators."""
+        from unscathed.engines.integer.gradients import differentiable
+
+        return differentiable(self.graph, self.sites, inputs.codes, inputs.device, smooth or {})
 
     def undamaged_codes(self, inputs: IntegerInputs) -> Iterator[tuple[str, np.ndarray]]:
         """A layer's name with its output codes, shape (samples, outputs), for all layers and some samples at a time."""

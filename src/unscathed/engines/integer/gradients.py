@@ -56,8 +56,7 @@ def differentiable(
 def _weighted(
     layers: TensorGraph, layer: Any, source: torch.Tensor, values: Mapping[str, torch.Tensor], smooth: Smooth | None
 ) -> torch.Tensor:
-    sums = layers.products(layer, source, values, torch.float32)
-    sums = sums if layer.bias is None else sums + values[f"{layer.name}.bias"]
+    sums = layers.products(layer, source, values, torch.float32, values.get(f"{layer.name}.bias"))
     if layer.activation:
         smooth = smooth or partial(_ramp, layers, layer)
         sums = substitute(smooth(sums), layers.activated(layer, sums.detach().round()))

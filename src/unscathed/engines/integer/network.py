@@ -134,16 +134,14 @@ class FixedNetwork(GraphNetwork):
         )
         return replace(self, weights=weights, biases=biases)
 
-    def differentiable(self, inputs: IntegerInputs) -> Differentiable:
+    def differentiable(self, inputs: IntegerInputs, smooth: Any = None) -> Differentiable:
         """Levels are those of the tables, and have the slope of the sigmoid that the tables round."""
-        from unscathed.engines.integer.gradients import differentiable
-
         units = [step * (1 / self.top if depth else self.input_step) for depth, step in enumerate(self.steps)]
         sigmoids = {
             layer.name: lambda sums, unit=unit: (sums * unit).sigmoid() * self.top
             for layer, unit in zip(self.graph.layers, units, strict=True)
         }
-        return differentiable(self.graph, self.sites, inputs.codes, inputs.device, sigmoids)
+        return super().differentiable(inputs, sigmoids)
 
     def chains(self, inputs: Any = None) -> list[Chain]:
         pairs = pairwise(layer.name for layer in self.graph.layers)

@@ -35,8 +35,8 @@ Edits = Mapping[str, Sequence[Edit]]
 _EXACT_IN_FLOAT32 = 2**24
 # How many values of all layers run at a time, and how many undamaged ones a batch keeps.
 _VALUES, _KEPT_VALUES = 2**25, 2**26
-# Up to here, a CPU compares with every threshold in turn more quickly than it searches.
-_FEW_THRESHOLDS = 15
+# A table of thresholds that span no more than this becomes one of the level for each accumulator.
+_LISTED_SUMS = 2**18
 
 
 class TensorGraph:
@@ -108,8 +108,8 @@ class TensorGraph:
             sums = self.activated(layer, sums.movedim(*axes[::-1]))
         return sums.movedim(*axes).contiguous()
 
-    def products(self, layer: Any, source: torch.Tensor, damaged: Tensors, kind: torch.dtype) -> torch.Tensor:
-        """The sums of products in a float type, with the channels last."""
+    def products(self, layer: Any, source: torch.Tensor, damaged: Tensors, kind: Any, bias: Any = None) -> torch.Tensor:
+        """The sums of products in a float type, plus a `bias` if it is given, with the channels last."""
         weights, (signal,) = layer.weights, self.graph.sources_of(layer)
         kernel = self._stored(layer, "weight", damaged).view(weights.values.shape).to(kind)
         if weights.bipolar:
@@ -119,36 +119,36 @@ class TensorGraph:
         inputs = (signal.codes.centred(source) if signal.codes.zero or signal.codes.bipolar else source).to(kind)
         with torch.autocast(inputs.device.type, enabled=False):
             if not isinstance(layer, Convolution):
-                return functional.linear(inputs, kernel if weights.layout == "OI" else kernel.T)
+                return functional.linear(inputs, kernel if weights.layout == "OI" else kernel.T, bias)
             padded, kernel, sliding = _padded(inputs, layer.sliding, 0), weights.arranged(kernel, "OIHW"), layer.sliding
-            sums = functional.conv2d(padded, kernel, None, sliding.stride, 0, sliding.dilation, layer.groups)
+            sums = functional.conv2d(padded, kernel, bias, sliding.stride, 0, sliding.dilation, layer.groups)
             return sums.movedim(1, -1)
 
     def activated(self, layer: Any, sums: torch.Tensor) -> torch.Tensor:
         """The codes for whole numbers whose last axis is the channel."""
-        if isinstance(layer.activation, Thresholds):
-            return self._counted(layer, layer.activation, sums).float() + layer.output.low
-        return self._rescaled(layer, layer.activation, sums.long()).float()
+        activate = self._counted if isinstance(layer.activation, Thresholds) else self._rescaled
+        return activate(layer, layer.activation, sums).float()
 
     def _counted(self, layer: Any, thresholds: Thresholds, sums: torch.Tensor) -> torch.Tensor:
-        table = self.constant(layer, "table", thresholds.table).to(sums.dtype)
+        rows, low = thresholds.table, layer.output.low
         if thresholds.falling.any():
             sums = torch.where(self.constant(layer, "falling", thresholds.falling), -sums, sums)
-        if sums.is_cpu and table.shape[1] <= _FEW_THRESHOLDS:
-            levels, reached = torch.zeros_like(sums), torch.empty_like(sums)
-            for threshold in table.T:
-                levels += torch.ge(sums, threshold, out=reached)
-            return levels
-        if len(table) == 1:
-            return torch.bucketize(sums.contiguous(), table[0], right=True)
-        by_channel = sums.reshape(-1, len(table)).T.contiguous()
-        return torch.searchsorted(table, by_channel, right=True).T.reshape(sums.shape)
+        first, last = int(rows[0, 0]) - 1, int(rows[0, -1])
+        if len(rows) == 1 and max(-first, last) < _LISTED_SUMS:
+            codes = self.constant(
+                layer, "codes", lambda: np.float32(low + rows[0].searchsorted(np.arange(first, last + 1), "right"))
+            )
+            return codes.index_select(0, sums.clamp(first, last).sub_(first).int().ravel()).view(sums.shape)
+        table = self.constant(layer, "table", lambda: rows.astype(np.int64))
+        by_channel = sums.long().reshape(-1, len(table)).T.contiguous()
+        return torch.searchsorted(table, by_channel, right=True).T.reshape(sums.shape) + low
 
     def _rescaled(self, layer: Any, rescale: Rescale, sums: torch.Tensor) -> torch.Tensor:
         if rescale.rounding == "float":
             codes = (sums.float() * self.constant(layer, "multiplier", rescale.multiplier).float()).round()
             return (codes + layer.output.zero).clamp(*rescale.ends(layer.output))
-        fixed, codes = [self.constant(layer, place, part) for place, part in enumerate(rescale.fixed)], sums
+        fixed = [self.constant(layer, place, part) for place, part in enumerate(rescale.fixed)]
+        codes = sums = sums.long()
         for rounding in np.unique(rescale.roundings):
             chosen = self.constant(layer, rounding, rescale.roundings == rounding)
             codes = torch.where(chosen, rescaled(sums, fixed[0], fixed[1], rounding), codes)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unscathed.engines.integer.kernels.records import DENSE, GROUPED
-from unscathed.engines.integer.kernels.vectors import BLOCK, at, differ, inner, load, store
+from unscathed.engines.integer.kernels.vectors import BLOCK, at, copy_bytes, differ, inner, load, store
 
 
 class Box(NamedTuple):
@@ -107,50 +107,67 @@ def fill(step: Any, number: int, run: Any, wanted: Box) -> None:
     if box == had:
         return
     at(run.valid, NOWHERE)[number] = box
-    row, pixel = step.row, step.pixel
     for slot in range(run.count):
         clean, work = clean_image(step, run, slot), work_image(step, run, slot)
-        for y in range(box.top, box.bottom):
-            for channel in range(box.first, box.last, BLOCK):
-                held = had.top <= y < had.bottom and had.first <= channel < had.last
-                left, right = (had.left, had.right) if held else (box.right, box.right)
-                start = y * row + channel
-                for x in range(box.left, left):
-                    store(work + start + x * pixel, load(clean + start + x * pixel, np.uint8))
-                for x in range(right, box.right):
-                    store(work + start + x * pixel, load(clean + start + x * pixel, np.uint8))
+        if is_empty(had):
+            _copy(step, work, clean, box)
+            continue
+        top, bottom, left, right, first, last = had
+        _copy(step, work, clean, Box(box.top, top, box.left, box.right, box.first, box.last))
+        _copy(step, work, clean, Box(bottom, box.bottom, box.left, box.right, box.first, box.last))
+        _copy(step, work, clean, Box(top, bottom, box.left, left, box.first, box.last))
+        _copy(step, work, clean, Box(top, bottom, right, box.right, box.first, box.last))
+        _copy(step, work, clean, Box(top, bottom, left, right, box.first, first))
+        _copy(step, work, clean, Box(top, bottom, left, right, last, box.last))
 
 
 @inner
-def _differs(step: Any, run: Any, box: Box) -> bool:
+def _copy(step: Any, target: int, source: int, box: Box) -> None:
+    row, pixel = step.row, step.pixel
+    if box.left == box.right or box.first == box.last:
+        return
+    for y in range(box.top, box.bottom):
+        start, stop = y * row + box.left * pixel, y * row + box.right * pixel
+        if box.last - box.first == pixel:
+            copy_bytes(target + start, source + start, stop - start)
+            continue
+        for channel in range(box.first, box.last, BLOCK):
+            place = start + channel
+            while place < stop:
+                store(target + place, load(source + place, np.uint8))
+                place += pixel
+
+
+@inner
+def _differs(step: Any, run: Any, y: int, box: Box) -> bool:
+    """Whether one row of a box differs from the undamaged image. Branches cost more here than bytes."""
+    first, pixel = box.first & -BLOCK, step.pixel
+    start, stop = y * step.row + box.left * pixel, y * step.row + box.right * pixel
     for slot in range(run.count):
         clean, work = clean_image(step, run, slot), work_image(step, run, slot)
-        for y in range(box.top, box.bottom):
-            for x in range(box.left, box.right):
-                start = y * step.row + x * step.pixel
-                for place in range(start + (box.first & -BLOCK), start + box.last, BLOCK):
-                    if differ(load(clean + place, np.uint8), load(work + place, np.uint8)):
-                        return True
+        for channel in range(first, box.last, BLOCK):
+            place, found = start + channel, False
+            while place < stop:
+                found |= differ(load(clean + place, np.uint8), load(work + place, np.uint8))
+                place += pixel
+            if found:
+                return True
     return False
 
 
 @inner
 def shrunk(step: Any, run: Any, box: Box) -> Box:
-    """A box without those of its outer rows and columns, and in one pixel its outer blocks, that came out undamaged."""
+    """A box without those of its outer rows, and in an image of one pixel its outer blocks, that came out undamaged."""
     top, bottom, left, right, first, last = box
-    while not _differs(step, run, Box(top, top + 1, left, right, first, last)):
+    while not _differs(step, run, top, box):
         top += 1
         if top == bottom:
             return NOWHERE
-    while bottom - top > 1 and not _differs(step, run, Box(bottom - 1, bottom, left, right, first, last)):
+    while bottom - top > 1 and not _differs(step, run, bottom - 1, box):
         bottom -= 1
-    while right - left > 1 and not _differs(step, run, Box(top, bottom, left, left + 1, first, last)):
-        left += 1
-    while right - left > 1 and not _differs(step, run, Box(top, bottom, right - 1, right, first, last)):
-        right -= 1
     if step.height * step.width == 1:
-        while last - first > BLOCK and not _differs(step, run, Box(0, 1, 0, 1, first, first + 1)):
+        while last - first > BLOCK and not _differs(step, run, top, Box(0, 1, 0, 1, first, first + 1)):
             first = (first & -BLOCK) + BLOCK
-        while last - first > BLOCK and not _differs(step, run, Box(0, 1, 0, 1, last - 1, last)):
+        while last - first > BLOCK and not _differs(step, run, top, Box(0, 1, 0, 1, last - 1, last)):
             last = (last - 1) & -BLOCK
     return Box(top, bottom, left, right, first, last)

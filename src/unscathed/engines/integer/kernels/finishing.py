@@ -1,7 +1,7 @@
 """Accumulators to bytes, for one block of channels in some pixels.
 
-Each function takes the address of the first pixel's 16 sums and, in `targets`, of `count` addresses of pixels.
-A step's `constants` are rows of 64 bytes, so many for each block.
+Each function takes the address of the first pixel's 16 sums and, in `targets`, of the places of `count` pixels
+past the address `out`. A step's `constants` are rows of 64 bytes, so many for each block.
 """
 
 from typing import Any
@@ -37,7 +37,7 @@ ROW = 4 * BLOCK
 
 
 @inner
-def finish(step: Any, channel: int, sums: int, targets: int, count: int) -> None:
+def finish(step: Any, channel: int, sums: int, targets: int, out: int, count: int) -> None:
     """The constants, in rows of int32 or, as a pair of rows for the even and the odd channels, of int64:
 
     rescaling
@@ -49,6 +49,7 @@ def finish(step: Any, channel: int, sums: int, targets: int, count: int) -> None
         −1 where a channel falls. Then the thresholds, level by level.
     """
     pixels, rows = at(targets, np.int64), step.constants + channel // BLOCK * step.table_pitch
+    first = out + channel
     zero, low, high = spread(step.zero, np.int32), spread(step.low, np.int32), spread(step.high, np.int32)
     if step.finish == RESCALE_SHORT:
         mantissa, shift = load(rows, np.int32), load(rows + 3 * ROW, np.int32)
@@ -56,24 +57,24 @@ def finish(step: Any, channel: int, sums: int, targets: int, count: int) -> None
         for place in range(count):
             even, odd = products(load(sums + place * SUMS_PITCH, np.int32), mantissa)
             codes = plus(shifted_right(high_halves(plus(even, half_even), plus(odd, half_odd)), shift), zero)
-            store(pixels[place] + channel, convert(lesser(greater(codes, low), high), np.uint8))
+            store(pixels[place] + first, convert(lesser(greater(codes, low), high), np.uint8))
     elif step.finish == RESCALE:
-        _rescale(step, rows, channel, sums, targets, count)
+        _rescale(step, rows, sums, targets, first, count)
     elif step.finish == RESCALE_FLOAT:
         multiplier = load(rows, np.float32)
         least, most = convert(minus(low, zero), np.float32), convert(minus(high, zero), np.float32)
         for place in range(count):
             real = times(convert(load(sums + place * SUMS_PITCH, np.int32), np.float32), multiplier)
-            store(pixels[place] + channel, convert(plus(nearest(lesser(greater(real, least), most)), zero), np.uint8))
+            store(pixels[place] + first, convert(plus(nearest(lesser(greater(real, least), most)), zero), np.uint8))
     elif step.finish == BARE:
         for place in range(count):
-            store(pixels[place] + 4 * channel, load(sums + place * SUMS_PITCH, np.int32))
+            store(out + pixels[place] + 4 * channel, load(sums + place * SUMS_PITCH, np.int32))
     else:
-        _count_thresholds(step, rows, channel, sums, targets, count)
+        _count_thresholds(step, rows, sums, targets, first, count)
 
 
 @inner
-def _rescale(step: Any, rows: int, channel: int, sums: int, targets: int, count: int) -> None:
+def _rescale(step: Any, rows: int, sums: int, targets: int, out: int, count: int) -> None:
     """The sum with the zero point may wrap, so it is formed in codes. `gain` makes bytes of those."""
     pixels, lift, none = at(targets, np.int64), spread(step.gain, np.int32), spread(0, np.int64)
     zero = spread(step.zero - step.gain, np.int32)
@@ -87,11 +88,11 @@ def _rescale(step: Any, rows: int, channel: int, sums: int, targets: int, count:
         even = shifted_right(plus(even, where_below(even, none, away_even, half_even)), right_even)
         odd = shifted_right(plus(odd, where_below(odd, none, away_odd, half_odd)), right_odd)
         codes = lesser(greater(plus(low_halves(even, odd), zero), low), high)
-        store(pixels[place] + channel, convert(plus(codes, lift), np.uint8))
+        store(pixels[place] + out, convert(plus(codes, lift), np.uint8))
 
 
 @inner
-def _count_thresholds(step: Any, rows: int, channel: int, sums: int, targets: int, count: int) -> None:
+def _count_thresholds(step: Any, rows: int, sums: int, targets: int, out: int, count: int) -> None:
     """Comparing with every threshold in turn beats a search, which does not vectorise. Four pixels go side by side."""
     pixels, low, rise = at(targets, np.int64), spread(step.low, np.int32), spread(step.gain, np.int32)
     falling, stop = load(rows, np.int32), rows + ROW * (step.count + 1)
@@ -104,13 +105,13 @@ def _count_thresholds(step: Any, rows: int, channel: int, sums: int, targets: in
             cut = load(row, np.int32)
             of_a, of_b = where_below(a, cut, of_a, plus(of_a, rise)), where_below(b, cut, of_b, plus(of_b, rise))
             of_c, of_d = where_below(c, cut, of_c, plus(of_c, rise)), where_below(d, cut, of_d, plus(of_d, rise))
-        store(pixels[first] + channel, convert(of_a, np.uint8))
+        store(pixels[first] + out, convert(of_a, np.uint8))
         if first + 1 < count:
-            store(pixels[first + 1] + channel, convert(of_b, np.uint8))
+            store(pixels[first + 1] + out, convert(of_b, np.uint8))
         if first + 2 < count:
-            store(pixels[first + 2] + channel, convert(of_c, np.uint8))
+            store(pixels[first + 2] + out, convert(of_c, np.uint8))
         if first + 3 < count:
-            store(pixels[first + 3] + channel, convert(of_d, np.uint8))
+            store(pixels[first + 3] + out, convert(of_d, np.uint8))
 
 
 @inner

@@ -31,8 +31,10 @@ STEP = _record(
     # The `Taps`: their distances, their number, and how many belong to each four input channels. `shifts` has the first
     # input channel of each block.
     "distances taps taps_of_four shifts weights small",
-    # The int32 that sums start from, the biases in those, whether adding them saturates, and the input's zero point.
-    "starts biases saturates input_zero",
+    # The `Pixels` of its whole image.
+    "corners numbers targets",
+    # The int32 that sums start from, the biases where adding them must saturate (or 0), and the input's zero point.
+    "starts saturating input_zero",
     # The place of its accumulators among a sample's, where those are kept.
     "sums",
     # The output's zero point, lowest and highest byte, and the bytes from one level of a threshold to the next.

@@ -241,5 +241,5 @@ def _flip_sum(step: Any, run: Any, slot: int, cell: Box, mask: int) -> None:
     at(sums, np.int32)[cell.first] ^= mask
     channel = cell.first & -BLOCK
     store(run.chunk, load(sums + 4 * channel, np.int32))
-    at(run.targets, np.int64)[0] = work_image(step, run, slot) + cell.top * step.row + cell.left * step.pixel
-    finish(step, channel, run.chunk, run.targets, np.int64(1))
+    targets = step.targets + 8 * (cell.top * step.width + cell.left)
+    finish(step, channel, run.chunk, targets, work_image(step, run, slot), np.int64(1))

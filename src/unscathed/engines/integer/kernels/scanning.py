@@ -10,11 +10,11 @@ import numpy as np
 
 from unscathed.engines.integer.kernels.boxes import NOWHERE, Box, clean_image, fill, in_blocks, is_empty, work_image
 from unscathed.engines.integer.kernels.finishing import finish
-from unscathed.engines.integer.kernels.records import THRESHOLDS
+from unscathed.engines.integer.kernels.records import CHUNK, THRESHOLDS
 from unscathed.engines.integer.kernels.running import conclude, propagate, read_out
 from unscathed.engines.integer.kernels.tiles import SUMS_PITCH
-from unscathed.engines.integer.kernels.vectors import BLOCK, at, entry, inner, load, spread, store, where_below
-from unscathed.engines.integer.kernels.weighted import kept_sums, list_pixels
+from unscathed.engines.integer.kernels.vectors import BLOCK, at, entry, inner, load, store, with_lane
+from unscathed.engines.integer.kernels.weighted import chunk_of, kept_sums, size_of
 
 UNCHANGED, _UNKNOWN = -1, -2
 
@@ -96,27 +96,17 @@ def _strike(steps: np.ndarray, number: int, run: Any, fault: Any) -> None:
 
 @inner
 def _move_sums(step: Any, source: Any, run: Any, box: Box, fault: Any) -> None:
-    corners, numbers, chunk = at(run.corners, np.int64), at(run.numbers, np.int64), run.chunk
-    channel, lane = fault.channel & -BLOCK, fault.channel % BLOCK
-    none = spread(0, np.int32)
-    store(chunk, none)
-    at(chunk, np.int32)[lane] = -1
-    chosen, first, pitch = load(chunk, np.int32), kept_sums(step, run, np.int64(0)) + 4 * channel, 4 * step.pixel
-    plain, by_input, distance, mask = (
-        fault.plain - fault.by_input * step.input_zero,
-        fault.by_input,
-        fault.distance,
-        fault.mask,
-    )
-    saturates, place = step.finish == THRESHOLDS, (0, box.top, box.left)
-    while place[0] == 0:
-        count, place = list_pixels(step, source, run, box, place)
-        for pixel in range(count):
+    channel, lane, chunk = fault.channel & -BLOCK, fault.channel % BLOCK, run.chunk
+    first, pitch = kept_sums(step, run, np.int64(0)) + 4 * channel, 4 * step.pixel
+    by_input, mask, saturates = fault.by_input, fault.mask, step.finish == THRESHOLDS
+    plain = fault.plain - by_input * step.input_zero
+    for done in range(0, size_of(box, run), CHUNK):
+        pixels = chunk_of(step, source, run, box, done)
+        corners, numbers = at(pixels.corners, np.int64), at(pixels.numbers, np.int64)
+        inputs = at(pixels.inputs + fault.distance, np.uint8)
+        for pixel in range(pixels.length):
             sums = first + numbers[pixel] * pitch
-            new = at(sums, np.int32)[lane] + plain + by_input * at(corners[pixel], np.uint8)[distance]
+            new = at(sums, np.int32)[lane] + plain + by_input * inputs[corners[pixel]]
             new = min(max(new, -(2**31)), 2**31 - 1) if saturates else new
-            store(
-                chunk + pixel * SUMS_PITCH,
-                where_below(chosen, none, spread(new ^ mask, np.int32), load(sums, np.int32)),
-            )
-        finish(step, channel, chunk, run.targets, count)
+            store(chunk + pixel * SUMS_PITCH, with_lane(load(sums, np.int32), lane, new ^ mask))
+        finish(step, channel, chunk, pixels.targets, pixels.out, pixels.length)

@@ -33,7 +33,6 @@ PIXELS, BLOCKS, BLOCKS_OF_ONE = (8, 2, 4) if _AVX512 else (4, 1, 4) if _AVX2 els
 SUMS_PITCH = 4 * BLOCK * BLOCKS_OF_ONE
 # Weights up to this size take a shorter way. It is 0 where there is none.
 SMALL_WEIGHT = 64 if _AVX2 and not _VNNI else 0
-HAS_WIDE_REGISTERS = _AVX2
 
 
 class Taps(NamedTuple):
@@ -123,6 +122,9 @@ def _tile(pixels: int, blocks: int, way: str = "any") -> Any:
                 for place, total in enumerate(own):
                     action(pixel, 4 * _LANES * place, total)
 
+        def leave(pixel: int, place: int, total: Any) -> None:
+            write(builder, past(out, pixel * SUMS_PITCH + place), builder.load(total))
+
         def begin(pixel: int, place: int, total: Any) -> None:
             start = past(taps.start, read(builder, past(numbers, pixel, 8), _LONG), taps.start_pitch)
             builder.store(builder.sub(read(builder, past(start, place), _REGISTER), builder.load(total)), total)
@@ -140,9 +142,7 @@ def _tile(pixels: int, blocks: int, way: str = "any") -> Any:
                 with afresh:
                     for_each_sum(begin_alike)
         add_products(0)
-        for_each_sum(
-            lambda pixel, place, total: write(builder, past(out, pixel * SUMS_PITCH + place), builder.load(total))
-        )
+        for_each_sum(leave)
 
     @intrinsic
     def tile(_: Any, taps: Any, corners: Any, numbers: Any, out: Any) -> Any:

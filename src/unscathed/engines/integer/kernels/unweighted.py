@@ -25,6 +25,11 @@ from unscathed.engines.integer.kernels.vectors import (
 
 
 @inner
+def _widened(address: int) -> Any:
+    return convert(load(address, np.uint8), np.int32)
+
+
+@inner
 def pool(step: Any, source: Any, box: Box, first: int, out: int, room: int) -> None:
     for y in range(box.top, box.bottom):
         for x in range(box.left, box.right):
@@ -57,10 +62,19 @@ def _by_sum(step: Any, source: Any, corner: int, size: tuple[int, int], channel:
     """For each number of cells, `table` has three int64: the address of the bytes by sum, its last place, and the bytes
     from one channel's to the next's. Sums count from `input_zero`."""
     cells = size[0] * size[1]
-    total = spread(-cells * step.input_zero, np.int32)
-    for y in range(size[0]):
-        for x in range(size[1]):
-            total = plus(total, convert(load(corner + channel + y * source.row + x * source.pixel, np.uint8), np.int32))
+    total, other = spread(-cells * step.input_zero, np.int32), spread(0, np.int32)
+    rows, length, pixel = size[0], size[1] * source.pixel, source.pixel
+    if length == source.row:
+        rows, length = 1, rows * length
+    for y in range(rows):
+        place = corner + channel + y * source.row
+        stop = place + length
+        while place + pixel < stop:
+            total, other = plus(total, _widened(place)), plus(other, _widened(place + pixel))
+            place += 2 * pixel
+        if place < stop:
+            total = plus(total, _widened(place))
+    total = plus(total, other)
     own = at(step.table + 24 * cells, np.int64)
     store(room, lesser(greater(total, spread(0, np.int32)), spread(own[1], np.int32)))
     table, pitch, sums, out = at(own[0], np.uint8), own[2], at(room, np.int32), at(target, np.uint8)
@@ -113,8 +127,8 @@ def _add(step: Any, first: int, second: int, out: int, place: int, stop: int, st
     by_first, by_second = spread(constants[0], np.int32), spread(constants[1], np.int32)
     offset, shift = spread(constants[2], np.int32), spread(constants[3], np.int32)
     while place < stop:
-        total = plus(offset, times(convert(load(first + place, np.uint8), np.int32), by_first))
-        total = plus(total, times(convert(load(second + place, np.uint8), np.int32), by_second))
+        total = plus(offset, times(_widened(first + place), by_first))
+        total = plus(total, times(_widened(second + place), by_second))
         store(out + place, convert(lesser(greater(shifted_right(total, shift), low), high), np.uint8))
         place += stride
 

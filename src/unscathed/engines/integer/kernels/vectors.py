@@ -44,12 +44,19 @@ def repeated(builder: Any, value: Any, count: int) -> Any:
     return shuffled(builder, builder.insert_element(blank, value, _INT(0)), [0] * count)
 
 
+def _pointer(builder: Any, address: Any, kind: Any) -> Any:
+    # LLVM may take either term of an address for its base. Where that term is 0, it must not find the access
+    # impossible and drop the branch that leads there. llvmlite's `add` does not know this attribute.
+    builder.function.attributes.update({"null_pointer_is_valid"})
+    return builder.inttoptr(address, kind)
+
+
 def read(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+    return builder.load(_pointer(builder, address, kind.as_pointer()), align=1)
 
 
 def write(builder: Any, address: Any, value: Any) -> None:
-    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+    builder.store(value, _pointer(builder, address, value.type.as_pointer()), align=1)
 
 
 def called(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -62,7 +69,7 @@ def at(_: Any, address: Any, kind: Any) -> Any:
     """Memory as an array of a NumPy type, or of values like the one given."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+        return _pointer(builder, args[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(getattr(kind, "instance_type", kind))(types.int64, kind), code
 
@@ -70,7 +77,7 @@ def at(_: Any, address: Any, kind: Any) -> Any:
 @intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        ends = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        ends = (_pointer(builder, address, cgutils.voidptr_t) for address in args[:2])
         cgutils.raw_memcpy(builder, *ends, args[2], 1)
 
     return types.none(types.int64, types.int64, types.int64), code
@@ -149,6 +156,17 @@ def where_below(_: Any, left: Any, right: Any, below: Any, otherwise: Any) -> An
         return builder.select(_is_below(builder, left.dtype, *args[:2]), *args[2:])
 
     return below(left, left, below, below), code
+
+
+@intrinsic
+def with_lane(_: Any, vector: Any, lane: Any, number: Any) -> Any:
+    """An int32 vector with one lane replaced."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place, new = (repeated(builder, builder.trunc(each, _INT), BLOCK) for each in args[1:])
+        return builder.select(builder.icmp_signed("==", place, place.type([*range(BLOCK)])), new, args[0])
+
+    return vector(vector, types.int64, types.int64), code
 
 
 @intrinsic

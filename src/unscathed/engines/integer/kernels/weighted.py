@@ -1,6 +1,6 @@
 """Convolutions and fully connected layers. The latter are convolutions with a window of one pixel."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,15 @@ from unscathed.engines.integer.kernels.tiles import (
     small_tile,
     wide_tile,
 )
-from unscathed.engines.integer.kernels.vectors import BLOCK, at, inner, load, minus, saturating_plus, store
+from unscathed.engines.integer.kernels.vectors import (
+    BLOCK,
+    at,
+    inner,
+    load,
+    minus,
+    saturating_plus,
+    store,
+)
 
 
 @inner
@@ -29,66 +37,83 @@ def kept_sums(step: Any, run: Any, number: int) -> int:
     return run.sums + step.sums * run.count + 4 * number * step.pixel
 
 
+class Pixels(NamedTuple):
+    """Some pixels of a step, as the addresses of three int64 for each: its window's corner, its number, and its place.
+
+    Corners count from the address `inputs`, and places from `out`. The lists can be read on to a whole tile.
+    """
+
+    length: int
+    corners: int
+    numbers: int
+    targets: int
+    inputs: int
+    out: int
+
+
 @inner
-def list_pixels(step: Any, source: Any, run: Any, box: Box, place: tuple[int, int, int]) -> tuple[int, tuple]:
-    """List a chunk of a box's pixels, from the (slot, y, x) at `place` on. Returns their count, and the next place."""
+def size_of(box: Box, run: Any) -> int:
+    return run.count * (box.bottom - box.top) * (box.right - box.left)
+
+
+@inner
+def chunk_of(step: Any, source: Any, run: Any, box: Box, done: int) -> Pixels:
+    """The pixels of a box that follow the first `done`, counted through all samples of the run."""
+    length, wide, tall = min(CHUNK, size_of(box, run) - done), box.right - box.left, box.bottom - box.top
+    if run.count == 1 and wide == step.width:
+        skipped, only = 8 * (box.top * wide + done), np.int64(0)
+        inputs, out = image(source, step.source, run, only), work_image(step, run, only)
+        return Pixels(length, step.corners + skipped, step.numbers + skipped, step.targets + skipped, inputs, out)
     corners, numbers, targets = at(run.corners, np.int64), at(run.numbers, np.int64), at(run.targets, np.int64)
-    (slot, y, x), count = place, 0
-    pixel, across, row, down = step.pixel, step.across * source.pixel, step.row, step.down * source.row
-    while slot < run.count:
-        corner = image(source, step.source, run, slot) - step.top * source.row - step.left * source.pixel
-        target, first, width = work_image(step, run, slot), slot * step.height, step.width
-        while y < box.bottom:
-            if count == CHUNK:
-                return count, (slot, y, x)
-            corners[count] = corner + y * down + x * across
-            numbers[count] = (first + y) * width + x
-            targets[count] = target + y * row + x * pixel
-            count, x = count + 1, x + 1
+    own_corners, own_targets, width = at(step.corners, np.int64), at(step.targets, np.int64), step.width
+    slot, y, x, listed = done // (wide * tall), box.top + done // wide % tall, box.left + done % wide, 0
+    while listed < length:
+        inputs, out, first = (
+            image(source, step.source, run, slot),
+            work_image(step, run, slot),
+            slot * step.height * width,
+        )
+        while y < box.bottom and listed < length:
+            pixel = y * width + x
+            corners[listed], targets[listed] = inputs + own_corners[pixel], out + own_targets[pixel]
+            numbers[listed] = first + pixel
+            listed, x = listed + 1, x + 1
             if x == box.right:
                 y, x = y + 1, box.left
         slot, y = slot + 1, box.top
-    return count, (slot, y, x)
+    while listed % PIXELS:
+        corners[listed], numbers[listed] = corners[0], numbers[0]
+        listed += 1
+    return Pixels(length, run.corners, run.numbers, run.targets, 0, 0)
 
 
 @inner
 def weigh(step: Any, source: Any, run: Any, box: Box, first_tap: int, taps: int, keeps: bool) -> None:
     """Compute a box of whole blocks. Given only some of the taps, it updates the undamaged sums by their change."""
-    updates = taps < step.taps
-    earlier = clean_image(source, run, 0) - work_image(source, run, 0) if updates else 0
-    start, pitch = kept_sums(step, run, 0) if updates else step.starts, 4 * BLOCK * step.taps
-    corners, numbers, place = at(run.corners, np.int64), at(run.numbers, np.int64), (0, box.top, box.left)
-    while place[0] < run.count:
-        count, place = list_pixels(step, source, run, box, place)
-        # The last tile is filled up with copies of one pixel.
-        for spare in range(count, (count + PIXELS - 1) & -PIXELS):
-            corners[spare], numbers[spare] = corners[0], numbers[0]
-        channel = box.first
+    updates, slot = taps < step.taps, np.int64(0)
+    earlier = clean_image(source, run, slot) - work_image(source, run, slot) if updates else 0
+    start, pitch = kept_sums(step, run, slot) if updates else step.starts, 4 * BLOCK * step.taps
+    distances, weights = step.distances + 8 * first_tap, step.weights + 4 * BLOCK * first_tap
+    for done in range(0, size_of(box, run), CHUNK):
+        pixels, channel = chunk_of(step, source, run, box, done), box.first
         while channel < box.last:
             block = channel // BLOCK
-            weights, shift = step.weights + block * pitch + 4 * BLOCK * first_tap, at(step.shifts, np.int64)[block]
+            shift = pixels.inputs + at(step.shifts, np.int64)[block]
             some = Taps(
-                step.distances + 8 * first_tap,
-                taps,
-                weights,
-                pitch,
-                shift,
-                earlier,
-                start + 4 * channel,
-                4 * step.pixel,
+                distances, taps, weights + block * pitch, pitch, shift, earlier, start + 4 * channel, 4 * step.pixel
             )
-            blocks = _form_sums(step, run, some, count, (box.last - channel) // BLOCK)
+            blocks = _form_sums(step, run.chunk, some, pixels, (box.last - channel) // BLOCK)
             for sums in range(run.chunk, run.chunk + 4 * BLOCK * blocks, 4 * BLOCK):
-                if step.saturates or keeps:
-                    _settle(step, run, channel, sums, count, keeps)
-                finish(step, channel, sums, run.targets, count)
+                if step.saturating or keeps:
+                    _settle(step, run, channel, sums, pixels, keeps)
+                finish(step, channel, sums, pixels.targets, pixels.out, pixels.length)
                 channel += BLOCK
 
 
 @inner
-def _form_sums(step: Any, run: Any, taps: Taps, count: int, blocks: int) -> int:
-    """The sums of the listed pixels, for as many of the blocks as one tile has. Returns that number."""
-    corners, numbers, chunk = run.corners, run.numbers, run.chunk
+def _form_sums(step: Any, chunk: int, taps: Taps, pixels: Pixels, blocks: int) -> int:
+    """The sums of the pixels, for as many of the blocks as one tile has. Returns that number."""
+    count, corners, numbers = pixels.length, pixels.corners, pixels.numbers
     if step.kind == DEPTHWISE:
         for first in range(0, count, PIXELS):
             depthwise_tile(taps, corners + 8 * first, numbers + 8 * first, chunk + SUMS_PITCH * first)
@@ -110,12 +135,13 @@ def _form_sums(step: Any, run: Any, taps: Taps, count: int, blocks: int) -> int:
 
 
 @inner
-def _settle(step: Any, run: Any, channel: int, sums: int, count: int, keeps: bool) -> None:
+def _settle(step: Any, run: Any, channel: int, sums: int, pixels: Pixels, keeps: bool) -> None:
     """Undo the wrapping of sums that should saturate, and keep them if that is asked for."""
-    biases, numbers = load(step.biases + 4 * channel, np.int32), at(run.numbers, np.int64)
-    for place in range(count):
+    numbers = at(pixels.numbers, np.int64)
+    for place in range(pixels.length):
         values = load(sums + place * SUMS_PITCH, np.int32)
-        if step.saturates:
+        if step.saturating:
+            biases = load(step.saturating + 4 * channel, np.int32)
             values = saturating_plus(minus(values, biases), biases)
             store(sums + place * SUMS_PITCH, values)
         if keeps:

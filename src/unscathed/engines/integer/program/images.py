@@ -36,10 +36,13 @@ def rounded_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def aligned(size: int) -> np.ndarray:
-    """So many bytes of 0, from the start of a cache line."""
-    room = np.zeros(size + ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % ALIGNMENT :][:size]
+def aligned(size: int, contents: Any = None) -> np.ndarray:
+    """So many bytes from the start of a cache line, filled with the `contents` if there are any."""
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    room = room[-room.ctypes.data % ALIGNMENT :][:size]
+    if contents is not None:
+        room[:] = contents
+    return room
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from unscathed.faults.signals import FORCING, edited_outputs, flipped_values, fo
 from unscathed.faults.sites import Group, Kind
 from unscathed.faults.upsets import flips
 
+GroupedEdits = Mapping[str, Sequence[Edit]]
 _BYTES = np.arange(256, dtype=np.uint8)
 
 
@@ -55,7 +56,7 @@ def entries_a_sample(edit: Edit, group: Group) -> float:
 
 
 def add_patches(
-    program: Program, table: StepTable, edits: Mapping[str, Sequence[Edit]], samples: np.ndarray
+    program: Program, table: StepTable, edits: GroupedEdits, samples: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Point the table's steps at patches for these edits of signals, on consecutive `samples` of the batch.
 

@@ -10,7 +10,7 @@ from unscathed.engines.integer.graph.graph import IntegerGraph
 from unscathed.engines.integer.graph.layers import StoredCodes, WeightedLayer
 from unscathed.engines.integer.kernels import records
 from unscathed.engines.integer.kernels.boxes import NOWHERE
-from unscathed.engines.integer.kernels.tiles import SUMS_PITCH
+from unscathed.engines.integer.kernels.tiles import PIXELS, SUMS_PITCH
 from unscathed.engines.integer.kernels.unweighted import copy_rows
 from unscathed.engines.integer.program.constants import Fields, finishing_fields, runs_of, unweighted_fields
 from unscathed.engines.integer.program.images import ALIGNMENT, ArenaPlan, StepImage, aligned, as_bytes, zero_byte
@@ -19,6 +19,7 @@ from unscathed.faults.sites import Sites
 
 # Samples run side by side until each weight serves so many pixels while it is in the cache, if their images fit there.
 _PIXELS_A_WEIGHT, _CACHE_BYTES = 16, 2**19
+_OF_PACKER = ("kind", "distances", "taps_of_four", "shifts", "small", "input_zero")
 
 
 class StepTable:
@@ -54,35 +55,36 @@ class Program:
         An arena before any run: zero points, and what pads.
     input_size
         The bytes at the start of an arena that hold the input.
-    work
-        For each step, a rough count of its operations.
+    work, share_before
+        For each step, a rough count of its operations, and the share of all that come before it.
+    together
+        How many samples run side by side.
     """
 
     def __init__(self, graph: IntegerGraph, sites: Sites) -> None:
         self.graph, self.sites, self.plan = graph, sites, (plan := ArenaPlan(graph))
         images = plan.images
         self.numbers = {name: images.index(image) for name, image in plan.of_layer.items()}
-        self.packers = {
-            layer.name: WeightPacker(plan.of_layer[layer.name], sites[f"{layer.name}.weight"])
-            for layer in graph.layers
-            if isinstance(layer, WeightedLayer)
-        }
+        weighted = (layer.name for layer in graph.layers if isinstance(layer, WeightedLayer))
+        self.packers = {name: WeightPacker(plan.of_layer[name]) for name in weighted}
         self.weights = {name: packer.packed(sites[f"{name}.weight"].flat) for name, packer in self.packers.items()}
         # Arenas of whole pages would put the same pixel of each sample in one set of the cache.
         self.size = plan.size | ALIGNMENT
-        self.table, self.blank, self.sums_size = StepTable(np.zeros(len(images), records.STEP)), aligned(self.size), 0
+        self.table = StepTable(np.zeros(len(images), records.STEP))
+        self.blank, self.sums_size = np.zeros(self.size, np.uint8), 0
         self._places: dict[str, np.ndarray] = {}
+        self._input_runs: list[np.ndarray] = []
         for number, image in enumerate(images):
             self.blank[image.start : image.stop] = zero_byte(image.form) if image.form else 0
-            self.table.set(number, self._geometry(image) | self._contents(image))
+            self.table.set(number, self._geometry(image))
+            self.table.set(number, self._contents(image, self.table.steps[number]))
         self.input_size = max((image.stop for image in images if image.is_input), default=0)
         steps = self.table.steps
         self.work = steps["height"] * steps["width"] * steps["pixel"] * (steps["taps"] + 4) * (steps["kind"] > 0)
-        weights = (steps["pixel"] * steps["taps"]).sum()
-        reuse = self.work.sum() / max(1, weights)
-        self.together = (
-            1 if reuse > _PIXELS_A_WEIGHT else int(np.clip(_CACHE_BYTES // self.size // 8 * 8, 8, records.CHUNK))
-        )
+        self.share_before = (np.cumsum(self.work) - self.work) / max(1, self.work.sum())
+        reuse = self.work.sum() / max(1, (steps["pixel"] * steps["taps"]).sum())
+        fitting = min(max(PIXELS, _CACHE_BYTES // self.size // PIXELS * PIXELS), records.CHUNK)
+        self.together = 1 if reuse > _PIXELS_A_WEIGHT else fitting
 
     def _geometry(self, image: StepImage) -> Fields:
         fields = dict(zip(("height", "width", "channels"), image.shape, strict=True))
@@ -99,30 +101,25 @@ class Program:
             fields |= {"floor": as_bytes(ends[0], image.form), "ceiling": as_bytes(ends[1], image.form)}
         return fields
 
-    def _contents(self, image: StepImage) -> Fields:
+    def _contents(self, image: StepImage, step: Any) -> Fields:
         layer = image.layer
         if image.copied is not None:
             padding = image.copied < 0
             self.blank[image.origin + image.places(image.cells[padding])] = -1 - image.copied[padding]
-            return {"kind": records.INPUT} if image.is_input else self._gathering(image, image.copied)
+            if not image.is_input:
+                return self._gathering(image, image.copied)
+            self._input_runs.append(runs_of(image.copied[~padding], image.origin + image.places(image.cells[~padding])))
+            return {"kind": records.INPUT}
         if isinstance(layer, StoredCodes):
             runs = runs_of(np.arange(layer.values.size), self.places(layer.name))
             table = np.array([-1, self.table.address(runs), len(runs)])
             return {"kind": records.STORED, "table": table, "count": 1} | self.stored_fields(layer.name, {})
         if not isinstance(layer, WeightedLayer):
             return unweighted_fields(image)
-        packer, sums = self.packers[layer.name], self.sums_size
+        fields = {name: getattr(self.packers[layer.name], name) for name in _OF_PACKER}
+        fields |= {"taps": len(fields["distances"]), "sums": self.sums_size}
         self.sums_size += 4 * prod(image.shape[:2]) * image.pixel
-        fields = {
-            name: getattr(packer, name)
-            for name in ("kind", "distances", "taps_of_four", "shifts", "small", "input_zero")
-        }
-        return (
-            fields
-            | {"taps": len(packer.distances), "sums": sums}
-            | self.stored_fields(layer.name, {})
-            | finishing_fields(layer)
-        )
+        return fields | self.stored_fields(layer.name, {}) | finishing_fields(layer) | _pixels(image, step)
 
     def _gathering(self, image: StepImage, copied: np.ndarray) -> Fields:
         parts = []
@@ -132,17 +129,26 @@ class Program:
             parts.append((self.plan.images.index(source), self.table.address(runs), len(runs)))
         return {"kind": records.GATHER, "table": np.array(parts, np.int64), "count": len(parts)}
 
-    def stored_fields(self, name: str, damaged: Mapping[str, np.ndarray]) -> Fields:
-        """The fields that follow from a layer's stored values, with flat `damaged` ones in place of some groups'."""
+    def stored_fields(self, name: str, damaged: Mapping[str, np.ndarray], channels: Any = slice(None)) -> Fields:
+        """The fields that follow from a layer's stored values, with flat `damaged` ones in place of some groups'.
+
+        Those differ from the undamaged ones only in the output `channels`.
+        """
         biases, weights = f"{name}.bias", f"{name}.weight"
         bias: Any = damaged.get(biases, self.sites[biases].flat) if biases in self.sites else None
         if name not in self.packers:
             return {"weights": as_bytes(bias, self.plan.of_layer[name].layer.output).astype(np.uint8)}
-        packer = self.packers[name]
-        packed = packer.packed(damaged[weights]) if weights in damaged else self.weights[name]
-        starts, biases = packer.starts(packed, bias)
-        saturates = bool(packer.layer.activation) and packer.may_overflow(bias)
-        return {"weights": packed.taps, "starts": starts, "biases": biases, "saturates": saturates}
+        packer, packed = self.packers[name], self.weights[name]
+        if weights in damaged:
+            packed = packer.packed(damaged[weights], None if isinstance(channels, slice) else packed, channels)
+        fields: Fields = {"weights": packed.taps}
+        same_biases = weights in damaged and biases not in damaged
+        if packer.input_zero or not same_biases:
+            fields["starts"] = packer.starts(packed, bias)
+        if not same_biases:
+            saturates = packer.layer.activation and packer.may_overflow(bias)
+            fields["saturating"] = np.pad(bias, (0, packer.padded - len(bias))) if saturates else 0
+        return fields
 
     def places(self, name: str) -> np.ndarray:
         """For each of a layer's outputs in the file's order, the bytes from its image's first pixel."""
@@ -152,14 +158,11 @@ class Program:
 
     def laid_out(self, codes: np.ndarray) -> np.ndarray:
         """The start of an arena for each sample's input codes."""
+        form, arenas = self.graph.input.codes, self.arenas(len(codes), self.input_size)
         held = np.ascontiguousarray(codes).reshape(len(codes), -1).view(np.uint8)
-        form = self.graph.input.codes
         held = held * np.uint8(2) if form.bipolar else held + np.uint8(as_bytes(0, form))
-        arenas = self.arenas(len(codes), self.input_size)
-        for image in self.plan.images:
-            if image.is_input and image.copied is not None:
-                own = image.copied >= 0
-                copy_rows(held, runs_of(image.copied[own], image.origin + image.places(image.cells[own])), arenas)
+        for runs in self._input_runs:
+            copy_rows(held, runs, arenas)
         return arenas
 
     def arenas(self, count: int, size: int | None = None) -> np.ndarray:
@@ -167,6 +170,15 @@ class Program:
         arenas = aligned(count * size).reshape(count, size)
         arenas[:] = self.blank[:size]
         return arenas
+
+
+def _pixels(image: StepImage, step: Any) -> Fields:
+    """Each pixel's window, number and place, and the last pixel's again until a tile is full."""
+    (source,), count = image.sources, prod(image.shape[:2])
+    numbers = np.minimum(np.arange(count + PIXELS), count - 1)
+    y, x = np.divmod(numbers, image.shape[1])
+    corners = (y * step["down"] - step["top"]) * source.row + (x * step["across"] - step["left"]) * source.pixel
+    return {"corners": corners, "numbers": numbers, "targets": y * image.row + x * image.pixel}
 
 
 class Workspace:

@@ -28,7 +28,7 @@ def can_scan(program: Program, group: Group, variants: Sequence[Edit]) -> bool:
     bare = program.graph.signals[group.layer].codes is None
     last = program.plan.images[-1]
     overflows = not last.form and program.packers[last.layer.name].may_overflow(last.layer.bias)
-    return not (varies or stored_codes or bare or overflows or program.table.steps["saturates"].any())
+    return not (varies or stored_codes or bare or overflows or program.table.steps["saturating"].any())
 
 
 def scanned(runner: KernelRunner, group: Group, variants: Sequence[Edit], scorer: Scorer) -> Effects:
