@@ -12,7 +12,7 @@ import numpy as np
 from unscathed.engines.integer.graph.codes import INT32
 from unscathed.engines.integer.graph.graph import IntegerGraph
 from unscathed.engines.integer.graph.groups import groups_of
-from unscathed.engines.integer.graph.layers import WeightedLayer
+from unscathed.engines.integer.graph.layers import FullyConnected, WeightedLayer
 from unscathed.engines.integer.program.patches import GroupedEdits
 from unscathed.engines.integer.program.program import Program
 from unscathed.engines.integer.program.runner import KernelRunner, SharedRoom
@@ -25,7 +25,9 @@ from unscathed.faults.editing import apply_edit, count_altered
 from unscathed.faults.signals import damage_outputs
 from unscathed.faults.sites import Group, Sites
 from unscathed.support.devices import check_device
+from unscathed.support.processor import has_feature
 
+_WORTH_BLAS = 2**19
 # A program holds addresses, so it is no attribute of its network, which is copied and sent to other processes.
 _PROGRAMS: WeakKeyDictionary["GraphNetwork", Program] = WeakKeyDictionary()
 
@@ -56,7 +58,7 @@ class IntegerInputs:
 
     @cached_property
     def runner(self) -> BatchRunner:
-        if self.device == "cpu":
+        if self.device == "cpu" and not _suits_blas(self.network):
             return self.kernels
         from unscathed.engines.integer.tensors import TensorGraph, TensorRunner
 
@@ -65,6 +67,12 @@ class IntegerInputs:
     @cached_property
     def sparse_scanner(self) -> SparseScanner | None:
         return SparseScanner(self.kernels) if is_level_chain(self.room.program) else None
+
+
+def _suits_blas(network: "GraphNetwork") -> bool:
+    """Without AVX2 the kernels' products are plain ones, and a BLAS multiplies large matrices more quickly."""
+    dense = all(isinstance(layer, FullyConnected) for layer in network.graph.computing)
+    return dense and network.work > _WORTH_BLAS and not has_feature("avx2")
 
 
 class GraphNetwork(Network):

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -97,11 +98,20 @@ class KernelRunner:
         for samples in self._parts if pays else [np.arange(len(self.codes))]:
             clean = self._undamaged(samples, sum(savings)) if pays else None
             for place, edits in enumerate(damages):
+                if not edits:
+                    held[place, samples], biases[place] = self._last_layer[samples], getattr(last.layer, "bias", None)
+                    continue
                 if place not in loaded:
                     loaded = {place: self._loaded(edits, values := stored(place))}
                     biases[place] = None if last.form else values.get(f"{last.layer.name}.bias", last.layer.bias)
                 self._run(loaded[place], edits, samples, clean if savings[place] else None, held[place])
         return as_codes(held, last.form) if last.form else self._unwrapped(held, biases)
+
+    @cached_property
+    def _last_layer(self) -> np.ndarray:
+        held = np.empty((len(self.codes), len(self.program.plan.output_places)), np.int32)
+        self._run(self.program.table, {}, np.arange(len(self.codes)), None, held)
+        return held
 
     def _unwrapped(self, held: np.ndarray, biases: Mapping[int, Any]) -> np.ndarray:
         """Bare accumulators as they would be in 64 bits. Without the bias they fit 32."""
