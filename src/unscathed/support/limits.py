@@ -18,6 +18,7 @@ LAYER_WIDTH = 2**24
 WEIGHTS = 2**30
 LAYERS = 10_000
 SIGNAL = 2**25
+OPERATIONS = 2**37
 
 
 def check_limit(what: str, size: float, limit: int) -> None:

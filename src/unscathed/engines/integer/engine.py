@@ -12,7 +12,7 @@ import numpy as np
 from unscathed.engines.integer.graph.codes import INT32
 from unscathed.engines.integer.graph.graph import IntegerGraph
 from unscathed.engines.integer.graph.groups import groups_of
-from unscathed.engines.integer.graph.layers import FullyConnected, WeightedLayer
+from unscathed.engines.integer.graph.layers import FullyConnected
 from unscathed.engines.integer.program.patches import GroupedEdits
 from unscathed.engines.integer.program.program import Program
 from unscathed.engines.integer.program.runner import KernelRunner, SharedRoom
@@ -166,11 +166,7 @@ class GraphNetwork(Network):
 
     @cached_property
     def work(self) -> float:
-        weighted = (layer for layer in self.graph.layers if isinstance(layer, WeightedLayer))
-        signals = self.graph.signals
-        return float(
-            sum(prod(signals[each.name].shape) // each.channels * each.weights.values.size for each in weighted)
-        )
+        return float(self.graph.work)
 
     @property
     def input_width(self) -> int:

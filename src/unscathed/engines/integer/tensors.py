@@ -95,7 +95,7 @@ class TensorGraph:
 
     def _weighted(self, layer: Any, source: Any, damaged: Tensors, edits: Edits, rows: np.ndarray) -> torch.Tensor:
         weights, (signal,) = layer.weights, self.graph.sources_of(layer)
-        largest = weights.values.size // layer.channels * 2 ** (weights.storage.bits + signal.codes.storage.bits)
+        largest = layer.fan_in * 2 ** (weights.storage.bits + signal.codes.storage.bits)
         # Where every partial sum fits float32, products are exact even as TF32. A convolution's transforms may round.
         narrow = largest < _EXACT_IN_FLOAT32 and not isinstance(layer, Convolution)
         sums = self.products(layer, source, damaged, torch.float32 if narrow else torch.float64).round_().long()

@@ -69,6 +69,12 @@ class IntegerGraph:
         limits.check_limit("the size of all layers' outputs", total, 4 * limits.SIGNAL)
         weights = sum(layer.weights.values.size for layer in self.layers if isinstance(layer, WeightedLayer))
         limits.check_limit("the number of weights", weights, limits.WEIGHTS)
+        limits.check_limit("the number of operations for one sample", self.work, limits.OPERATIONS)
+
+    @property
+    def work(self) -> int:
+        """How many values one sample's sums and pools take in."""
+        return sum(prod(self.signals[layer.name].shape) * layer.fan_in for layer in self.layers)
 
     @property
     def computing(self) -> list[GraphLayer]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from unscathed.engines.integer.graph.activations import Rescale
 from unscathed.engines.integer.graph.codes import INT32, Codes
 from unscathed.engines.integer.graph.graph import IntegerGraph
 from unscathed.engines.integer.graph.layers import Convolution, StoredCodes, WeightedLayer
@@ -27,7 +28,10 @@ def groups_of(graph: IntegerGraph) -> Iterator[Group]:
             yield from _stored(layer)
         if codes:
             kind = Kind.NEURON if isinstance(layer, WeightedLayer) else Kind.ACTIVATION
-            yield _of_codes(name, kind, np.full(shape, _highest(layer, codes)), codes, role=role, layer=name)
+            # A fused ReLU or ReLU6 keeps a neuron within a part of its format.
+            rule = layer.activation if isinstance(layer, WeightedLayer) else None
+            low, high = rule.ends(codes) if isinstance(rule, Rescale) else (codes.low, codes.high)
+            yield _of_codes(name, kind, np.full(shape, high), codes, role=role, layer=name, lowest=low)
         else:
             # The bits of these outputs are those of the accumulators.
             sums = _highest_sums(layer, graph.sources_of(layer)[0], shape)
@@ -62,12 +66,6 @@ def _stored(layer: WeightedLayer) -> Iterator[Group]:
     yield Group(f"{name}.weight", Kind.SYNAPSE, values, weights.storage, layer=name, zero=zero, axes=axes)
     if layer.bias is not None:
         yield Group(f"{name}.bias", Kind.SYNAPSE, layer.bias, layer.bias_storage, "bias", layer=name)
-
-
-def _highest(layer: Any, codes: Codes) -> int:
-    """A fused ReLU6 keeps a neuron below the top of its format."""
-    clamp = getattr(getattr(layer, "activation", None), "clamp", None)
-    return int(clamp[1]) if clamp else codes.high
 
 
 def _highest_sums(layer: Any, source: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -35,6 +35,11 @@ class GraphLayer(ABC):
     name: str
     sources: tuple[str, ...]
 
+    @property
+    def fan_in(self) -> int:
+        """How many inputs the window of each of its outputs holds. It is 0 for a layer without windows."""
+        return 0
+
     @abstractmethod
     def signal(self, *sources: Any) -> Signal:
         """What it puts out when it is given these `Signal`s. It refuses what does not fit."""
@@ -111,6 +116,10 @@ class WeightedLayer(GraphLayer):
         return self.weights.length("O")
 
     @property
+    def fan_in(self) -> int:
+        return self.weights.values.size // self.channels
+
+    @property
     def channels_first(self) -> bool:
         """Whether the output's channels are its first axis, and not its last."""
         return False
@@ -125,9 +134,7 @@ class WeightedLayer(GraphLayer):
         # Even with every weight at its worst code, the sum of the products must fit 32 bits.
         storage, zero = self.weights.storage, int(np.abs(self.weights.zero).max())
         worst = 2 ** (storage.bits - 1) + zero if storage.low < 0 else 2**storage.bits
-        limits.check_limit(
-            "the number of its inputs", self.weights.values.size // self.channels, _LARGEST_SUM // (256 * worst)
-        )
+        limits.check_limit("the number of its inputs", self.fan_in, _LARGEST_SUM // (256 * worst))
         return Signal(shape, self.output)
 
 
@@ -176,6 +183,10 @@ class Pool(GraphLayer):
 
     window: Pair
     sliding: Sliding
+
+    @property
+    def fan_in(self) -> int:
+        return prod(map(int, self.window))
 
     def cells(self, shape: tuple[int, ...]) -> np.ndarray:
         """How many cells each window covers in an input of this shape, as an array (H, W) of the output."""

@@ -67,9 +67,12 @@ def read_out(steps: np.ndarray, run: Any, slot: int, places: np.ndarray, outputs
     last = steps[len(steps) - 1]
     _provide(steps, len(steps) - 1, run, whole(last))
     first = image(last, len(steps) - 1, run, slot)
+    if _is_bare(last):
+        for place in range(len(places)):
+            outputs[place] = at(first + places[place], np.int32)[0]
+        return
     for place in range(len(places)):
-        address = first + places[place]
-        outputs[place] = at(address, np.int32)[0] if _is_bare(last) else at(address, np.uint8)[0]
+        outputs[place] = at(first, np.uint8)[places[place]]
 
 
 @inner

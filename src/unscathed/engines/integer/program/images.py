@@ -148,11 +148,10 @@ class ArenaPlan:
 
     def _holder(self, cells: np.ndarray) -> StepImage | None:
         """The image that has just these cells, in any order."""
-        fitting = (each for each in self.images if each.first == cells.min() and prod(each.shape) == cells.size)
-        image = next(fitting, None)
-        return (
-            image if image and np.array_equal(np.sort(cells, axis=None, kind="stable"), image.cells.ravel()) else None
-        )
+        first = cells.min()
+        image = next((each for each in self.images if each.first == first), None)
+        same = image and np.array_equal(np.sort(cells, axis=None, kind="stable"), image.cells.ravel())
+        return image if same else None
 
     def _arranged(self, cells: np.ndarray, form: Codes) -> StepImage:
         """An image that holds the cells (height, width, channels)."""
@@ -168,9 +167,8 @@ class ArenaPlan:
         if (of_input := (cells >= 0) & (cells < self._inputs)).any():
             flat = self._copy(np.arange(self._inputs).reshape(1, 1, -1), form)
             cells = cells + of_input * flat.first
-        sources = [
-            each for each in self.images if ((cells >= each.first) & (cells < each.first + prod(each.shape))).any()
-        ]
+        firsts = [image.first for image in self.images]
+        sources = [self.images[place - 1] for place in np.unique(np.searchsorted(firsts, cells[cells >= 0], "right"))]
         return self._add(cells.shape, form, copied=cells, sources=sources)
 
     def _computed(self, layer: Any) -> np.ndarray:

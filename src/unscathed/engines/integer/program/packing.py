@@ -70,7 +70,7 @@ class WeightPacker:
         self.lift = np.where(fits, weights.zero, 128 * (high > 127))
         self.rest = self.lift - weights.zero
         largest = int(max(weights.zero.max() - low, high - weights.zero.min()))
-        self.small, self.largest_sum = largest <= SMALL_WEIGHT, 255 * largest * (weights.values.size // layer.channels)
+        self.small, self.largest_sum = largest <= SMALL_WEIGHT, 255 * largest * layer.fan_in
         self._planes = [part for part in (self.rest.clip(max=127), (self.rest - 127).clip(0)) if part.any()]
         # Each channel's weights stay in the file's order, so that they need no transposing where O comes first.
         self._order = "O" + "".join(axis for axis in dict.fromkeys(weights.layout + "HW") if axis != "O")
