@@ -79,6 +79,25 @@ def _nir():
         return us.load(Path(folder, "graph.nir"), step=1.0)
 
 
+def _graph():
+    """A convolution over the four features as an image, and a fully connected layer."""
+    from unscathed.engines.integer.graph import activations, codes, ends, graph, layers, moves
+    from unscathed.engines.integer.network import IntegerNetwork
+
+    rng, rescale = np.random.default_rng(6), activations.Rescale(0.01)
+    kernel, matrix = rng.integers(-127, 128, (4, 2, 1, 1)), rng.integers(-99, 100, (3, 8))
+    steps = (
+        moves.Reshape("image", ("x",), (2, 2, 1)),
+        layers.Convolution(
+            "conv", ("image",), codes.Weights(kernel, "OHWI"), np.full(4, 9), rescale, codes.Codes(0, 255)
+        ),
+        moves.Reshape("flat", ("conv",), (8,)),
+        layers.FullyConnected("dense", ("flat",), codes.Weights(matrix, "OI"), np.zeros(3, int)),
+    )
+    source = ends.GraphInput("x", (4,), codes.Codes(), (("multiply", 20),), "even")
+    return Model(IntegerNetwork(graph.IntegerGraph(source, steps, ends.GraphOutput("dense"))))
+
+
 def _own():
     (first, second), _ = _layers(np.random.default_rng(5))
     return Model(Perceptron(first, second - second.mean(axis=1, keepdims=True)))
@@ -93,14 +112,15 @@ MAKERS = {
     "module": _module,
     "nir": _nir,
 }
-# These, and a network of a user's own.
-ALL_KINDS = [*MAKERS, "own"]
+# These, an integer graph such as a TFLite file gives, and a network of a user's own.
+_OTHERS = {"graph": _graph, "own": _own}
+ALL_KINDS = [*MAKERS, *_OTHERS]
 
 
 @cache
 def example(kind):
     """A model, and rows labelled with its own answers."""
-    model = _own() if kind == "own" else MAKERS[kind]()
+    model = (MAKERS | _OTHERS)[kind]()
     rows = X
     if kind == "nir":
         rows = (np.random.default_rng(4).random((60, 20, 4)) < 1 / (1 + np.exp(-3 * X[:, None]))).astype(np.float32)

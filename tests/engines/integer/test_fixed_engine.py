@@ -8,7 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.engines.integer.twin import twin
 from tests.scorers import class_scorer
+from unscathed.engines.integer import engine
 from unscathed.engines.integer.network import FixedNetwork
 from unscathed.engines.integer.sparse import scan
 from unscathed.engines.single_faults import one_by_one
@@ -217,6 +219,34 @@ def test_the_tables_are_part_of_the_fingerprint():
     network = random_network(np.random.default_rng(0), [6, 5, 3])
     shifted = replace(network, thresholds=(network.thresholds[0] + 1,))
     assert replace(network).fingerprint() == network.fingerprint() != shifted.fingerprint()
+
+
+def test_the_fingerprint_is_that_of_stored_results():
+    assert random_network(np.random.default_rng(0), [6, 5, 3]).fingerprint() == "4ad45aa03c7bec9d"
+
+
+@pytest.mark.parametrize("name", ["activation-flip", "accumulator-flip"])
+def test_flips_in_flight_match_the_twin_and_scan_exactly(name):
+    rng, fault = np.random.default_rng(0), as_fault(name)
+    network, inputs = random_network(rng, [9, 70, 20, 4]), rng.integers(-128, 128, (150, 9))
+    prepared = network.prepare(inputs)
+    for damage in [*fault.draw_exactly(network.sites, 1, rng, 4), *fault.draw(network.sites, 0.05, rng)]:
+        np.testing.assert_array_equal(network.respond(prepared, damage), twin(network, inputs, damage))
+    scorer = scorer_of(network, prepared, rng)
+    for group in fault.groups(network.sites):
+        assert assert_scan_is_brute_force(
+            network, prepared, scorer, group, fault.single(group, np.arange(4))
+        ).changed.any()
+
+
+def test_a_large_network_goes_to_blas_without_avx2(monkeypatch):
+    monkeypatch.setattr(engine, "has_feature", lambda name: False)
+    rng = np.random.default_rng(0)
+    network, inputs = random_network(rng, [1100, 500, 5], 255, 8), rng.integers(-128, 128, (9, 1100))
+    (damage,) = as_fault("bit-flip & neuron-dead").draw(network.sites.select(["*", "*.bias"]), 0.1, rng)
+    prepared = network.prepare(inputs)
+    np.testing.assert_array_equal(network.respond(prepared, damage), reference(network, inputs, damage))
+    assert "kernels" not in vars(prepared)
 
 
 def test_the_model_file_keeps_the_network(tmp_path):

@@ -95,6 +95,7 @@ class Weights:
             raise InputError(f'a layout of weights holds O and I, or O, I, H and W, not "{self.layout}".')
         low, high = self.storage.low, self.storage.high
         Codes(low, high, low if self.bipolar else max(low, 0), self.bipolar)
+        check_count("the bits of a weight", self.storage.bits, 1, 8)
         limits.check_limit("the number of weights", np.size(self.values), limits.WEIGHTS)
         kind = np.uint8 if high > 127 else np.int8
         settle(self, values=whole_numbers("weights", self.values, low, high, kind, len(self.layout)))
