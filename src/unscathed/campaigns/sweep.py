@@ -12,7 +12,7 @@ from unscathed.campaigns.rows import rows_to_score
 from unscathed.campaigns.runner import Campaign, run_campaign
 from unscathed.campaigns.store import tables
 from unscathed.campaigns.store.folder import new_run
-from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk, chunk_size, trial_work
+from unscathed.campaigns.trials import InjectionPlan, Subject, TrialChunk, chunk_size, patterns, trial_work
 from unscathed.data.source import Source
 from unscathed.data.sources import as_source
 from unscathed.faults.base import FaultLike, is_transient
@@ -148,6 +148,8 @@ def sweep_models(
     work = max(trial_work(each.network, len(rows.data)) for each in models.values())
     with threads.limited(execution.jobs, work):
         evaluators = {subject: campaign.evaluator(subject) for subject in given}
+        chosen = patterns(injection.selections[0])
+        missed = dict.fromkeys(w for each in evaluators.values() for w in each.warn_of_missed(injection.fault, chosen))
         domain = {subject.method: each.domain(injection.groups(each)) for subject, each in evaluators.items()}
         campaign.injection = injection = injection.split([*evaluators.values()][-1], per_layer, per_bit)
         # A count may be more than some selection has sites. That must show now, and not after hours.
@@ -167,6 +169,7 @@ def sweep_models(
     transient = is_transient(str(injection.fault))
     batch = min(chunk_size(each.network, len(rows.data), rows.data.streams, transient) for each in models.values())
     notes |= {"batch": batch, "threads": threads.for_torch(execution.jobs, work), "device": execution.device}
+    notes |= {"warnings": (*rows.warnings, *missed)}
     notes |= {"domain": domain} | ({} if upset_rate is None else {"upset rate": upset_rate})
     run = new_run(settings, rows.notes | notes, sketches)
     return run_campaign(campaign, run, execution, trials=trials, precision=precision)

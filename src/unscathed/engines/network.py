@@ -110,6 +110,10 @@ class Network(ABC):
         """Each tensor or layer that no fault can hit, with the reason. A module needs prepared `inputs` to tell."""
         return {}
 
+    def missed(self, inputs: Any) -> dict[Group, str]:
+        """What a user would expect faults to hit, and they do not: a stand-in for each such group, with the reason."""
+        return {}
+
     def prepare(self, inputs: Any, *, device: str = "cpu") -> Any:
         """Put a batch of samples in the form that the engine reads, once for many evaluations."""
         return inputs

@@ -208,7 +208,13 @@ class Group:
 
     def is_named(self, pattern: str) -> bool:
         """Whether a pattern matches the group's own name. One that ends in "$" can match nothing else."""
-        return _matches(self.spare_of or self.name, pattern.removesuffix("$"))
+        names = self.spare_of or self.name, self.former_name
+        return any(name and _matches(name, pattern.removesuffix("$")) for name in names)
+
+    @property
+    def former_name(self) -> str | None:
+        """What 0.1.0 called the leaks of an snnTorch cell. It still selects them."""
+        return self.name.removesuffix("tau") + "beta" if self.kind is Kind.LEAK and self.name.endswith(".tau") else None
 
     def matches(self, pattern: str) -> bool:
         """A pattern names a group, or a layer that it lies under. Only the former selects a bias."""
@@ -249,6 +255,11 @@ class Sites:
 
     def __getitem__(self, name: str) -> Group:
         if name not in self._groups:
+            for group in (group for group in self if group.former_name == name):
+                raise InputError(
+                    f'"{name}" of version 0.1.0 is now "{group.name}", and holds τ = 1 / (1 − β) in place of β. '
+                    "In a defect map, rename the group and convert its values. Run a sweep or a scan into a new folder."
+                )
             raise unknown("group", name, self._groups)
         return self._groups[name]
 

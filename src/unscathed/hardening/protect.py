@@ -104,6 +104,7 @@ def protect(
     with threads.limited(jobs, model.network.work * _SCAN_ROWS):
         best = plain = Evaluator(model, at_most(training, _SCAN_ROWS), task=chosen, device=device)
         check_scannable(plain)
+        plain.warn_of_missed(kind, only)
         groups = injection.groups(plain)
 
         def if_it_helps(what: str, **change: Any) -> Evaluator:

@@ -1,5 +1,6 @@
 """A model and its data, prepared once and scored under many damages."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -20,7 +21,8 @@ from unscathed.models.tasks.choice import as_task
 from unscathed.models.tasks.scale import Scale
 from unscathed.models.tasks.task import Task, any_in_row
 from unscathed.support import limits
-from unscathed.support.errors import InputError
+from unscathed.support.errors import InputError, listing
+from unscathed.support.progress import log
 
 # A measure that needs all outputs at once gets those of so many damages in one pass over the data.
 _GATHERED_BYTES = 2**27
@@ -249,6 +251,18 @@ class Evaluator:
         """For a result's notes: the groups that are `hit`, and the parts of the model that no fault can reach."""
         exposed = [[group.name, str(group.kind), group.in_flight or group.size, str(group.storage)] for group in hit]
         return {"exposed": exposed, "left out": self.model.network.left_out(self.inputs)}
+
+    def warn_of_missed(self, fault: Fault, only: str | Sequence[str] | None) -> list[str]:
+        """Log and return a sentence for each reason why the fault misses parts that it is meant to hit."""
+        reasons, patterns = self.model.network.missed(self.inputs), [only] if isinstance(only, str) else only or ()
+        selected = (group for group in reasons if not only or any(map(group.matches, patterns)))
+        meant, names = Sites(selected, chosen=bool(only), patterns=patterns), defaultdict(set)
+        for group in (group for part in fault.parts for group in part.eligible(meant)):
+            names[reasons[group]].add(f'"{group.layer or group.name}"')
+        warnings = [f"Outside the fault domain: {listing(sorted(each), 5)}: {why}." for why, each in names.items()]
+        for warning in warnings:
+            log.warning(warning)
+        return warnings
 
     def costs(self) -> dict[str, Any]:
         """What the model takes of a chip. Of data in several batches, the first gives the spikes and neurons."""

@@ -85,6 +85,23 @@ def test_sweeps_give_the_same_trials(load, name, fault, storage):
     assert first.equals(second) and first["changed"].any()
 
 
+def test_layers_go_in_the_order_of_running(load):
+    class Backwards(nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.d, self.c, self.b, self.a = reversed(layers)
+
+        def forward(self, x):
+            return self.d(self.c(self.b(self.a(x))))
+
+    case = CASES["snntorch leaky"]
+    layers, x = case.build()
+    module = Backwards(list(layers))
+    models = us.from_torch(module, stepwise=True), load(export(case, module, x), framework="snntorch")
+    first, second = (us.sweep(each, x, fault="synapse-dead", rates=[0.2], trials=6, jobs=1).trials for each in models)
+    assert first["changed"].equals(second["changed"]) and first["changed"].any()
+
+
 def test_input_spikes_are_dropped_on_request(load):
     _, graph, x = both(load, "snntorch leaky")
     found, counts, _ = outputs_under(graph, graph.prepare(x), "spike-drop", "input")

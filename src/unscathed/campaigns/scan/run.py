@@ -133,6 +133,7 @@ def scan_rows(
         evaluator = job.evaluator
         check_scannable(evaluator)
         of_task, task_notes = task_record(evaluator)
+        notes = notes | {"warnings": (*notes.get("warnings", ()), *evaluator.warn_of_missed(fault, only))}
         groups = fault.groups(evaluator.logical_sites(fault, only).select(only))
         shapes = {group.name: (*group.shape, len(fault.single(group, np.arange(1)))) for group in groups}
         settings = {

@@ -27,7 +27,7 @@ from unscathed.engines.torch.weights.stored import layers_of
 from unscathed.engines.torch.weights.storing import as_hashed, checked_values, scales_of, stored_as
 from unscathed.engines.torch.weights.survey import WeightSurvey
 from unscathed.engines.torch.working import WorkingModule
-from unscathed.faults.sites import Sites
+from unscathed.faults.sites import Group, Kind, Sites
 from unscathed.support.errors import InputError
 from unscathed.support.identity import digest
 
@@ -135,7 +135,7 @@ class ModuleNetwork(TorchNetwork):
         if not known and device.type != "cpu" and any(packed for _, _, packed in layers_of(self.module)):
             raise InputError("PyTorch runs eager int8 layers on the CPU only. Use --device cpu.")
         try:
-            self.survey.observe(samples)
+            form = self.survey.observe(samples)
         except RunError as error:
             # If the module cannot run on these samples at all, this says so.
             Runner(known or WorkingModule(self.module, {}, self.calling, {}, device), samples)
@@ -146,6 +146,7 @@ class ModuleNetwork(TorchNetwork):
         if known and known.handles is handles:
             return known
         working = WorkingModule(self.module, handles, self.calling, self.ranges, device)
+        working.form, working.checked = form, self.survey.checked
         vars(self)["_runs"].add(working)
         return working
 
@@ -167,6 +168,10 @@ class ModuleNetwork(TorchNetwork):
         names = {layer: name for name, layer in self.module.named_modules()}
         reached = {joined(names[each.hook.layer], each.attribute) for each in runner.found.constants.values()}
         return {name: reason for name, reason in tensors.items() if name not in reached} | runner.left_out
+
+    def missed(self, inputs: TensorBatch) -> dict[Group, str]:
+        neurons, matrices = self.runner(inputs).all_found, self._current.reading.unreachable
+        return neurons.missed | {Group(name, Kind.SYNAPSE, np.ones((1, 1))): why for name, why in matrices.items()}
 
     def sites_on(self, inputs: TensorBatch) -> Sites:
         return self.runner(inputs).sites

@@ -54,7 +54,7 @@ class Runner:
         shapes = frozenset((key, each.shape[1:]) for key, each in samples.tensors.items()), min(len(samples), TEST_ROWS)
         self.profile = working.profiles.get(shapes) or CallProfile(neurons=working.neurons)
         if shapes not in working.profiles:
-            self._make_profile()
+            self._make_profile(shapes)
             working.profiles[shapes] = self.profile
             if len(working.profiles) > _MOST_PROFILES:
                 del working.profiles[next(iter(working.profiles))]
@@ -134,7 +134,7 @@ class Runner:
             return known.group
         if any(f"{name}.".startswith(f"{layer}.") for layer in neurons.idle):
             return None
-        raise unknown("group", name, (group.name for group in self.sites))
+        return self.sites[name]
 
     def handle(self, name: str) -> WeightHandle:
         if name not in self.handles:
@@ -217,18 +217,21 @@ class Runner:
     def _is_spiking(self) -> bool:
         return any(map(is_cell, self.module.modules()))
 
-    def _make_profile(self) -> None:
+    def _make_profile(self, shapes: tuple) -> None:
         rows, largest = self.few_rows(), LargestResult(self.handles)
         first = self._first_call(rows, lambda: largest)
         shape, time_axis = first.outputs.shape, None
+        if (call := (shapes, shape, self.working.device)) in self.working.checked:
+            time_axis, self.profile.deferred = self.working.checked[call], True
         # Whether the module keeps state does not depend on the samples' shape.
-        if self.profile.neurons is None and (not self.working.profiles or self._is_spiking):
+        elif self.profile.neurons is None and (not self.working.profiles or self._is_spiking):
             self.profile.watched = seen = watch(self.working, self._call, rows, first)
             if self._is_spiking:
                 self.profile.neurons, other, more = compare(self.working, self._call, seen, self.few_rows(True))
                 self.profile.watched = None
                 check_steps(self.calling, seen, other)
                 time_axis = record_axis(shape, more, seen, self.calling.looped)
+            self.working.checked[call] = time_axis
         shape = torch.Size(size for axis, size in enumerate(shape) if axis != time_axis)
         if shape[0] != len(rows):
             raise InputError(
@@ -242,7 +245,8 @@ class Runner:
     def found(self) -> Neurons:
         """The neurons that samples of this shape have shown. Their highest outputs are not filled in."""
         if self.profile.neurons is None:
-            seen = self.profile.watched or watch(self.working, self._call, self.few_rows())
+            first = self._first_call(self.few_rows(), nullcontext) if self.profile.deferred else None
+            seen = self.profile.watched or watch(self.working, self._call, self.few_rows(), first)
             rows = np.arange(seen.samples + 1) % len(self.inputs)
             self.profile.neurons, self.profile.watched = compare(self.working, self._call, seen, rows).neurons, None
         return self.profile.neurons
@@ -268,11 +272,14 @@ class Runner:
         return replace(self.found, hooks=hooks)
 
     @property
+    def all_found(self) -> Neurons:
+        """`found`, with the layers that few samples use. Only those call for the pass over the whole batch."""
+        return self.neurons if self.found.idle else self.found
+
+    @property
     def left_out(self) -> dict[str, str]:
         """The layers, thresholds and leaks that no fault of neurons can hit, each with the reason."""
-        # Only a layer that has not run yet calls for the pass over the whole batch.
-        neurons = self.neurons if self.found.idle else self.found
-        return neurons.left_out | dict.fromkeys(neurons.idle, IDLE)
+        return self.all_found.left_out | dict.fromkeys(self.all_found.idle, IDLE)
 
     @cached_property
     def extremes(self) -> dict[str, tuple[float, float, float]]:

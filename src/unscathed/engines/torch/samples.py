@@ -74,8 +74,9 @@ class Samples:
         choices = [_types(each, real, alone=len(self.tensors) == 1) for each in self.tensors.values()]
         together = self._go_together(module)
         folds = self.first.ndim > 2 and any(adapter_of(layer).folds_steps for layer in module.modules())
+        foldings = (False,) if not folds else (False, True) if _may_fold(module) else (True, False)
         for types in dict.fromkeys(zip(*choices, strict=True)):
-            for folded in (False, True)[: 1 + folds]:
+            for folded in foldings:
                 yield InputForm(dict(zip(self.tensors, types, strict=True)), together, folded)
 
     def in_form(self, form: InputForm) -> "Samples":
@@ -146,6 +147,14 @@ def _as_tensor(values: Any, what: str) -> torch.Tensor:
     if array.dtype.kind not in "biuf":
         raise InputError(f"a module takes numbers, but {what} is of type {array.dtype}.")
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _may_fold(module: nn.Module) -> bool:
+    """Whether the module may fold the steps into the samples itself: by a layer, or by code of the user's."""
+    return any(
+        getattr(layer, "start_dim", None) == 0 or not type(layer).forward.__module__.startswith(("torch.", "sinabs."))
+        for layer in module.modules()
+    )
 
 
 def _types(tensor: torch.Tensor, real: torch.dtype, alone: bool) -> tuple[torch.dtype, ...]:

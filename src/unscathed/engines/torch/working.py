@@ -20,6 +20,9 @@ from unscathed.engines.torch.weights.patching import WorkingTensor
 from unscathed.faults.damage import Edit
 from unscathed.support.devices import computing_on
 
+# For each kind of call that has passed the checks: the axis of the steps in the module's outputs, if they have one.
+PassedChecks = dict[tuple, int | None]
+
 
 @dataclass(eq=False)
 class CallProfile:
@@ -33,6 +36,8 @@ class CallProfile:
         Where the module returns a record of steps: their axis.
     watched
         What the test call that found the neurons saw, until a further one has been compared with it.
+    deferred
+        Whether that call has been left for when the neurons are needed, since the module passed it in an earlier run.
     memo
         What shortcuts have found out.
     """
@@ -42,6 +47,7 @@ class CallProfile:
     time_axis: int | None = None
     neurons: Neurons | None = None
     watched: PathFinder | None = None
+    deferred: bool = False
     memo: dict[str, Any] = field(default_factory=dict)
 
 
@@ -69,6 +75,7 @@ class WorkingModule:
         # The first batch shows the form, and the first batch of each shape the profile.
         self.form: InputForm | None = None
         self.profiles: dict[tuple, CallProfile] = {}
+        self.checked: PassedChecks = {}
         # The undamaged activations that scans keep, which have one limit for all batches.
         self.kept: WeakSet[Any] = WeakSet()
         self._copies: WeakKeyDictionary[WeightHandle, WorkingTensor] = WeakKeyDictionary()

@@ -99,6 +99,13 @@ def test_a_draw_for_each_sample_follows_it_through_packing_and_batches():
     np.testing.assert_allclose(outputs_under(*whole, damages), outputs_under(*parts, damages), atol=1e-5)
 
 
+def test_padding_of_a_packed_sequence_is_not_counted_as_exposed_bits():
+    model, options = us.from_torch(Reader(nn.GRU)), {"fault": "activation-flip", "trials": 1, "jobs": 1}
+    assert us.sweep(model, (X, torch.full((9,), 6)), **options).trials["sites"].max() == (6 * 5 + 3) * 32
+    with pytest.raises(us.InputError, match="more often for some samples"):
+        us.sweep(model, (X, torch.tensor([6, 6, 1, 6, 2, 5, 4, 6, 2])), **options)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
 def test_a_cell_in_a_loop(kind):
     class Looping(nn.Module):

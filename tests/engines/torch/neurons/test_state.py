@@ -251,3 +251,52 @@ def test_the_whole_check_takes_at_most_five_small_calls(spiking):
     network.sites_on(inputs)
     # One whole pass finds the highest outputs.
     assert sizes.count(SAMPLES) == 1 and len(sizes) <= 6
+
+
+def test_an_unchanged_module_is_not_checked_again():
+    (first, last), sizes = ends(), []
+    module = nn.Sequential(first, snn.Leaky(0.9, init_hidden=True), last)
+    module.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0])))
+    model = us.from_torch(module, steps=1)
+    outputs = model.outputs(X[:, 0])
+    sizes.clear()
+    assert np.array_equal(model.outputs(X[:, 0]), outputs) and sizes == [2, SAMPLES]
+    options = {"fault": "neuron-dead & leak-shift", "rates": [0.5], "trials": 2, "jobs": 1}
+    again, fresh = (us.sweep(each, X[:, 0], **options).trials for each in (model, us.from_torch(module, steps=1)))
+    assert again.equals(fresh)
+    module[1] = own_class()()
+    with pytest.raises(us.InputError, match="keeps state"):
+        model.outputs(X[:, 0])
+
+
+def test_a_reset_that_fails_only_after_a_call_is_named():
+    def clear(module):
+        if isinstance(module[1].v, torch.Tensor):
+            module[1].v.no_such_method()
+
+    first, last = ends()
+    with pytest.raises(us.InputError, match="reset raised AttributeError"):
+        us.from_torch(nn.Sequential(first, own_class()(), last), stepwise=True, reset=clear).outputs(X)
+
+
+def test_a_result_names_the_layers_that_its_fault_misses(caplog):
+    (first, last), options = ends(), {"rates": [0.5], "trials": 1, "jobs": 1}
+    module = nn.Sequential(first, own_class()(), nn.Linear(WIDTH, WIDTH), snn.Leaky(0.9, init_hidden=True), last)
+    model = us.from_torch(module, stepwise=True, reset=lambda each: setattr(each[1], "v", 0.0))
+    for fault in ("threshold-shift", "spike-drop"):
+        caplog.clear()
+        (warning,) = us.sweep(model, X, fault=fault, **options).warnings
+        assert warning.startswith('Outside the fault domain: "1": OwnLIF') and warning in caplog.text
+    assert warning in us.scan(model, X, fault="threshold-shift", jobs=1).warnings
+    for fault, only in (("synapse-dead", None), ("neuron-dead", None), ("threshold-shift", "3")):
+        assert not us.sweep(model, X, fault=fault, only=only, **options).warnings
+    assert us.sweep(model, X, fault="neuron-dead", **options).trials["sites"].max() == 2 * WIDTH
+
+
+def test_leaks_are_selected_by_their_former_name_and_old_values_refused():
+    first, last = ends()
+    model = us.from_torch(nn.Sequential(first, snn.Leaky(0.9, init_hidden=True), last), stepwise=True)
+    old, new = (us.sweep(model, X, fault="leak-shift", only=only, trials=1, jobs=1) for only in ("*.beta", "*.tau"))
+    assert old.trials[["sites", "changed"]].equals(new.trials[["sites", "changed"]])
+    with pytest.raises(us.InputError, match=r'is now "1\.tau"'):
+        model.outputs(X, damage=us.Damage((us.Edit("1.beta", np.array([0]), "set", 0.5),)))

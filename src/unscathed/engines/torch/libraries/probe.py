@@ -32,6 +32,8 @@ class Probe(ABC):
     def __init__(self, uses: Sequence[str] = ("",)) -> None:
         self._elapsed: Counter[Any] = Counter()
         self._uses, self.use = cycle(uses), ""
+        # Whether some samples skip steps for which the layer reports outputs, as in a packed sequence.
+        self.padded = False
 
     def begin_call(self) -> None:
         self.use = next(self._uses)

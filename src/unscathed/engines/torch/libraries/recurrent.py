@@ -73,6 +73,7 @@ class _Unrolling(TorchFunctionMode):
         data, sizes, state, *options = args
         inputs = pad_packed_sequence(PackedSequence(data, sizes))[0]
         running = (torch.arange(inputs.shape[1]) < sizes[:, None]).to(data.device)
+        self._probe.padded |= not running.all()
         outputs, *last = self._layers(func, inputs, running, state, *options)
         return outputs[running], *last
 

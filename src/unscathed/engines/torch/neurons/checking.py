@@ -24,6 +24,7 @@ from unscathed.engines.torch.neurons.state import Leftovers, held_by_name, same_
 from unscathed.engines.torch.snapshot import ModuleState
 from unscathed.engines.torch.working import WorkingModule
 from unscathed.support.devices import raise_if_out_of_memory
+from unscathed.support.errors import InputError
 
 
 class Forward(Protocol):
@@ -109,6 +110,8 @@ def _repeats(working: WorkingModule, forward: Forward, first: FirstCall, toleran
     try:
         with working.lent():
             return same_outputs(first.outputs, forward(first.rows, nullcontext, after=first.left), tolerance)
+    except InputError:
+        raise
     except Exception as error:
         raise_if_out_of_memory(error)
         return False
@@ -153,7 +156,9 @@ def compare(working: WorkingModule, forward: Forward, seen: PathFinder, rows: np
         neurons = find_neurons(module, seen, other)
     refused = {name: reason for name, reason in refused.items() if name in neurons.constants}
     constants = {name: each for name, each in neurons.constants.items() if name not in refused}
-    return Discovery(replace(neurons, constants=constants, left_out=neurons.left_out | refused), other, larger.shape)
+    missed = neurons.missed | {neurons.constants[name].group: reason for name, reason in refused.items()}
+    neurons = replace(neurons, constants=constants, left_out=neurons.left_out | refused, missed=missed)
+    return Discovery(neurons, other, larger.shape)
 
 
 def _with_constants(

@@ -54,7 +54,7 @@ def _for_each(value: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.T
     return tensor.expand(*[1] * (tensor.ndim - len(shape)), *shape).reshape(shape)
 
 
-def constants_of(hook: ActivationHook, dtype: torch.dtype, left_out: dict[str, str]) -> Iterator[CellConstant]:
+def constants_of(hook: ActivationHook, dtype: torch.dtype, left_out: dict[Group, str]) -> Iterator[CellConstant]:
     """The constants of a cell's neurons. Those that cannot be sites go into `left_out`."""
     adapter, neurons = cell_adapter(hook.layer), hook.group
     if adapter is None:
@@ -65,23 +65,23 @@ def constants_of(hook: ActivationHook, dtype: torch.dtype, left_out: dict[str, s
     for suffix, attribute, form in wanted:
         if not attribute:
             continue
-        name = joined(neurons.name, suffix)
+        name, kind = joined(neurons.name, suffix), Kind.LEAK if form else Kind.THRESHOLD
+        stand_in = Group(name, kind, neurons.values, role=neurons.role)
         try:
             own = _for_each(adapter.read(hook.layer, attribute), neurons.shape, dtype).detach().cpu()
         except (AttributeError, RuntimeError, TypeError, ValueError):
-            left_out[name] = f'its "{attribute}" is not a number for each of its {neurons.shape} neurons'
+            left_out[stand_in] = f'its "{attribute}" is not a number for each of its {neurons.shape} neurons'
             continue
         values = form.to_tau(own.double()).float() if form else own
         if form and not values.isfinite().any():
             continue
         if form and not form.exponential and values.min() < 1 - 1e-5:
-            left_out[name] = "its time constant is shorter than one step. If you declared the class, look at dt="
+            left_out[stand_in] = "its time constant is shorter than one step. If you declared the class, look at dt="
         elif form and not form.decay_input and not adapter.can_amplify(hook.layer):
-            left_out[name] = (
+            left_out[stand_in] = (
                 "a new time constant scales the input of the membranes, and that comes from weights inside it"
             )
         else:
-            kind = Kind.LEAK if form else Kind.THRESHOLD
             group = Group(
                 name, kind, *as_values(values.clone(memory_format=torch.contiguous_format)), neurons.role, timed=timed
             )

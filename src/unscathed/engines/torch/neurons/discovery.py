@@ -21,6 +21,8 @@ from unscathed.faults.storage import Float, Integer
 # A layer, and the part of it if its neurons lie inside.
 _Source = tuple[nn.Module, str | None]
 
+# How the module itself is listed among what is left out.
+_ROOT = "forward()"
 _DECLARE = "Declare its class with us.declare_neuron"
 _UNLIKE = "its output has no axis for the samples, so it is taken for a weight and not for neurons"
 _BARE = "it applies weights by a function and not by a layer, so the neurons that follow them are not found"
@@ -43,6 +45,8 @@ class Neurons:
         The neurons, thresholds and leaks that are no sites, each with the reason.
     idle
         The layers that no test call has used, by name.
+    missed
+        Stand-ins for the groups that faults would otherwise hit, each with the reason why they do not.
     """
 
     hooks: dict[str, ActivationHook]
@@ -50,6 +54,7 @@ class Neurons:
     repeated: dict[nn.Module, nn.Module] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     idle: dict[str, nn.Module] = field(default_factory=dict)
+    missed: dict[Group, str] = field(default_factory=dict)
 
 
 def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) -> Neurons:
@@ -68,11 +73,18 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
         if len(path.steps[0].shape) > 1 and not _is_weight(path, calls[source][0], others.get(source)):
             last = source, _neuron_shape(path, axes[source])
             sizes.setdefault(last, []).append(path)
-    left_out = {names[layer]: reason for layer, reason in _without_neurons(module, seen)}
+    left_out: dict[str, str] = {}
+    missed: dict[Group, str] = {}
+    activations = {step.call for path in seen.paths for step in path.own} & seen.spotter.emitters.keys()
+    for layer, reason in _without_neurons(module, seen):
+        left_out[name := _ROOT if layer is module else names[layer]] = reason
+        neurons, *rest = _stand_ins(name, is_cell(layer) or layer in seen.spotter.emitters)
+        # Faults of hidden neurons reach undeclared spikes through the layer whose activation they count as.
+        missed |= dict.fromkeys([replace(neurons, role="output") if layer in activations else neurons, *rest], reason)
     found = {layer for (layer, _), _ in sizes}
     if any(is_cell(layer) for layer, _ in calls):
         # Among spiking cells, a layer without an activation of its own only carries current.
-        sizes = {key: paths for key, paths in sizes.items() if key == last or any(t.activated for t in paths)}
+        sizes = {key: paths for key, paths in sizes.items() if key == last or _is_activated(paths, seen)}
     # Such a module's signals are codes on a chip, and here floats that stand for them, whose bits mean nothing.
     quantises = seen.rounded != other.rounded if other else seen.samples in (shape[0] for shape in seen.rounded)
     hooks: dict[str, ActivationHook] = {}
@@ -106,20 +118,37 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
             uses=seen.uses.get(layer, ("",)),
             rows=frozenset(rows),
         )
-        constants |= {each.group.name: each for each in constants_of(hook, paths[0].dtype, left_out)}
+        lost: dict[Group, str] = {}
+        constants |= {each.group.name: each for each in constants_of(hook, paths[0].dtype, lost)}
         if reason := _not_cut(layer, paths, is_last, seen):
-            left_out[name] = reason
+            # A readout of membranes loses nothing with its spikes.
+            unused = is_last and Sent(layer) not in seen.labels
+            lost[replace(hook.group, spiking=hook.group.spiking and not unused, repeats=1)] = reason
         else:
             hooks[name] = hook
+        left_out |= {group.name: reason for group, reason in lost.items()}
+        missed |= lost
     ran = {layer for layer, _ in calls} | seen.closed.keys() | seen.steps.keys()
     idle = {names[unit]: unit for unit in seen.layers.units if unit in seen.layers.with_neurons - ran}
     left_out = {names[layer]: _UNLIKE for layer in names if layer in ran - found} | left_out
     again = [layer for (layer, part), paths in calls.items() if part is None and len(paths) > 1]
     again += [layer for layer, steps in seen.steps.items() if len(steps) > 1 and not seen.runs_sequences(layer)]
     bare = [*(each for each in seen.layers.around if each in seen.layers.weighted), *seen.flow.deep - seen.flow.cells]
-    left_out |= {f"{names[each]} (inside)": _BARE for each in names if each in bare and names[each] not in left_out}
+    for name in [name or _ROOT for name, each in module.named_modules() if each in bare]:
+        if name in left_out:
+            continue
+        left_out[f"{name} (inside)"] = _BARE
+        missed |= {replace(each, name=f"{name}.(inside)", layer=f"{name} (inside)"): _BARE for each in _stand_ins(name)}
     repeated = {each: layer for layer in again for each in layer.modules()}
-    return Neurons(_of_experts(module, hooks), constants, repeated, left_out, idle)
+    return Neurons(_of_experts(module, hooks), constants, repeated, left_out, idle, missed)
+
+
+def _stand_ins(layer: str, spiking: bool = False) -> Iterator[Group]:
+    """The groups that a layer would have, if its neurons were within reach."""
+    kinds = {layer: Kind.NEURON} | (
+        {f"{layer}.threshold": Kind.THRESHOLD, f"{layer}.tau": Kind.LEAK} if spiking else {}
+    )
+    return (Group(name, kind, np.ones(1, np.float32), spiking=spiking, layer=layer) for name, kind in kinds.items())
 
 
 def with_late_layers(module: nn.Module, known: Neurons, late: Neurons, layers: set[nn.Module]) -> Neurons:
@@ -131,6 +160,7 @@ def with_late_layers(module: nn.Module, known: Neurons, late: Neurons, layers: s
         known.repeated | late.repeated,
         late.left_out | known.left_out,
         {name: layer for name, layer in known.idle.items() if layer not in layers},
+        late.missed | known.missed,
     )
 
 
@@ -205,12 +235,16 @@ def _not_cut(layer: nn.Module, paths: list[OutputPath], is_last: bool, seen: Pat
         return "it feeds a signal back to its own weights, and a fault of its output would not reach that"
     if Within(layer) in seen.labels and Sent(layer) not in seen.labels:
         return "the module does not use its first output, and a fault of that would not change the others"
-    ends_in_spikes = any(step.call in seen.spotter.emitters for step in paths[0].own)
-    if not (is_last or ends_in_spikes or any(path.activated for path in paths)):
+    if not (is_last or _is_activated(paths, seen)):
         for emitter in seen.spotter.emitters:
             if layer in emitter.modules():
                 return f"it carries current to spikes that {type(emitter).__name__} makes. {_DECLARE}"
     return ""
+
+
+def _is_activated(paths: list[OutputPath], seen: PathFinder) -> bool:
+    """Whether a layer's output goes on to an activation, or to undeclared spikes, which count as one."""
+    return any(path.activated for path in paths) or any(step.call in seen.spotter.emitters for step in paths[0].own)
 
 
 def _is_weight(path: OutputPath, first: OutputPath, others: list[OutputPath] | None) -> bool:

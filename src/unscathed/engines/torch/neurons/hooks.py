@@ -306,6 +306,9 @@ class HookRunner(CallListener):
             yield
         self.missed += [each.hook for each in self._under_way]
 
+    def is_padded(self, layer: nn.Module) -> bool:
+        return layer in self._probes and self._probes[layer].padded
+
     def _run(self, layer: nn.Module, probe: Probe, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         probe.begin_call()
         self._depth += 1

@@ -63,7 +63,8 @@ class Injection:
                 "would miss some calls. Leave it out with only=, or give the layer one activation."
             )
         for name in (name for name, edits in self.edits.items() if any(edit.operation == "flip" for edit in edits)):
-            if self._repeats[name] != hooks[name].group.in_flight // hooks[name].group.size:
+            group = hooks[name].group
+            if self._repeats[name] != group.in_flight // group.size or runner.is_padded(hooks[name].layer):
                 raise InputError(
                     f'"{name}" runs more often for some samples than for others, so the bits exposed have no one '
                     "number. Leave it out with only=."

@@ -15,7 +15,7 @@ from unscathed.engines.torch.weights.reading.reading import Reading, RunError, r
 from unscathed.engines.torch.weights.reading.runs import Lending, SmallRun
 from unscathed.engines.torch.weights.references import joined
 from unscathed.engines.torch.weights.stored import StoredTensor, layers_of, stored_tensors
-from unscathed.engines.torch.working import WorkingModule
+from unscathed.engines.torch.working import PassedChecks, WorkingModule
 
 
 def lending(module: nn.Module, calling: Calling, device: torch.device | None = None) -> Lending:
@@ -34,6 +34,7 @@ class WeightSurvey:
         self._reading: Reading | None = None
         # The form that the module took, for each kind of samples that it has been watched on.
         self._forms: dict[Hashable, InputForm] = {}
+        self.checked: PassedChecks = {}
 
     def refresh(self, *, thorough: bool) -> None:
         """Forget the reading if the module has changed. A quick look misses edits through `.data` or NumPy."""
@@ -43,7 +44,7 @@ class WeightSurvey:
                 return
             if (state := (versions, content_of(self.module))) != self._state:
                 self.tensors = stored_tensors(self.module)
-                self._state, self._reading, self._forms = state, None, {}
+                self._state, self._reading, self._forms, self.checked = state, None, {}, {}
 
     @property
     def reading(self) -> Reading:
@@ -71,18 +72,22 @@ class WeightSurvey:
             for name, tensor in ({joined(prefix, k): v for k, v in packed.items()} or found.get(layer, {})).items()
         }
 
-    def observe(self, samples: Samples) -> None:
-        """Read the module on a few of the samples, unless they can show nothing new. Raises `RunError` if it fails."""
+    def observe(self, samples: Samples) -> InputForm | None:
+        """Read the module on a few of the samples, unless they can show nothing new. Raises `RunError` if it fails.
+
+        Returns the form in which it takes such samples, if that has shown.
+        """
         with lock_of(self.module):
             known = self._reading if self._reading and self._reading.observed else None
             device = samples.first.device
             kind = device, *((key, each.dtype, each.shape[1:]) for key, each in samples.tensors.items())
             same_device = any(each[0] == device for each in self._forms)  # type: ignore[index]
             if kind in self._forms or (known and same_device and not known.has_idle_matrices):
-                return
+                return self._forms.get(kind)
             few = samples.take(np.arange(min(len(samples), self.calling.batch_size or 2)))
             reading, self._forms[kind] = self._read(few)
             self._reading = known.joined_with(self.module, reading) if known and same_device else reading
+            return self._forms[kind]
 
     def _read(self, samples: Samples) -> tuple[Reading, InputForm]:
         lent, failures = lending(self.module, self.calling, samples.first.device), []

@@ -35,10 +35,13 @@ class Reading:
         reasons = {
             each.name: self.roles.left_out.get(each) for each in self.tensors if _is_worth_naming(each, self.roles)
         }
-        unreachable = "the module does not hold it as a parameter, a buffer or an attribute"
-        return {name: reason for name, reason in reasons.items() if reason} | {
-            f"a matrix of shape {tuple(each.shape)}": unreachable for each in self.roles.unreachable
-        }
+        return {name: reason for name, reason in reasons.items() if reason} | self.unreachable
+
+    @property
+    def unreachable(self) -> dict[str, str]:
+        """Those that are left out although they hold synapses."""
+        reason = "the module does not hold it as a parameter, a buffer or an attribute"
+        return {f"a matrix of shape {tuple(each.shape)}": reason for each in self.roles.unreachable}
 
     @property
     def has_idle_matrices(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from unscathed.engines.torch.libraries.known import adapter_of
+from unscathed.engines.torch.libraries.known import adapter_of, is_cell
 from unscathed.engines.torch.weights import operators
 from unscathed.engines.torch.weights.handles import WeightHandle, handle_of
 from unscathed.engines.torch.weights.reading.codes import not_understood
@@ -108,7 +108,12 @@ def roles_in(flow: DataFlow, reached: int) -> Roles:
             roles.left_out[stored] = _SERVING.format(serving[stored])
         elif stored not in roles.handles and stored not in roles.left_out:
             _place_other(roles, stored, flow, reached, uses)
-    return roles
+    sources = [each.sources for use in uses for each in operators.parts_of(use.arguments, Expression)]
+
+    def first_use(stored: StoredTensor) -> int:
+        return next((place for place, each in enumerate(sources) if each & flow.bits[stored]), len(sources))
+
+    return replace(roles, handles={stored: roles.handles[stored] for stored in sorted(roles.handles, key=first_use)})
 
 
 def _refuse_lost_matrices(flow: DataFlow, operands: list[Operand], weighing: Collection[StoredTensor]) -> None:
@@ -225,14 +230,20 @@ def by_shape(tensors: Iterable[StoredTensor]) -> Roles:
 def named_handles(
     module: nn.Module, tensors: list[StoredTensor], handles: Mapping[StoredTensor, WeightHandle]
 ) -> dict[str, WeightHandle]:
-    """The handles in the order of the layers, with those of weights that a layer keeps packed in an object."""
+    """The handles in the order of the layers, with those of weights that a layer keeps packed in an object.
+
+    A spiking module's layers go in the order of their first use, which `handles` has. Its NIR graph keeps no other.
+    """
     by_layer: dict[nn.Module, list[WeightHandle]] = {}
     for stored in tensors:
         if stored in handles:
             handle = replace(handles[stored], rewritten=True, differs=True) if stored.rewritten else handles[stored]
             by_layer.setdefault(stored.homes[0].module, []).append(handle)
-    found = []
-    for prefix, layer, packed in layers_of(module):
+    found, layers = [], list(layers_of(module))
+    if any(map(is_cell, module.modules())):
+        used = {layer: place for place, layer in enumerate(dict.fromkeys(each.homes[0].module for each in handles))}
+        layers.sort(key=lambda each: used.get(each[1], len(used)))
+    for prefix, layer, packed in layers:
         found += [adapter_of(layer).handle(joined(prefix, name), layer, name, each) for name, each in packed.items()]
         found += by_layer.get(layer, ())
     return {handle.group.name: handle for handle in found}
