@@ -4,7 +4,7 @@ Each submodule gets a stand-in for its `__dict__`. Whatever a trial swaps, hooks
 stand-in, and putting the originals back is one assignment a submodule.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from copy import copy
 from threading import RLock
@@ -77,10 +77,11 @@ class ModuleSnapshot:
         ]
         return [*map(vars, self.modules), *compiled]
 
-    def rewind(self, state: ModuleState, *, original: bool = False) -> None:
-        """Go on from a copy of `state`, or from the state itself."""
+    def rewind(self, state: ModuleState, *, original: bool = False, only: Container | None = None) -> None:
+        """Go on from a copy of `state`, or from the state itself. Submodules that `only` lacks may stay as they are."""
         for module, attributes in zip(self.modules, state, strict=False):
-            object.__setattr__(module, "__dict__", attributes if original else _stand_in(module, attributes))
+            if only is None or module in only:
+                object.__setattr__(module, "__dict__", attributes if original else _stand_in(module, attributes))
         # TorchScript keeps its tensors outside Python.
         for module, tensors in zip(self._scripted, state[len(self.modules) :], strict=True):
             for name, value in tensors.items():

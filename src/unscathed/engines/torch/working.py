@@ -89,6 +89,8 @@ class WorkingModule:
         ]
         self.snapshot: ModuleSnapshot | None = None
         self._clean: ModuleState = []
+        # The submodules that hold damaged values.
+        self._damaged: set[nn.Module] = set()
 
     def tensor(self, handle: WeightHandle, values: np.ndarray) -> torch.Tensor:
         writable = values if values.flags.writeable else values.copy()
@@ -99,7 +101,7 @@ class WorkingModule:
         """The module, undamaged and on our device, with gradients off. Leaving undoes what was installed."""
         # In inference mode, tensors do not count the writes to them.
         with computing_on(self.device), torch.inference_mode(False), borrowed(self.module) as snapshot, torch.no_grad():
-            outer = self.snapshot, self._clean
+            outer = self.snapshot, self._clean, self._damaged
             try:
                 if outer[0]:
                     snapshot.rewind(outer[1])
@@ -109,16 +111,17 @@ class WorkingModule:
                         self.calling.clear(self.module)
                     for handle, tensor in self._resting:
                         handle.install(tensor)
-                self.snapshot, self._clean = snapshot, snapshot.state()
-                self.undo()
+                self.snapshot, self._clean, self._damaged = snapshot, snapshot.state(), set()
+                snapshot.rewind(self._clean)
                 yield
             finally:
-                self.snapshot, self._clean = outer
+                self.snapshot, self._clean, self._damaged = outer
 
     def undo(self) -> None:
-        """Take all damage out of the lent module."""
+        """Take all that `install` has put in out of the lent module."""
         assert self.snapshot
-        self.snapshot.rewind(self._clean)
+        self.snapshot.rewind(self._clean, only=self._damaged)
+        self._damaged.clear()
 
     def install(self, handle: WeightHandle, edits: Sequence[Edit]) -> int:
         """Give the lent module one group's damaged values. Returns how many changed.
@@ -132,6 +135,7 @@ class WorkingModule:
                 self._copies[handle] = WorkingTensor(handle, self.device)
             applied = _Applied(tuple(map(ref, edits)), *self._copies[handle].damage(handle, edits))
         self._applied[handle] = applied
+        self._damaged |= handle.layers
         handle.install(applied.tensor)
         return applied.altered
 

@@ -1,5 +1,6 @@
 """`torch.ao`: its eager int8 layers, whose weights lie packed for their kernels, and its quantisers for training."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -58,6 +59,10 @@ def _zero(tensor: torch.Tensor) -> Any:
 
 class _PackedHandle(WeightHandle):
     patchable = False
+
+    @cached_property
+    def layers(self) -> frozenset[torch.nn.Module]:
+        return frozenset(self.owner.modules())
 
     def real(self, values: torch.Tensor) -> torch.Tensor:
         like, codes = self.like, self.spread(values)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -51,6 +52,11 @@ class WeightHandle:
     @property
     def owner(self) -> nn.Module:
         return self.homes[0].module
+
+    @cached_property
+    def layers(self) -> frozenset[nn.Module]:
+        """The submodules that `install` may change."""
+        return frozenset(home.module for home in self.homes)
 
     @property
     def plain(self) -> bool:

@@ -60,7 +60,7 @@ def checked_values(groups: Mapping[str, Group], values: Mapping[str, Any]) -> di
         if isinstance(storage, Float):
             array = storage.nearest(array) if storage.bits == 8 else array
             array = storage.decode(storage.encode(array.reshape(-1))).astype(array.dtype).reshape(group.shape)
-        elif np.any((array % 1 != 0) | (array < storage.low) | (array > storage.high)):
+        elif np.any(((array % 1 != 0) | (array < storage.low) | (array > storage.high)) & (array != group.zero)):
             raise InputError(f'"{name}" stores whole numbers from {storage.low} to {storage.high} only.')
         checked[name] = array
     return checked
