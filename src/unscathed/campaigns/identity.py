@@ -102,6 +102,8 @@ def trial_that_differs(
     for row, damage, altered, _, changed, _, score in zip(rows, damages, *evaluator.score(damages), strict=True):
         counts = [len(evaluator), damage.sites, damage.faulted, altered]
         same = counts == [row[name] for name in ("samples", "sites", "faulted", "altered")]
+        if damage.sites != row["sites"]:
+            return f'the sites of "{subject.method}" that the fault can hit ({row["sites"]:,} against {damage.sites:,})'
         if not (
             same and abs(row["changed"] - changed) <= slack and np.isclose(row["score"], score, _ROUNDING, room, True)
         ):

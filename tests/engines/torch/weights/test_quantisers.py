@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import brevitas.nn
 import brevitas.quant
@@ -105,6 +106,19 @@ def test_torchao_int4_packed_for_the_cpu():
     codes = flipped(((weight - offsets) / scales + 8).round(), 4, 3, signed=False)
     found = under_flips(us.from_torch(module), "0.weight", 4, 3)
     assert_same(found, with_first(module, (codes - 8) * scales + offsets), own(module))
+    dead = us.Damage((us.Edit("0.weight", np.arange(0, weight.numel(), 2), "remove"),))
+    halved = weight * torch.arange(64).remainder(2)
+    assert_same(us.from_torch(module).outputs(X, damage=dead), with_first(module, halved), own(module))
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, partial(nn.EmbeddingBag, mode="sum")])
+def test_a_dead_synapse_of_an_eager_embedding_is_exactly_zero(kind):
+    table = kind(10, 4)
+    table.qconfig, tokens = ao.float_qparams_weight_only_qconfig, torch.arange(12).view(6, 2) % 10
+    module = ao.convert(ao.prepare(nn.Sequential(table)))
+    expected = module(tokens) * torch.tensor([0, 1, 0, 1])
+    found = us.from_torch(module).outputs(tokens, damage=us.Damage((us.Edit("0.weight", np.arange(0, 40, 2), "remove"),)))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def pt2e(prepare):

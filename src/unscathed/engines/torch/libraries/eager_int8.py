@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from unscathed.engines.torch.libraries.adapter import Adapter
 from unscathed.engines.torch.weights.handles import WeightHandle, as_values
@@ -21,14 +22,17 @@ class EagerInt8(Adapter):
 
     def handle(self, name: str, layer: Any, attribute: str, tensor: torch.Tensor) -> WeightHandle:
         values, storage = as_values(tensor.int_repr() if tensor.is_quantized else tensor)
-        turned = getattr(layer, "transposed", False) or hasattr(layer, "num_embeddings")
+        if tensor.dtype == torch.quint4x2:
+            raise InputError(f'"{name}" is packed in 4 bits, which PyTorch does not unpack exactly. Use 8 bits.')
+        is_table = hasattr(layer, "num_embeddings")
+        turned = is_table or getattr(layer, "transposed", False)
         axes = Axes(int(turned), getattr(layer, "groups", 1)) if tensor.ndim > 1 else Axes()
         role, zero = "hidden" if tensor.ndim > 1 else "bias", _zero(tensor) if tensor.is_quantized else 0
         if tensor.ndim > 1 and not tensor.is_quantized:
             # The layer hands out its half floats as float32.
             storage = Float("float16")
         group = Group(name, Kind.SYNAPSE, values, storage, role, zero=zero, axes=axes)
-        return _PackedHandle(group, (Reference(layer, attribute),), tensor.detach())
+        return (_TableHandle if is_table else _PackedHandle)(group, (Reference(layer, attribute),), tensor.detach())
 
 
 class FakeQuantize(Adapter):
@@ -49,12 +53,11 @@ class FakeQuantize(Adapter):
 
 
 def _zero(tensor: torch.Tensor) -> Any:
-    """The zero point. That of an embedding is a float, and the nearest code stands for it."""
+    """The zero point. That of an embedding is a float, and so lies between two codes."""
     if _has_one_scale(tensor):
         return tensor.q_zero_point()
-    span, axis = torch.iinfo(tensor.int_repr().dtype), tensor.q_per_channel_axis()
-    zeros = tensor.q_per_channel_zero_points().double().round().clamp(span.min, span.max)
-    return zeros.view(-1, *[1] * (tensor.ndim - axis - 1)).numpy()
+    later_axes = tensor.ndim - tensor.q_per_channel_axis() - 1
+    return tensor.q_per_channel_zero_points().float().view(-1, *[1] * later_axes).numpy()
 
 
 class _PackedHandle(WeightHandle):
@@ -89,6 +92,29 @@ class _PackedHandle(WeightHandle):
             layer.set_weight(tensors["weight"])
         else:
             layer.set_weight_bias(tensors["weight"], tensors["bias"])
+
+
+class _TableHandle(_PackedHandle):
+    """An embedding's kernel takes no value between two codes, so the rows are looked up in floats."""
+
+    def real(self, values: torch.Tensor) -> torch.Tensor:
+        zeros, scales = self.like.q_per_channel_zero_points(), self.like.q_per_channel_scales()
+        return ((self.spread(values) - zeros[:, None]) * scales[:, None]).float()
+
+    def install(self, tensor: torch.Tensor) -> None:
+        like, last = self.like, getattr(self.owner, "include_last_offset", None)
+        scales, zeros = like.q_per_channel_scales(), like.q_per_channel_zero_points()
+        super().install(torch.quantize_per_channel(tensor, scales, zeros, 0, like.dtype))
+
+        def forward(indices: torch.Tensor, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
+            if last is None:
+                return functional.embedding(indices, tensor)
+            # The kernel sums each bag, whatever the layer's mode.
+            return functional.embedding_bag(
+                indices, tensor, offsets, mode="sum", per_sample_weights=per_sample_weights, include_last_offset=last
+            )
+
+        vars(self.owner)["forward"] = forward
 
 
 def _has_one_scale(tensor: torch.Tensor) -> bool:
