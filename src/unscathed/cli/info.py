@@ -7,6 +7,8 @@ from unscathed.cli.steps import read_both, read_data, read_model
 from unscathed.cli.terminal import printable, show, show_json
 from unscathed.formats.recognition import form_of
 
+_GUESSED = "The module did not run, so its groups, formats and bits are guessed from its layers. Give data to see them."
+
 
 def info(
     source: Annotated[str, Parameter(help="A model, or data.")],
@@ -67,7 +69,7 @@ def _model(
         "rows_learned_from": sum(map(len, model.seen)) or None,
         "protection": model.protection and model.protection.scheme,
         "outside_the_fault_domain": model.off_chip,
-        "assumed": " ".join(model.assumptions) or None,
+        "assumed": " ".join([*model.assumptions, *[_GUESSED] * model.network.guesses_sites]) or None,
         "left_out": model.network.left_out(inputs),
         "faults": fitting(sites),
     }

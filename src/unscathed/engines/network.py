@@ -102,6 +102,11 @@ class Network(ABC):
     def sites(self) -> Sites:
         """The sites that are known without data. A subclass may return a list of `Group`s."""
 
+    @property
+    def guesses_sites(self) -> bool:
+        """Whether `sites` is only a guess, until the network has run on data."""
+        return False
+
     def sites_on(self, inputs: Any) -> Sites:
         """All sites. A module's neurons show only when it runs, on `inputs` from `prepare`."""
         return self.sites
@@ -220,6 +225,10 @@ class Network(ABC):
         of sites, so what they keep of the undamaged run belongs with `inputs`.
         """
         return one_by_one(lambda damages: self.evaluate(inputs, damages), variants, scorer)
+
+    def scan_overhead(self, inputs: Any) -> float:
+        """What each fault of a scan costs besides its arithmetic, in the units of `work`."""
+        return 0.0
 
     def with_values(self, values: Mapping[str, np.ndarray]) -> "Network":
         """This network with other stored values in the groups named. `repair` needs it, and `protect` gains by it."""

@@ -141,7 +141,7 @@ def criticality(evaluator: Evaluator, fault: Fault, groups: list[Group]) -> dict
             break
     stand_ins = {group.name: fault.scannable(group) for group in groups}
     faults = {group.name: group.size * len(stand_ins[group.name].single(group, np.arange(1))) for group in groups}
-    work = sum(faults.values()) * len(evaluator) * model.network.work
+    work = sum(faults.values()) * (len(evaluator) * model.network.work + model.network.scan_overhead(evaluator.inputs))
     copies = fault.draw(sites, rate, rng, int(np.clip(_WORK // work, 2, _MOST_COPIES)))
     changed, lost = ({group.name: np.zeros(group.size) for group in groups} for _ in range(2))
     for number, damage in enumerate([Damage(), *copies]):

@@ -109,7 +109,7 @@ class Model:
         ):
             raise InputError(f"the network's {outputs} outputs do not fit {len(self.classes)} classes.")
         # Listing a module's sites without data takes a run of its layers.
-        if self.hardware is not DIRECT:
+        if self.hardware is not DIRECT and not self.network.guesses_sites:
             self.hardware.check(self.network.sites)
 
     @property

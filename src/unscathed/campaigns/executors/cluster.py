@@ -26,7 +26,10 @@ class _Shared(distributed.WorkerPlugin):  # type: ignore[name-defined]
     """What all tasks share. Dask sends a plugin once to each worker, also to those that join later."""
 
     def __init__(self, shared: Any) -> None:
-        self.pickled = distributed.protocol.pickle.dumps(shared)
+        try:
+            self.pickled = distributed.protocol.pickle.dumps(shared)
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(f"the model or the data cannot be sent to the cluster ({error}).") from error
 
     def setup(self, worker: Any) -> None:
         self.copies = threading.local()

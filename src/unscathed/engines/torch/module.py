@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -16,6 +17,7 @@ from unscathed.engines.torch.calling import Calling
 from unscathed.engines.torch.libraries.exported import check_batches
 from unscathed.engines.torch.libraries.known import declarations, declare
 from unscathed.engines.torch.network import TensorBatch, TorchNetwork
+from unscathed.engines.torch.pickling import pickled
 from unscathed.engines.torch.runner import Runner
 from unscathed.engines.torch.samples import Samples, as_samples
 from unscathed.engines.torch.snapshot import lock_of
@@ -28,8 +30,9 @@ from unscathed.engines.torch.weights.storing import as_hashed, checked_values, s
 from unscathed.engines.torch.weights.survey import WeightSurvey
 from unscathed.engines.torch.working import WorkingModule
 from unscathed.faults.sites import Group, Kind, Sites
-from unscathed.support.errors import InputError
+from unscathed.support.errors import InputError, listing
 from unscathed.support.identity import digest
+from unscathed.support.progress import log
 
 
 class _HeldWeights(NamedTuple):
@@ -38,6 +41,18 @@ class _HeldWeights(NamedTuple):
     reading: Reading
     handles: dict[str, WeightHandle]
     sites: Sites
+
+
+def _warn_if_unlike(before_data: Sites, sites: Sites) -> None:
+    old, new = (
+        {group.name: (group.shape, group.storage, group.axes, np.sum(group.zero)) for group in each.synapses()}
+        for each in (before_data, sites)
+    )
+    if names := [name for name in old | new if old.get(name) != new.get(name)]:
+        log.warning(
+            f"On data, the module shows other synapses in {listing(names, 5)} than were listed without it. Count bits "
+            "and draw damages again, if you did so before its first run."
+        )
 
 
 def check_module(module: Any) -> None:
@@ -98,8 +113,10 @@ class ModuleNetwork(TorchNetwork):
             known: _HeldWeights | None = vars(self).get("_known")
             if not known or known.reading is not self.survey.reading:
                 handles = self._handles(self.survey.reading)
-                known = _HeldWeights(self.survey.reading, handles, Sites(handle.group for handle in handles.values()))
-                vars(self)["_known"] = known
+                sites = Sites(handle.group for handle in handles.values())
+                if known and not known.reading.observed and known.reading.tensors is self.survey.tensors:
+                    _warn_if_unlike(known.sites, sites)
+                known = vars(self)["_known"] = _HeldWeights(self.survey.reading, handles, sites)
             return known
 
     @property
@@ -109,14 +126,18 @@ class ModuleNetwork(TorchNetwork):
 
     def _handles(self, reading: Reading) -> dict[str, WeightHandle]:
         handles = dict(reading.handles)
-        if self.storage is not None:
-            form = parse_storage(self.storage)
-            handles = {name: stored_as(handle, form, self.scales.get(name)) for name, handle in handles.items()}
+        # Scales and values that do not fit a guess may yet fit what data shows.
+        if_they_fit = suppress(InputError) if reading.guess else nullcontext()
+        for name in handles if self.storage else ():
+            with if_they_fit:
+                handles[name] = stored_as(handles[name], parse_storage(str(self.storage)), self.scales.get(name))
         groups = {name: handle.group for name, handle in handles.items()}
         # Data may yet show a group that is not known without it.
         later = set() if reading.observed else {each.name for each in reading.tensors} - groups.keys()
-        values = checked_values(groups, {name: each for name, each in self.values.items() if name not in later})
-        handles |= {name: handles[name].holding(new) for name, new in values.items()}
+        for name in (name for name in self.values if name not in later):
+            with if_they_fit if name in groups else nullcontext():
+                values = checked_values(groups, {name: self.values[name]})[name]
+                handles[name] = handles[name].holding(values)
         timed = self.calling.looped
         return {name: replace(handle, group=replace(handle.group, timed=timed)) for name, handle in handles.items()}
 
@@ -128,6 +149,10 @@ class ModuleNetwork(TorchNetwork):
     def sites(self) -> Sites:
         """As the module was seen to use its tensors or, before it has run on any data, as its layers suggest."""
         return self._current.sites
+
+    @property
+    def guesses_sites(self) -> bool:
+        return self._current.reading.guess
 
     def _working(self, known: WorkingModule | None, samples: Samples) -> WorkingModule:
         self.survey.refresh(thorough=False)
@@ -204,12 +229,16 @@ class ModuleNetwork(TorchNetwork):
         import safetensors.torch
 
         handles = self.handles
+        scales = {name: scales_of(each) for name, each in handles.items() if each.scale is not None}
+        if self.storage and self.guesses_sites and not self.values:
+            # Rounding by a guess would spoil the tensors for good. They are rounded when the file is used.
+            handles, scales = self.survey.reading.handles, self.scales
         content = {
             "options": {
                 name: value for name, value in self.settings.items() if name not in ("output", "reset", "clipped")
             },
             "ranges": self.ranges,
-            "channel scales": {name: scales_of(each) for name, each in handles.items() if each.scale is not None},
+            "channel scales": scales,
         }
         return safetensors.torch.save(tensors_to_save(self.module, handles), header(content))
 
@@ -248,15 +277,11 @@ class ModuleNetwork(TorchNetwork):
     def __reduce__(self) -> tuple:
         # As bytes, because multiprocessing would move the user's tensors into shared memory. The tensors
         # travel even with `build`, which may train or draw them anew.
-        import cloudpickle
-
         parts = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "survey"}
         parts["declared"] = declarations(self.module)
         if self.build:
             parts["module"] = self.module.state_dict()
-        # Pickle alone would turn a view of a weight into a copy.
-        torch.save(parts, content := io.BytesIO(), pickle_module=cloudpickle)
-        return _unpickled, (content.getvalue(),)
+        return _unpickled, (pickled(parts),)
 
 
 def _unpickled(content: bytes) -> ModuleNetwork:

@@ -22,6 +22,9 @@ from unscathed.faults.damage import Damage, Edit
 from unscathed.faults.sites import Group
 from unscathed.support.errors import InputError
 
+# What calling a submodule from Python takes, in operations of a scan.
+_CALL_OF_A_LAYER = 1e6
+
 
 @dataclass(eq=False)
 class _WorkingModules:
@@ -105,6 +108,12 @@ class TorchNetwork(Network):
         with runner.lent():
             effects = scanning.scan(runner, group, variants, scorer)
         return effects or super().scan(inputs, group, variants, scorer)
+
+    def scan_overhead(self, inputs: TensorBatch) -> float:
+        runner = self.runner(inputs)
+        with runner.lent():
+            run_whole = not graph_of(runner) and not stacking.stack_size(runner)
+        return run_whole * _CALL_OF_A_LAYER * len(list(runner.module.modules())) * (runner.calling.steps or 1)
 
     def differentiable(self, inputs: TensorBatch) -> Differentiable:
         runner = self.runner(inputs)

@@ -117,7 +117,9 @@ def test_a_dead_synapse_of_an_eager_embedding_is_exactly_zero(kind):
     table.qconfig, tokens = ao.float_qparams_weight_only_qconfig, torch.arange(12).view(6, 2) % 10
     module = ao.convert(ao.prepare(nn.Sequential(table)))
     expected = module(tokens) * torch.tensor([0, 1, 0, 1])
-    found = us.from_torch(module).outputs(tokens, damage=us.Damage((us.Edit("0.weight", np.arange(0, 40, 2), "remove"),)))
+    found = us.from_torch(module).outputs(
+        tokens, damage=us.Damage((us.Edit("0.weight", np.arange(0, 40, 2), "remove"),))
+    )
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
@@ -477,3 +479,37 @@ def test_gradients_reach_the_codes_under_a_negative_scale():
     weight = folded(module[0]).detach().requires_grad_()
     module[2](functional.linear(X, weight, module[0].bias).relu()).sum().backward()
     torch.testing.assert_close(values["0.weight"].grad.view(32, 64), weight.grad)
+
+
+def test_an_eager_convolution_reaches_another_process():
+    module, images = ao.QuantWrapper(nn.Conv1d(4, 3, 5)).eval(), X.view(24, 4, 16)
+    module.qconfig = ao.default_qconfig
+    (module := ao.prepare(module))(images)
+    sent = pickle.loads(pickle.dumps(us.from_torch(module := ao.convert(module))))
+    np.testing.assert_array_equal(sent.outputs(images), own(module, images))
+
+
+def test_binary_weights_can_be_held_dead():
+    class Binary(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.sign().T
+
+    network = us.from_torch(Binary(64, 3)).network
+    dead = network.with_values({"weight": np.full((3, 64), network.sites["weight"].zero)})
+    assert not us.Model(dead, "dead").outputs(X).any()
+
+
+def test_ternary_weights_whose_scale_comes_from_their_own_mask():
+    def parts(weight):
+        kept = (weight.abs() > 0.7 * weight.abs().mean()).float()
+        return weight.sign() * kept, (weight.abs() * kept).sum() / kept.sum()
+
+    class Ternary(nn.Linear):
+        def forward(self, x):
+            return functional.linear(x, torch.mul(*parts(self.weight)), self.bias)
+
+    module = floats()
+    module[0] = Ternary(64, 32)
+    codes, scale = parts(module[0].weight)
+    found = under_flips(us.from_torch(module), "0.weight", 2, 0)
+    assert_same(found, with_first(module, flipped(codes, 2, 0) * scale), own(module))

@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 import unscathed as us
+from unscathed.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 X = torch.randn(9, 6, generator=torch.Generator().manual_seed(0))
@@ -31,6 +32,14 @@ class Rounding(nn.Linear):
 
 def rounding():
     return nn.Sequential(Rounding(6, 3))
+
+class Guessed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.weight = nn.Parameter(torch.randn(2, 3)), nn.Parameter(torch.randn(3, 5))
+
+    def forward(self, x):
+        return (x.unflatten(1, (2, 3)) + self.table).sum(1) @ self.weight
 
 def eager():
     module = plain()
@@ -96,3 +105,16 @@ def test_eager_codes_of_the_first_version_were_counted_from_their_zero_point(sou
 
     as_in_the_first_version(path, shift)
     np.testing.assert_array_equal(us.load(f"{source}:eager", weights=path).outputs(X), model.outputs(X))
+
+
+def test_sites_that_are_guessed_without_data_spoil_no_file_and_are_not_silent(source, tmp_path, caplog, capsys):
+    model = us.load(f"{source}:Guessed", storage="int3")
+    us.save(model, before := tmp_path / "before.safetensors")
+    expected = model.outputs(X)
+    assert "other synapses in table, weight" in caplog.text
+    us.save(model, after := tmp_path / "after.safetensors")
+    for path in (before, after):
+        np.testing.assert_allclose(us.load(f"{source}:Guessed", weights=path).outputs(X), expected, atol=1e-6)
+    for function in ("Guessed", "plain"):
+        main(["info", f"{source}:{function}"])
+        assert ("guessed from" in capsys.readouterr().out) == (function == "Guessed")

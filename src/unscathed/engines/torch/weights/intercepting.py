@@ -20,12 +20,14 @@ class CodePath(NamedTuple):
     """The operators from a master to its codes, each by its name and the shape of its result.
 
     The last one's result is `offset` + `scale` × codes. `order` takes codes from the group's order to that result's.
+    Where it `joins` two roundings, as a sign and a mask, only its whole numbers tell it from a product for the scale.
     """
 
     steps: tuple[tuple[str, torch.Size], ...]
     scale: Any = 1.0
     offset: Any = 0.0
     order: torch.Tensor | None = None
+    joins: bool = False
 
 
 def changes_nothing(operator: Any, before: torch.Size, after: torch.Size) -> bool:
@@ -42,6 +44,7 @@ class Replacement:
 
     steps: tuple[tuple[str, torch.Size], ...]
     result: torch.Tensor
+    joins: bool
     begun: bool = False
     used: bool = False
 
@@ -97,6 +100,8 @@ class Intercepted(torch.Tensor):
                 if result.dtype != each.replacement.result.dtype:
                     # Such as the mask that a fused quantiser returns for its gradient.
                     continue
+                if each.replacement.joins and result.remainder(1).any():
+                    continue
                 each.replacement.used = True
                 # A result that is a view lies in the master's own memory.
                 result = result if operators.written_names(func) else torch.empty_like(result)
@@ -137,12 +142,12 @@ class ComputedHandle(WeightHandle):
         return self.codes.shape
 
     def real(self, values: torch.Tensor) -> torch.Tensor:
-        steps, scale, offset, order = self.path
+        steps, scale, offset, order, joins = self.path
         result = values.detach().cpu()
         result = result if self.kept is None else self.codes.reshape(-1).index_copy(0, self.kept, result)
         result = (result if order is None else result[order]).view(steps[-1][1]) * scale + offset
         master = self.like.detach().to(values.device)
-        tensor = Intercepted(master, Replacement(steps, result.to(values.device, self.dtype)))
+        tensor = Intercepted(master, Replacement(steps, result.to(values.device, self.dtype), joins))
         if not values.requires_grad:
             return tensor
         # The quantiser's own estimator takes gradients to the master. They go on to the codes from there.

@@ -1,6 +1,6 @@
 """What a module's stored tensors are, from a run on a few samples or else without data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
@@ -22,13 +22,14 @@ class RunError(Exception):
 class Reading:
     """The handle of each group, and the reason for each tensor that is `left_out`.
 
-    One that is not `observed` was made without data, and is a good guess.
+    One that is not `observed` was made without data. It is a `guess` unless the whole module ran on made-up inputs.
     """
 
     tensors: list[StoredTensor]
     roles: Roles
     observed: bool
     handles: dict[str, WeightHandle] = field(default_factory=dict)
+    guess: bool = False
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -69,7 +70,7 @@ def _reading(module: nn.Module, tensors: list[StoredTensor], roles: Roles, obser
 
 def read_without_data(module: nn.Module, lent: Lending, tensors: list[StoredTensor]) -> Reading:
     if not (whole := whole_rehearsal(module, lent, tensors)):
-        return _reading(module, tensors, rehearsed(module, lent, tensors, tensors), False)
+        return replace(_reading(module, tensors, rehearsed(module, lent, tensors, tensors), False), guess=True)
     roles = roles_in(*whole)
     return _reading(module, tensors, _with_idle(module, lent, tensors, roles) if whole[0].branched else roles, False)
 

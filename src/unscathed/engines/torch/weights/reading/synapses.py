@@ -109,7 +109,8 @@ def _computed(stored: StoredTensor, way: Derivation, operand: Operand, codes: We
         layout = _layout(shape, positions(way, codes.step, way.operand), operand.axes)
     group = Group(stored.name, Kind.SYNAPSE, values.numpy(), codes.storage, zero=narrowest(zero.numpy()), **layout)
     end, scale, offset = _first_float(way, codes, needed=not isinstance(codes.storage, Float))
-    path = CodePath(_steps(way, end), scale, offset, order)
+    joins = end is codes.step and end.name == "mul" and isinstance(codes.storage, Integer)
+    path = CodePath(_steps(way, end), scale, offset, order, joins)
     if not path.steps:
         raise not_understood(stored.name, "its zero point is none of its codes")
     falling = _falling(way, codes) if order is None and shape == stored.tensor.shape else None
