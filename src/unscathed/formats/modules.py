@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -86,6 +87,11 @@ def read_module(spec: str, /, weights: str | Path | None = None, **options: Any)
     if weights is not None:
         path = files.existing(weights)
         with reading(path, "safetensors file of weights"):
+            if zipfile.is_zipfile(path):
+                raise InputError(
+                    f"it is a pickle, which can run code. Load it yourself in {function}(), or write the state dict "
+                    "with safetensors.torch.save_file."
+                )
             content = read_header(path)
             if "model" in content:
                 raise InputError("it is a whole model, so name it in place of the module.")

@@ -513,3 +513,12 @@ def test_ternary_weights_whose_scale_comes_from_their_own_mask():
     codes, scale = parts(module[0].weight)
     found = under_flips(us.from_torch(module), "0.weight", 2, 0)
     assert_same(found, with_first(module, flipped(codes, 2, 0) * scale), own(module))
+
+
+def test_observers_may_move_their_scales_between_blocks():
+    module = trained_with(ao.get_default_qat_qconfig(), floats(), X).train()
+    for _ in range(3):
+        with us.under_damage(module, "synapse-dead", 1.0, only="0", inputs=X):
+            outputs = module(X)
+        assert (outputs == outputs[0]).all()
+        next(each for each in module.parameters() if each.ndim == 2).data *= 1.5

@@ -329,3 +329,16 @@ def test_a_wrapped_module_has_the_trials_of_the_bare_one(name):
 def test_a_wrapped_module_that_cannot_work_is_refused_with_the_cause(make, cause):
     with pytest.raises(InputError, match=cause):
         read(make())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("fault", ["neuron-dead", "activation-flip"])
+def test_an_exported_graph_has_neurons_only_when_unflattened(fault):
+    program = exported(module := mlp())
+    with pytest.raises(InputError, match=r"reaches none.*exported graph.*unflatten"):
+        us.sweep(us.from_torch(program), X, fault=fault)
+    found, expected = (
+        us.sweep(us.from_torch(each), X, fault=fault, rates=[0.05], trials=4).trials["score"].tolist()
+        for each in (torch.export.unflatten(program), module)
+    )
+    assert found == expected

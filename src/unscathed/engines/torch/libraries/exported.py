@@ -38,9 +38,14 @@ def _refuse_training(node: fx.Node) -> None:
             )
 
 
+def is_exported(module: Any) -> bool:
+    """Whether this is the graph that `torch.export` or pt2e has made of a whole module."""
+    return isinstance(module, fx.GraphModule) and hasattr(module, "_in_spec")
+
+
 def fixed_batch(module: Any, time_first: bool) -> int | None:
     """The number of samples in each call, for a graph that was exported without a free batch size."""
-    if not isinstance(module, fx.GraphModule) or not hasattr(module, "_in_spec"):
+    if not is_exported(module):
         return None
     examples = (node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder")
     first = next((each for each in examples if isinstance(each, torch.Tensor) and each.ndim > time_first), None)

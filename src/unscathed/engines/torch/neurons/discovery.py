@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from unscathed.engines.torch.libraries.exported import is_exported
 from unscathed.engines.torch.libraries.known import cell_adapter, is_cell
 from unscathed.engines.torch.libraries.recurrent import REVERSE
 from unscathed.engines.torch.neurons.constants import CellConstant, constants_of
@@ -26,6 +27,10 @@ _ROOT = "forward()"
 _DECLARE = "Declare its class with us.declare_neuron"
 _UNLIKE = "its output has no axis for the samples, so it is taken for a weight and not for neurons"
 _BARE = "it applies weights by a function and not by a layer, so the neurons that follow them are not found"
+_EXPORTED = (
+    "it is an exported graph, which has operators in place of layers, so its neurons are not found. Pass the module as "
+    "it was before, or torch.export.unflatten(program)"
+)
 IDLE = "it is never called on this data, so its neurons are not found"
 
 
@@ -129,16 +134,18 @@ def find_neurons(module: nn.Module, seen: PathFinder, other: PathFinder | None) 
         left_out |= {group.name: reason for group, reason in lost.items()}
         missed |= lost
     ran = {layer for layer, _ in calls} | seen.closed.keys() | seen.steps.keys()
-    idle = {names[unit]: unit for unit in seen.layers.units if unit in seen.layers.with_neurons - ran}
+    # Within an exported graph, submodules only hold the weights.
+    graphs = [each for each in names if is_exported(each)]
+    waiting = seen.layers.with_neurons - ran - {layer for graph in graphs for layer in graph.modules()}
+    idle = {names[unit]: unit for unit in seen.layers.units if unit in waiting}
     left_out = {names[layer]: _UNLIKE for layer in names if layer in ran - found} | left_out
     again = [layer for (layer, part), paths in calls.items() if part is None and len(paths) > 1]
     again += [layer for layer, steps in seen.steps.items() if len(steps) > 1 and not seen.runs_sequences(layer)]
     bare = [*(each for each in seen.layers.around if each in seen.layers.weighted), *seen.flow.deep - seen.flow.cells]
-    for name in [name or _ROOT for name, each in module.named_modules() if each in bare]:
-        if name in left_out:
-            continue
-        left_out[f"{name} (inside)"] = _BARE
-        missed |= {replace(each, name=f"{name}.(inside)", layer=f"{name} (inside)"): _BARE for each in _stand_ins(name)}
+    for name, layer in module.named_modules():
+        if (layer in graphs or layer in bare) and (name := name or _ROOT) not in left_out:
+            why = left_out[f"{name} (inside)"] = _EXPORTED if layer in graphs else _BARE
+            missed |= {replace(g, name=f"{name}.(inside)", layer=f"{name} (inside)"): why for g in _stand_ins(name)}
     repeated = {each: layer for layer in again for each in layer.modules()}
     return Neurons(_of_experts(module, hooks), constants, repeated, left_out, idle, missed)
 
