@@ -87,13 +87,13 @@ def propagate(steps: np.ndarray, patches: np.ndarray, run: Any, first: int) -> N
     for number in range(first, len(steps)):
         step = steps[number]
         box = _affected(steps, step, run)
-        struck = _patched(step, patches, run, np.int64(1))
-        box = whole(step) if _is_bare(step) and not is_empty(box) else around(box, struck)
+        hit = _patched(step, patches, run, np.int64(1))
+        box = whole(step) if _is_bare(step) and not is_empty(box) else around(box, hit)
         changed[number] = valid[number] = NOWHERE
         if not is_empty(box):
-            _compute(steps, number, run, box, run.keeps_sums or not is_empty(struck))
-        struck = _patched(step, patches, run, np.int64(0))
-        box = around(box, struck)
+            _compute(steps, number, run, box, run.keeps_sums or not is_empty(hit))
+        hit = _patched(step, patches, run, np.int64(0))
+        box = around(box, hit)
         if is_empty(box):
             continue
         if step.first_patch < step.last_patch:

@@ -54,7 +54,7 @@ def scan_samples(
         cell = -1
         for place in range(len(faults)):
             fault = faults[place]
-            _strike(steps, number, run, fault)
+            _inject(steps, number, run, fault)
             found[done, place], byte = UNCHANGED, 0
             if is_empty(changed[number]):
                 continue
@@ -76,7 +76,7 @@ def scan_samples(
 
 
 @inner
-def _strike(steps: np.ndarray, number: int, run: Any, fault: Any) -> None:
+def _inject(steps: np.ndarray, number: int, run: Any, fault: Any) -> None:
     """Write what a fault makes of its own step's image."""
     step, slot = steps[number], np.int64(0)
     box = Box(fault.y, fault.y + 1, fault.x, fault.x + 1, fault.channel, fault.channel + 1)
