@@ -49,6 +49,8 @@ def by_pytorchfi(module: nn.Module, X: torch.Tensor, flips: list[pd.DataFrame]) 
 
 
 def main() -> None:
+    if not peer("huggingface_hub"):
+        return
     torch.set_num_threads(1)
     module, X = resnet18.pretrained(), resnet18.images(IMAGES)
     model = us.from_torch(module)
