@@ -85,6 +85,8 @@ class Network(ABC):
     # Whether a scan ranks faults by the answers that they change. That suits coarse outputs, whose near ties turn
     # right as often as wrong.
     ranks_by_changed: ClassVar[bool] = False
+    # The most that one step of retraining by descent may move a weight, in the units of `Group.values`.
+    largest_step: ClassVar[float] = np.inf
 
     def __init_subclass__(cls) -> None:
         # A subclass's `sites` may give a plain list of groups.

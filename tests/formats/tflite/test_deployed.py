@@ -64,3 +64,16 @@ def test_flipped_bits_give_tflite_micro_s_logits(name, tiny):
         np.testing.assert_array_equal(logits, run(bytes(faulty), rows), f"{group.name}[{site}], bit {bit}")
         changed += np.any(logits != model.outputs(rows))
     assert changed > 100
+
+
+def test_repair_wins_back_most_of_what_defects_cost(tiny, monkeypatch):
+    monkeypatch.setattr("unscathed.training.gradient.defects._FEWEST_STEPS", 40)
+    model, data = us.load(tiny / "kws_dscnn_int8.tflite"), np.load(tiny / "kws_1000.npz")
+    X, y = data["X"], data["y"]
+    defects = us.Damage((us.Edit("conv1.weight", np.array([641, 669]), "xor", np.uint64(0x80)),))
+    repaired = us.repair(model, X[::8], y[::8], defects=defects, jobs=1)
+    sound, defective, mended = (
+        (each.predict(X[1::2], damage=damage) == y[1::2]).mean()
+        for each, damage in ((model, None), (model, defects), (repaired, defects))
+    )
+    assert mended > (sound + defective) / 2 > defective

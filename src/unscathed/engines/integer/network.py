@@ -35,6 +35,8 @@ class IntegerNetwork(GraphNetwork):
     """Any integer graph, such as that of a TFLite or an ONNX file."""
 
     ranks_by_changed = True
+    # With its norms folded into the weights, a deep model loses what it has learned to steps of whole codes.
+    largest_step = 0.25
 
     graph: IntegerGraph
 

@@ -36,13 +36,15 @@ def descend_around(evaluator: Evaluator, groups: list[Group], damage: Damage, ch
     value that it had.
     """
     trainable = _DefectiveChip(evaluator, groups, damage)
+    largest = max((_unit(group) for group in groups if group.role != "bias"), default=1.0)
+    rate = min(_RATE, evaluator.model.network.largest_step / largest)
     length = sum(ceil((batch.stop - batch.start) / trainable.batch_size) for batch in evaluator.batches())
     # Longer descent gains a little, which is worth its time only where a sample takes little work.
     work = max(1.0, evaluator.model.network.work)
     epochs, fewest = round(np.clip(2.6e6 / work, 6, 25)), _FEWEST_STEPS * np.clip(3e4 / work, 1, 2)
     steps = length * max(epochs, ceil(fewest / length))
     with torch.enable_grad():
-        descend(trainable, Schedule("repair", steps, length, _RATE), checkpointer)
+        descend(trainable, Schedule("repair", steps, length, rate), checkpointer)
     return trainable.network()
 
 
