@@ -68,6 +68,7 @@ def test_the_ends_of_a_synapse_are_the_channels_that_it_joins(layer, axes):
     joined = torch.func.functional_call(layer, {"weight": numbers}, torch.eye(4)[..., None])[..., 0].numpy()
     targets, sources = us.Group("w", "synapse", numbers.numpy(), axes=axes).ends()
     np.testing.assert_array_equal(joined[sources, targets], numbers.ravel())
+    np.testing.assert_array_equal(axes.by_target(numbers.numpy()), [row[row > 0] for row in joined.T])
 
 
 @pytest.mark.parametrize("name", FLOAT8)

@@ -67,6 +67,11 @@ class Axes(NamedTuple):
     groups: int = 1
     grouped: int = 0
 
+    def by_target(self, values: np.ndarray) -> np.ndarray:
+        """An array of the synapses' shape as a matrix, with a row for each target and its own sources across."""
+        blocks = (np.moveaxis(block, self.target, 0) for block in np.split(values, self.groups, self.grouped))
+        return np.concatenate([block.reshape(len(block), -1) for block in blocks])
+
 
 @dataclass(frozen=True, eq=False)
 class Group:

@@ -32,8 +32,9 @@ def headlines(results: Results) -> list[pd.DataFrame]:
 
 def corruption(results: Results) -> pd.DataFrame:
     table, of_counts = results.corruption(), results.axis == "count"
+    flips = "flips of each fault" if "&" in results.run["settings"]["fault"] else "flips"
     columns = {
-        "flips" if of_counts else "rate": [f"{level:g}" for level in table[results.axis]],
+        flips if of_counts else "rate": [f"{level:g}" for level in table[results.axis]],
         "bits exposed": [number(bits, ",.0f") for bits in table["sites"]],
         "silent data corruption [95%]": _intervals(table[["sdc", "low", "high"]], ".3%"),
     }
@@ -89,15 +90,23 @@ def critical_sites(scan: Scan, count: int) -> pd.DataFrame:
     columns = {
         "group": table["group"].astype(str),
         "site": table["position"],
+        "index": table["site"].astype(str),
         "bit": [str(each[variant]) if each else "" for each, variant in zip(bits, table["variant"], strict=True)],
-        "value": [number(value, ".4g") for value in table["value"]],
-        "becomes": [f"{value:.4g}" for value in table["becomes"]],
+        "value": [number(value, _form_of(value)) for value in table["value"]],
+        "becomes": [format(value, _form_of(value)) for value in table["becomes"]],
         "predictions changed": [f"{changed:,}" for changed in table["changed"]],
         scan.scale.name: [number(change, score_form(scan.scale, "+")) for change in changes],
     }
     # A value in flight differs from sample to sample.
     unsaid = ["value", "becomes"] if table[["value", "becomes"]].isna().all(axis=None) else []
+    # A defect map names a site by its flat index.
+    unsaid += ["index"] if (table["site"].astype(str) == table["position"]).all() else []
     return pd.DataFrame(columns).drop(columns=unsaid + ([] if any(bits) else ["bit"]))
+
+
+def _form_of(value: float) -> str:
+    """Integer codes are given in full, up to a bias's 32 bits."""
+    return ".0f" if abs(value) < 2**32 and value % 1 == 0 else ".4g"
 
 
 def worst_faults(scan: Scan) -> pd.DataFrame:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from unscathed.analysis.figures import criticality
 from unscathed.analysis.figures.curves import worst_against_random
 from unscathed.campaigns.scan.result import Scan, ranks_by_changed
+from unscathed.faults.sites import Axes
 from unscathed.report import answers, domain
 from unscathed.report.sections import Section, score_form
 
@@ -50,9 +53,9 @@ def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
     if len(bits := scan.by_bit()):
         yield Section("By bit position", figures={"by-bit": criticality.by_bit(bits, _MEAN)})
     worst = {name: scan.changed[name].max(axis=-1) for name in whole}
-    if dense := [(name, each.reshape(len(each), -1)) for name, each in worst.items() if each.ndim > 1]:
-        most = {name for name, _ in sorted(dense, key=lambda layer: -layer[1].max())[:_MOST_MAPS]}
-        maps = criticality.heat_maps({name: each for name, each in dense if name in most})
+    if dense := [name for name, each in worst.items() if each.ndim > 1]:
+        most, axes = sorted(dense, key=lambda name: -worst[name].max())[:_MOST_MAPS], scan.run["notes"].get("axes", {})
+        maps = criticality.heat_maps({name: _heat_map(worst[name], axes.get(name)) for name in dense if name in most})
         yield Section(
             "Heat maps",
             "In a large layer a pixel shows the worst of the sites it covers.",
@@ -62,3 +65,12 @@ def _critical(scan: Scan, whole: list[str]) -> Iterator[Section]:
         if scan.graph and name in scan.run["notes"].get("groups in the graph", ["synapses", "synapses.delay"]):
             words = "Grey synapses change no prediction. Of a large network, only the most critical are drawn."
             yield Section("The network", words, figures={"graph": criticality.graph(scan.graph, sites)})
+
+
+def _heat_map(changed: np.ndarray, axes: list[int] | None) -> criticality.HeatMap:
+    """Only weights have `axes`, and with them targets and sources."""
+    if axes is None:
+        shape = " × ".join(map(str, changed.shape))
+        return criticality.HeatMap(changed.reshape(len(changed), -1), f"first axis of {shape}", "the other axes")
+    joined = Axes(*axes)
+    return criticality.HeatMap(joined.by_target(changed), "target", "source" + " in its group" * (joined.groups > 1))

@@ -1,6 +1,6 @@
 """Figures of scans."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,14 @@ from unscathed.analysis.figures.style import COLOURS, legend, line, look, name_r
 _HEAT = ListedColormap(colormaps["magma_r"](np.linspace(0.0, 0.92, 256)))
 _MOST_PIXELS = 256
 _MOST_ARROWS = 600
+
+
+class HeatMap(NamedTuple):
+    """A matrix of predictions changed, with what its rows and its columns are."""
+
+    matrix: np.ndarray
+    rows: str
+    columns: str
 
 
 @styled
@@ -55,17 +63,17 @@ def _colour_bar(figure: Figure, axes: Any, scale: Normalize, shrink: float) -> N
 
 
 @styled
-def heat_maps(layers: dict[str, np.ndarray]) -> Figure:
+def heat_maps(layers: dict[str, HeatMap]) -> Figure:
     """A map of each matrix. Where one is too large to show whole, a pixel is the worst of its sites."""
     figure, axes = panels(len(layers), height=3.0, across=2)
-    scale = _scale(max(matrix.max() for matrix in layers.values()))
-    for panel, (name, matrix) in zip(axes, layers.items(), strict=True):
+    scale = _scale(max(layer.matrix.max() for layer in layers.values()))
+    for panel, (name, (matrix, rows, columns)) in zip(axes, layers.items(), strict=True):
         shown = matrix
         for axis, length in enumerate(matrix.shape):
             shown = np.maximum.reduceat(shown, np.arange(0, length, -(-length // _MOST_PIXELS)), axis)
         extent = (-0.5, matrix.shape[1] - 0.5, matrix.shape[0] - 0.5, -0.5)
         panel.imshow(shown, cmap=_HEAT, norm=scale, aspect="auto", interpolation="none", extent=extent)
-        panel.set(title=text(name), xlabel="source", ylabel="target")
+        panel.set(title=text(name), xlabel=columns, ylabel=rows)
         panel.grid(visible=False)
         for ticks in (panel.xaxis, panel.yaxis):
             ticks.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))

@@ -154,6 +154,7 @@ def scan_rows(
         notes |= {"off_chip": model.off_chip, "domain": {model.method: evaluator.domain(groups)}}
         if model.network.ranks_by_changed and evaluator.scale.is_share:
             notes["ranked by"] = "answers changed"
+        notes["axes"] = {group.name: list(group.axes) for group in groups if group.kind.is_weight}
         if model.network.diagram:
             notes["groups in the graph"] = [group.name for group in groups if group.grid is not None]
         sketches = (
