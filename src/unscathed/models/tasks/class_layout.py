@@ -10,6 +10,8 @@ from unscathed.models.tasks.task import Undamaged, padding_of
 from unscathed.support.errors import InputError, check_count
 
 OTHER_TASKS = 'For numbers, pass task="regression" (--task regression); for anything else, a measure of your own.'
+# With fewer, a classifier may well have as many classes as features.
+_MANY_OUTPUTS = 100
 
 
 class Layout(NamedTuple):
@@ -108,8 +110,9 @@ def _without_labels(outputs: np.ndarray, batch: Batch, declared: bool, axis: int
         # PyTorch has (samples, classes, steps) as well as (samples, steps, classes).
         return {Layout(axis) for axis in (1, 2) if outputs.shape[axis] > 1} if declared else set()
     axis = (2 if tokens else 1) if axis is None else axis % outputs.ndim
-    # One output may be a quantity, and outputs shaped like the input are likely an image.
-    unsure = outputs.shape[axis] == 1 or (outputs.ndim > 3 and outputs.shape == getattr(batch.inputs, "shape", None))
+    # One output may be a quantity, and many that are shaped like the input are likely an image or an autoencoder's.
+    many = outputs.ndim > 3 or (outputs.ndim == 2 and outputs.shape[1] >= _MANY_OUTPUTS)
+    unsure = outputs.shape[axis] == 1 or (many and outputs.shape == getattr(batch.inputs, "shape", None))
     if unsure and not declared:
         return set()
     return {Layout(axis if outputs.shape[axis] > 1 else None)}
