@@ -71,6 +71,7 @@ def test_clipping_removes_corruption():
         (lambda net: us.sweep(*net, fault="bit-flip", counts=[1], upset_rate=1), "one transient fault"),
         (lambda net: us.sweep(*net, fault="activation-flip,share=2", counts=[1], upset_rate=1), "count of 1"),
         (lambda net: us.sweep(*net, fault="activation-flip", counts=[737]), "736 bits to hit"),
+        (lambda net: us.sweep(*net, fault="activation-flip,bits=32"), "bits from 0 to 31"),
         (lambda net: us.sweep(*net, fault="accumulator-flip"), "needs integer sums"),
         (lambda net: us.worst_case(*net, fault="activation-flip"), "needs faults that last"),
         (lambda net: us.Whetstone(aware="activation-flip:0.1").fit(*net[1:]), "needs faults that last"),

@@ -15,6 +15,7 @@ from tests.formats.onnx.test_onnxruntime import made, plain
 from tests.formats.onnx.test_qonnx import binary, from_brevitas
 from tests.formats.tflite.files import File, run
 from unscathed.cli import main
+from unscathed.report import answers, scans
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 5, 3), np.uint8)
 CODES = (PIXELS - 128).view(np.int8)
@@ -130,3 +131,34 @@ def test_a_model_is_the_same_when_saved_or_sent_to_a_worker(kind, path, tmp_path
     for other in (us.load(tmp_path / "net.safetensors"), pickle.loads(pickle.dumps(model))):
         np.testing.assert_array_equal(other.outputs(X), expected)
         assert other.network.settings == model.network.settings
+
+
+def test_a_scan_s_page_shows_each_weight_at_its_target_and_its_index(tmp_path):
+    file = File((3, 3, 2))
+    file.reshape(file.conv(0, 4, padding="VALID", depthwise=True, out=(0.05, 0)), (4,))
+    (path := tmp_path / "net.tflite").write_bytes(file.content())
+    model, X = us.load(path), file.codes(40)
+    found = us.scan(model, X, fault="bit-flip")
+    (maps,) = (each.figures["maps"] for each in scans.sections(found) if each.title == "Heat maps")
+    worst = found.changed["depthwise1.weight"].max(axis=-1)
+    np.testing.assert_array_equal(maps.axes[0].images[0].get_array(), [worst[..., out].ravel() for out in range(4)])
+    first = answers.critical_sites(found, 1).iloc[0]
+    (defects := tmp_path / "fault.csv").write_text(
+        f"group,index,operation,operand\n{first['group']},{first['index']},set,{first['becomes']}"
+    )
+    us.export(model, faulty := tmp_path / "faulty.tflite", to="tflite", damage=us.load_defects(defects))
+    assert (run(faulty.read_bytes(), X).argmax(axis=1) != model.predict(X)).sum() == worst.max() > 0
+
+
+def test_an_autoencoder_s_outputs_are_not_taken_for_classes(tmp_path):
+    file = File((100,))
+    file.dense(file.dense(0, 8), 100)
+    (path := tmp_path / "net.tflite").write_bytes(file.content())
+    with pytest.raises(us.InputError, match="regression"):
+        us.sweep(us.load(path), file.codes(5))
+
+
+def test_a_model_file_does_not_pass_for_a_tflite_file(path, tmp_path, capsys):
+    np.savez(tmp_path / "data.npz", X=CODES)
+    assert main(f"protect {path} {tmp_path}/data.npz --budget 1 --out {tmp_path}/safe.tflite".split()) == 2
+    assert "export --to tflite" in capsys.readouterr().err

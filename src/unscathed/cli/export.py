@@ -28,7 +28,7 @@ def export(
 
     check_choice("format", to, loading.EXPORTS)
     with writing(force, model, foreign.weights, defects):
-        out = model_output(out)
+        out = model_output(out, to)
         loads = loading.export(
             read_model(model, foreign), out, to=to, damage=load_defects(defects) if defects else None
         )

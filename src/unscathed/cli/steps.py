@@ -70,10 +70,15 @@ def writing(force: bool, *inputs: str | Path | None) -> AbstractContextManager[N
     return overwriting(force=force, inputs=(file_of(source) for source in inputs if source))
 
 
-def model_output(out: Path) -> Path:
-    """Where to write a model. Before any work, this refuses a place that cannot or may not be written to."""
+def model_output(out: Path, to: str = "safetensors") -> Path:
+    """Where to write a model in the format `to`. Before any work, this refuses a place that will not do."""
     from unscathed.formats.loading import is_ours
 
+    if out.suffix.lower() in {".tflite", ".onnx"} - {f".{to}"}:
+        raise InputError(
+            f"this command writes {to}, which no runtime could read as {out.name}. Choose another --out. "
+            "Only `export --to tflite` writes a .tflite file."
+        )
     # A folder that is not there yet may still lead back to a file that is: new/../table.csv.
     out = out.resolve() if ".." in out.parts else out
     check_replaceable(out, ours=out.is_file() and (not out.stat().st_size or is_ours(out)))

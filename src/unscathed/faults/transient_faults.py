@@ -1,6 +1,6 @@
 """Faults that flip a bit of a value in flight, in one inference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import ClassVar
 
@@ -37,6 +37,12 @@ class TransientFault(BitFault):
 
     def by_default(self, group: Group) -> bool:
         return group.role in ("hidden", "output")
+
+    def groups(self, sites: Sites) -> list[Group]:
+        if not self.eligible(sites) and (narrow := replace(self, bits=None).eligible(sites)):
+            highest = max(group.storage.bits for group in narrow) - 1
+            raise InputError(f'fault "{self}" names no bit that these values have. Choose bits from 0 to {highest}.')
+        return super().groups(sites)
 
     def size(self, group: Group) -> int:
         return group.in_flight * len(self.positions(group))
@@ -80,7 +86,7 @@ class ActivationFlip(TransientFault):
     needs = "layer outputs of a known format"
     remedy = (
         "It runs on integer models, and on modules whose signals are floats. Export a module that quantises its "
-        "signals to ONNX, which gives their codes."
+        "signals to ONNX, which gives their codes. The bare sums of a last layer take accumulator-flip."
     )
 
     def groups(self, sites: Sites) -> list[Group]:
@@ -101,4 +107,4 @@ class AccumulatorFlip(TransientFault):
     name = "accumulator-flip"
     kind = Kind.ACCUMULATOR
     kinds = (Kind.ACCUMULATOR,)
-    needs = "integer sums with those bits"
+    needs = "integer sums"

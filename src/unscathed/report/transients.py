@@ -38,6 +38,7 @@ def sections(results: Results, several_networks: bool) -> Iterator[Section]:
     shares = table.assign(group=names.agg(" ".join, axis=1).str.strip(), bit=bits, mean_changed=table["sdc"])
     label = "silent data corruption"
     if None in bits:
-        yield Section("By layer", figures={"by-layer": criticality.by_layer(shares, label, ("low", "high"))})
+        title = "By layer" if any(patterns) else "By model"
+        yield Section(title, figures={"by-layer": criticality.by_layer(shares, label, ("low", "high"))})
     else:
         yield Section("By bit position", figures={"by-bit": criticality.by_bit(shares, label)})

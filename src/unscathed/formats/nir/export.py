@@ -10,7 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from unscathed.engines.event.network import EventNetwork
-from unscathed.engines.integer.network import FixedNetwork
+from unscathed.engines.integer.network import FixedNetwork, IntegerNetwork
 from unscathed.engines.layered.nir.network import NirNetwork
 from unscathed.engines.layered.nir.nodes import OURS, NirNode, NirRules
 from unscathed.engines.layered.nir.wiring import Edge, Wiring
@@ -41,6 +41,8 @@ def as_nir(model: Model) -> NirNetwork:
             return _from_fixed(network)
         case EventNetwork():
             return from_events(network)
+        case IntegerNetwork():
+            raise _refusal("its layers round their sums to integer codes, and NIR has no node that does")
         case SlayerNetwork():
             raise _refusal("SLAYER's neurons have a refractory response, and NIR's have only a reset")
     raise InputError(

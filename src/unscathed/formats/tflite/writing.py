@@ -51,6 +51,8 @@ def write_tflite(model: Model, path: Path, damage: Damage) -> None:
             "this model differs from its file in more than weights and biases, as after clipping or reordering, "
             "and the file cannot hold that. Export the model that it was made from."
         )
+    if model.protection:
+        log.warning("The file holds no copies or check bits. It has the values that are read after correction.")
     files.write(path, written)
 
 
@@ -62,8 +64,6 @@ def _stored_values(model: Model, damage: Damage) -> dict[str, np.ndarray]:
             f'a file holds weights and biases, so it cannot hold the fault in "{passing[0]}", whose values are '
             "computed as the model runs. Leave those rows out of the defect map."
         )
-    if model.protection:
-        log.warning("The file holds no copies or check bits. It has the values that are read after correction.")
     logical = model.logical(damage)
     return {group.name: logical.values(group) for group in sites if not group.kind.is_signal}
 

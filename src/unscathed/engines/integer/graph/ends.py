@@ -76,7 +76,8 @@ class GraphInput:
             rows = self.reading.arranged(rows, self.shape)
         if rows.ndim < 2 or len(rows) == 0 or not self._fits(rows.shape[1:]):
             wanted = f"rows of {self.shape[0]} inputs" if len(self.shape) == 1 else f"samples of shape {self.shape}"
-            raise InputError(f"the network takes {wanted}, but the data has shape {rows.shape}.")
+            hint = " One sample needs a first axis of 1." if rows.shape == self.shape else ""
+            raise InputError(f"the network takes {wanted}, but the data has shape {rows.shape}.{hint}")
         rows = rows.reshape(len(rows), *self.shape)
         if self.reading:
             rows = self.reading.meant(rows, self.codes, self._real_range())
