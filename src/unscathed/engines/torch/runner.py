@@ -101,7 +101,16 @@ class Runner:
         """Write the lent module's outputs under one damage into `out`. Returns how many sites changed."""
         altered, forward = self.under(damage)
         for rows in self.calls():
-            outputs, place = forward(rows), out[rows[0] : rows[-1] + 1]
+            try:
+                outputs, place = forward(rows), out[rows[0] : rows[-1] + 1]
+            except (RuntimeError, IndexError) as error:
+                raise_if_out_of_memory(error)
+                if len(rows) >= (size := self.calling.batch_size or 0):
+                    raise
+                raise InputError(
+                    f"the module fails on a call of {len(rows)} samples, fewer than batch_size={size}: {error}. "
+                    f"Give each batch a multiple of {size} samples, or have forward() take the size from its input."
+                ) from error
             if outputs.shape != place.shape:
                 raise InputError(
                     f"the module returns shape {tuple(outputs.shape)} for {len(rows)} samples, where {place.shape} "
@@ -206,15 +215,17 @@ class Runner:
                 return FirstCall(rows, outputs, left.pop())
         samples, failure = failures[0]
         hint = leftover_hint(self.module, failure)
-        if not hint and self._is_spiking:
+        if not hint and self.is_spiking:
             hint = " For a spiking module, steps=, stepwise= or time_first= say where the time steps are."
+        if self.calling.batch_size is None:
+            hint += " If it is written for one size of batch, pass batch_size=."
         raise InputError(
             f"the module cannot run on {samples}: {type(failure).__name__}: {str(failure).rstrip('.')}. "
             f"Check the data's shape and type.{hint}"
         ) from failure
 
     @property
-    def _is_spiking(self) -> bool:
+    def is_spiking(self) -> bool:
         return any(map(is_cell, self.module.modules()))
 
     def _make_profile(self, shapes: tuple) -> None:
@@ -224,9 +235,9 @@ class Runner:
         if (call := (shapes, shape, self.working.device)) in self.working.checked:
             time_axis, self.profile.deferred = self.working.checked[call], True
         # Whether the module keeps state does not depend on the samples' shape.
-        elif self.profile.neurons is None and (not self.working.profiles or self._is_spiking):
+        elif self.profile.neurons is None and (not self.working.profiles or self.is_spiking):
             self.profile.watched = seen = watch(self.working, self._call, rows, first)
-            if self._is_spiking:
+            if self.is_spiking:
                 self.profile.neurons, other, more = compare(self.working, self._call, seen, self.few_rows(True))
                 self.profile.watched = None
                 check_steps(self.calling, seen, other)

@@ -33,6 +33,9 @@ def stack_size(runner: Runner) -> int:
 
 
 def _stacks(runner: Runner) -> bool:
+    # vmap fails on the spiking libraries' neurons, or loops over their kernels with a warning that no filter catches.
+    if runner.is_spiking:
+        return False
     plain = np.empty((len(runner.inputs), *runner.profile.output_shape), np.float32)
     runner.run(Damage(), plain)
     try:

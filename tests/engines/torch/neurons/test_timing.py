@@ -63,3 +63,21 @@ def test_thresholds_and_leaks_that_faults_reach_are_not_listed_as_left_out():
     first, last = ends()
     network, inputs = ready(nn.Sequential(first, sl.LIF(3.0, tau_syn=2.0), last), X)
     assert list(network.left_out(inputs)) == ["1.tau_syn"]
+
+
+def test_a_single_step_is_pointed_out_unless_it_was_asked_for(caplog):
+    module, x = nn.Sequential(nn.Linear(4, 3), snn.Leaky(0.9, init_hidden=True)), torch.ones(5, 4)
+    us.from_torch(module, steps=1).outputs(x)
+    assert not caplog.text
+    us.from_torch(module).outputs(x)
+    assert "one time step only" in caplog.text
+
+
+def test_a_module_written_for_one_batch_size_is_told_of_a_short_last_call():
+    module = nn.Sequential(nn.Flatten(0), nn.Unflatten(0, (8, -1)), nn.Linear(4, 3), snn.Leaky(0.9, init_hidden=True))
+    with pytest.raises(us.InputError, match="pass batch_size="):
+        us.from_torch(module, steps=2).outputs(torch.ones(16, 4))
+    model = us.from_torch(module, steps=2, batch_size=8)
+    assert model.outputs(torch.ones(16, 4)).shape == (16, 3)
+    with pytest.raises(us.InputError, match="a multiple of 8 samples"):
+        model.outputs(torch.ones(15, 4))

@@ -115,3 +115,9 @@ def test_options_that_mistake_the_steps_are_refused(mode, options, remedy):
     first, last = ends()
     with pytest.raises(us.InputError, match=remedy):
         us.from_torch(nn.Sequential(first, neuron.LIFNode(step_mode=mode), last), **options).predict(X)
+
+
+def test_a_sweep_of_a_small_network_does_not_flood_the_terminal(capfd):
+    module = nn.Sequential(nn.Linear(4, 3), neuron.LIFNode())
+    us.sweep(us.from_torch(module, steps=2), 9 * torch.ones(5, 4), rates=[0.5], trials=8, jobs=1)
+    assert "performance drop" not in capfd.readouterr().err

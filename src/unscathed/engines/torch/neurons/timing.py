@@ -6,6 +6,7 @@ from unscathed.engines.torch.calling import Calling
 from unscathed.engines.torch.libraries.known import cell_adapter, is_cell
 from unscathed.engines.torch.neurons.paths import PathFinder
 from unscathed.support.errors import InputError
+from unscathed.support.progress import log
 
 
 def _cells(finder: PathFinder) -> dict[torch.nn.Module, tuple[int, torch.Size]]:
@@ -57,6 +58,8 @@ def check_steps(calling: Calling, seen: PathFinder, other: PathFinder | None) ->
                 "an axis of that holds the steps, pass stepwise=True, or declare the class with time_axis=. If one "
                 "step is right, pass steps=1."
             )
+    if once:
+        log.warning("The module's neurons run one time step only. Pass steps=N to run N, or steps=1 if one is right.")
 
 
 def record_axis(shape: torch.Size, more: torch.Size | None, seen: PathFinder, looped: bool) -> int | None:
