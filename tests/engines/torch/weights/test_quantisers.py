@@ -521,4 +521,4 @@ def test_observers_may_move_their_scales_between_blocks():
         with us.under_damage(module, "synapse-dead", 1.0, only="0", inputs=X):
             outputs = module(X)
         assert (outputs == outputs[0]).all()
-        next(each for each in module.parameters() if each.ndim == 2).data *= 1.5
+        next(each for each in module.parameters() if each.ndim == 2).data *= 1.003

@@ -51,8 +51,7 @@ def current_handles(module: nn.Module, calling: Calling, samples: Samples | None
         del _remembered[module]
     elif known and known.handles:
         now = {each.name: each for each in tensors}
-        # Quantisers are replayed as they were watched, with their observers off.
-        with lending(module, calling)() if known.operands else torch.no_grad():
+        with torch.no_grad():
             handles = {name: _updated(handle, known.operands.get(name), now) for name, handle in known.handles.items()}
         # A quantiser whose observer is on may have moved its scale.
         if all(handle.group.storage == known.handles[name].group.storage for name, handle in handles.items()):
@@ -142,9 +141,12 @@ def _updated(handle: WeightHandle, operands: list[Operand] | None, now: Mapping[
 
 def _way_from(operand: Expression, name: str, now: Mapping[str, StoredTensor]) -> Derivation:
     """The steps from the tensor `name` to an operand, with the stored tensors as they are `now`."""
-    names = {each: each.stored.name for each in ordered(operand, lambda each: each.parents) if each.stored}
+    steps = ordered(operand, lambda each: each.parents)
+    # A fused quantiser's observer stays off, as it was when it was watched. It would move the scale.
+    switches = {each.arguments.get("observer_on") for each in steps}
+    names = {each: each.stored.name for each in steps if each.stored and each not in switches}
     given = {
-        each: now[own].homes[0].get().detach()
+        each: now[own].tensor.detach()
         for each, own in names.items()
         if own in now and now[own].tensor.shape == each.shape
     }
