@@ -41,6 +41,8 @@ class OnnxFile:
             graph = self._onnx.load_model_from_string(path.read_bytes()).graph
         except import_extra("google.protobuf.message", "onnx").DecodeError as error:
             raise InputError("it is cut short or damaged, or is no ONNX file.") from error
+        if not graph.node:
+            raise InputError("it holds no graph, so it is empty or cut short.")
         limits.check_limit("the number of nodes", len(graph.node), 4 * limits.LAYERS)
         self.constants = {tensor.name: self._array(tensor) for tensor in graph.initializer}
         inputs = [each for each in graph.input if each.name not in self.constants]
