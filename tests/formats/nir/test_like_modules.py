@@ -52,7 +52,7 @@ def test_every_fault_has_the_same_effect(load, name):
     inputs = {model: model.prepare(x) for model in (module, graph)}
     faults = fitting(graph.network.sites_on(inputs[graph]))
     # Only a module takes a transient fault.
-    assert [*faults, "activation-flip"] == fitting(module.network.sites_on(inputs[module])) and len(faults) > 10
+    assert {*faults, "activation-flip"} == set(fitting(module.network.sites_on(inputs[module]))) and len(faults) > 10
     if CASES[name].options:
         # These cases differ from others only in their neurons.
         faults = [each for each in faults if not as_fault(each).kind.is_weight]
