@@ -245,7 +245,7 @@ def test_mistakes_in_an_own_network_are_named():
     network = example("own")[0].network
     twice = type("Mine", (Perceptron,), {"sites": property(lambda self: [self.first, self.first])})
     with pytest.raises(us.InputError, match="name of its own"):
-        us.Model(twice(network.first.values, network.second.values))
+        us.sweep(us.Model(twice(network.first.values, network.second.values)), X)
     with pytest.raises(us.InputError, match=r"must have shape \('samples', 8\)"):
         Damage().outputs(network.hidden, X)
     with pytest.raises(us.InputError, match="store nothing"):

@@ -96,6 +96,12 @@ def test_raw_colours_are_not_taken_for_the_codes_of_normalised_ones(tmp_path):
     np.testing.assert_array_equal(turned, us.load(path).outputs(X))
 
 
+def test_an_autoencoders_codes_are_not_scored_against_those_of_its_input(outside_data):
+    codes = np.random.default_rng(0).integers(-128, 128, (4, 640), np.int8)
+    with pytest.raises(us.InputError, match="codes of its input"):
+        us.sweep(us.load(outside_data / "tiny/ad_autoencoder_int8.tflite"), codes, codes, task="regression")
+
+
 def test_codes_are_not_scored_against_real_targets(path):
     y = us.load(path, outputs="real").outputs(CODES)
     np.testing.assert_array_equal(y, np.float32(run(path.read_bytes(), CODES)) * np.float32(1 / 255))

@@ -119,5 +119,8 @@ def test_weights_that_do_not_fit_are_refused(source, tmp_path):
     with pytest.raises(InputError, match="lacks the module's tensors"):
         read_module(f"{source}:net", path)
     torch.save({}, path)
+    with pytest.raises(InputError, match="it is a pickle, which can run code"):
+        read_module(f"{source}:net", path)
+    path.write_text("no tensors")
     with pytest.raises(InputError, match="not a readable safetensors"):
         read_module(f"{source}:net", path)

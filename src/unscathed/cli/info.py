@@ -73,7 +73,7 @@ def _model(
         "left_out": model.network.left_out(inputs),
         "faults": fitting(sites),
     }
-    groups = [(g.name, g.kind, g.role, " × ".join(map(str, g.shape)), str(g.storage)) for g in sites]
+    groups = [(g.name, g.kind, g.role, " × ".join(map(str, g.shape)), str(g.word)) for g in sites]
     return facts, pd.DataFrame(groups, columns=["group", "kind", "role", "shape", "storage"])
 
 

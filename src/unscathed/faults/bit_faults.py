@@ -37,7 +37,7 @@ class BitFault(Fault):
         return replace(self, bits=bit)
 
     def positions(self, group: Group) -> np.ndarray:
-        stored = np.arange(group.storage.bits)
+        stored = np.arange(group.word.bits)
         if self.bits is None or group.kind is Kind.CHECK:
             return stored
         spans = [[int(end) for end in span.split("-")] for span in str(self.bits).split("+")]
@@ -58,7 +58,7 @@ class BitFault(Fault):
         return group.size * len(self.positions(group))
 
     def _on_bits(self, group: Group, words: np.ndarray, masks: np.ndarray | np.uint64) -> Edit:
-        every = np.uint64(2**group.storage.bits - 1)
+        every = np.uint64(2**group.word.bits - 1)
         return Edit(group.name, words, self.operation, masks ^ every if self.operation == "and" else masks)
 
     def edit(self, group: Group, index: np.ndarray, rate: float, key: int) -> Edit:

@@ -136,7 +136,7 @@ def _check_upsets(edit: Edit, group: Group) -> None:
 
 
 def _check_operand(edit: Edit, group: Group) -> None:
-    what, storage = f'the operand of "{edit.operation}" on "{group.name}"', group.storage
+    what, storage = f'the operand of "{edit.operation}" on "{group.name}"', group.word
     count, given = count_of(edit.index), edit.operand
     operand = np.asarray(given if isinstance(given, Real | np.ndarray | np.generic) else None)
     if operand.dtype.kind not in "biuf" or operand.shape not in ((), (count,)):

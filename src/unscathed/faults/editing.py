@@ -112,10 +112,10 @@ def edited_words(words: np.ndarray, edit: Edit) -> np.ndarray:
 
 def _edit_bits(values: np.ndarray, edit: Edit, group: Group) -> int:
     index = as_indices(edit.index)
-    before = group.storage.encode(values[index])
+    before = group.word.encode(values[index])
     after = edited_words(before, edit)
     with np.errstate(invalid="ignore"):
-        values[index] = group.storage.decode(after)
+        values[index] = group.word.decode(after)
     return int(np.bitwise_count(before ^ after).sum())
 
 

@@ -100,6 +100,8 @@ class Group:
         One that is not whole, such as the 0.5 between the codes of ±1, needs `values` of a float type.
     axes
         For a dense array of synapses: which axis is which.
+    bit_storage
+        The format that bit faults see, where values are worked with in a wider `storage` than a chip keeps them in.
     lowest
         A neuron's lowest output. By default the lowest code of an integer storage, and 0 for floats.
     repeats
@@ -121,6 +123,7 @@ class Group:
     spare_of: str | None = None
     zero: Any = 0
     axes: Axes = Axes()  # noqa: RUF009
+    bit_storage: Storage | None = None
     lowest: float | None = None
     repeats: int | None = None
     on_request: bool = False
@@ -174,6 +177,11 @@ class Group:
     def span(self) -> tuple[float, float]:
         """The lowest and the highest value in the group."""
         return float(self.flat.min()), float(self.flat.max())
+
+    @property
+    def word(self) -> Storage:
+        """The format of a site's bits."""
+        return self.bit_storage or self.storage
 
     @cached_property
     def largest(self) -> float:

@@ -249,7 +249,7 @@ class Evaluator:
 
     def domain(self, hit: Iterable[Group]) -> dict[str, Any]:
         """For a result's notes: the groups that are `hit`, and the parts of the model that no fault can reach."""
-        exposed = [[group.name, str(group.kind), group.in_flight or group.size, str(group.storage)] for group in hit]
+        exposed = [[group.name, str(group.kind), group.in_flight or group.size, str(group.word)] for group in hit]
         return {"exposed": exposed, "left out": self.model.network.left_out(self.inputs)}
 
     def warn_of_missed(self, fault: Fault, only: str | Sequence[str] | None) -> list[str]:

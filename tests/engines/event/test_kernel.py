@@ -17,7 +17,7 @@ from unscathed.support.errors import InputError
 seeds = st.integers(0, 2**32 - 1)
 # The first and last lanes of both words of a mask, and a second block.
 WATCHED = (0, 63, 64, 127, 129)
-FAULTS = [name for name, kind in CATALOGUE.items() if kind.is_built_in() and kind.kind != "leak"]
+FAULTS = [name for name, kind in CATALOGUE.items() if kind.is_built_in() and kind.kind != "leak" and not kind.transient]
 
 
 def assert_like_reference(network, spikes, steps, damage=None, raw=False, watched=WATCHED):
@@ -59,6 +59,17 @@ def test_every_fault_follows_the_reference(fault, window):
         sites = network.sites.select("*" if seed % 2 else None)
         (damage,) = as_fault(fault + window).draw(sites, 0.4, rng)
         assert_like_reference(network, any_spikes(rng, network, 130, 15), 30, damage, watched=(1, 70, 129))
+
+
+@pytest.mark.parametrize("discrete", [True, False])
+def test_the_bits_of_a_threshold_are_those_of_the_processor(discrete):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        network = any_network(rng, discrete=discrete)
+        sites, top = network.sites.select("*.threshold"), int(network.processor.max_threshold)
+        (damage,) = as_fault("bit-flip" if discrete else "bit-stuck-1,bits=52-62").draw(sites, 0.9, rng)
+        assert damage.sites == len(network.thresholds) * (top.bit_length() + 1 if discrete else 11)
+        assert_like_reference(network, any_spikes(rng, network, 130, 15), 30, damage, watched=(1, 129))
 
 
 @given(seeds, st.lists(st.sampled_from(FAULTS), min_size=2, max_size=4, unique=True))

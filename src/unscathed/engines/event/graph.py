@@ -90,10 +90,21 @@ class EventGraph:
             Group("synapses", Kind.SYNAPSE, self.weights, processor.weight_storage, timed=True, grid=grid),
             Group("synapses.delay", Kind.DELAY, self.delays, Integer(1, processor.max_delay), timed=True, grid=grid),
         ]
+        # A shifted threshold need not be whole, but a discrete processor stores it as a whole number.
+        low, high = processor.threshold_range
+        bits = Integer(int(low), int(high)) if processor.discrete else None
         for role, neurons in self.members.items():
             thresholds = self.thresholds[neurons]
             groups += [
                 Group(role, Kind.NEURON, np.ones(len(neurons)), Integer(0, 1), role, spiking=True, timed=True),
-                Group(f"{role}.threshold", Kind.THRESHOLD, thresholds, Float("float64"), role, timed=True),
+                Group(
+                    f"{role}.threshold",
+                    Kind.THRESHOLD,
+                    thresholds,
+                    Float("float64"),
+                    role,
+                    timed=True,
+                    bit_storage=bits,
+                ),
             ]
         return Sites(groups)

@@ -117,6 +117,8 @@ class Processor:
         """The charge at or above which a neuron fires. A discrete processor holds whole thresholds."""
         if self.discrete:
             return np.ceil(thresholds) if self.threshold_inclusive else np.floor(thresholds) + 1
+        # Flipped bits can spell NaN, which no charge reaches.
+        thresholds = np.where(np.isnan(thresholds), np.inf, thresholds)
         return thresholds if self.threshold_inclusive else thresholds + 1e-7
 
     @cached_property

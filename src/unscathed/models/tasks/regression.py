@@ -48,11 +48,8 @@ class Regression(Task):
         sums: Any = 0
         for batch, outputs in undamaged:
             targets = task.targets(batch, outputs)
-            if model.network.settings.get("outputs") == "codes" and np.any(targets % 1 > 0):
-                raise InputError(
-                    "the model gives integer codes, but the targets are real values. Dequantise its outputs with "
-                    "--set outputs=real (outputs= in Python)."
-                )
+            if model.network.settings.get("outputs") == "codes":
+                _check_are_codes(targets, batch)
             # Flat outputs may each be another quantity. The pixels or tokens of a sample are taken as one.
             columns = targets if targets.ndim == 2 else targets.reshape(-1, 1)
             origin = np.nan_to_num(columns[0]) if origin is None else origin
@@ -119,3 +116,12 @@ class Regression(Task):
     def loss(self, outputs: Any, targets: Any, undamaged: Any, sharpness: Any) -> Any:
         errors = (self.decoder(outputs) - targets.nan_to_num().to(outputs)) * ~targets.isnan()
         return (errors / (self.baseline or 1.0)).square().mean()
+
+
+def _check_are_codes(targets: np.ndarray, batch: Batch) -> None:
+    """Refuse targets that are on another scale than a model's output codes, as its own input codes are."""
+    if np.any(targets % 1 > 0) or np.array_equal(targets.ravel(), np.ravel(batch.inputs)):
+        raise InputError(
+            "the model gives integer codes, but the targets are real values, or the codes of its input. Give real "
+            "targets, and dequantise its outputs with --set outputs=real (outputs= in Python)."
+        )

@@ -156,7 +156,10 @@ def groups_of(
                 values = np.where(arrays[name]["leaks"], values, np.inf)
             stored = Integer(0, longest_delay(arrays[name])) if kind is Kind.DELAY else Float(values.dtype.name)
             group = Group(group_name, kind, values, stored, "bias" if key == "bias" else role, timed=timed, layer=name)
-            if key == "weight" and "groups" in node.options:
+            if kind is Kind.THRESHOLD:
+                # A step compares in single precision, whatever type the file has.
+                group = replace(group, bit_storage=Float())
+            elif key == "weight" and "groups" in node.options:
                 group = replace(group, axes=Axes(0, node.options["groups"][0], 0))
             elif key == "weight" and values.ndim == 3:
                 # A stack of matrices, each with inputs and outputs of its own.
