@@ -279,15 +279,20 @@ class Sites:
     def __repr__(self) -> str:
         return f"Sites({listing(f'{group.name}: {group.size}' for group in self)})"
 
-    def select(self, only: str | Sequence[str] | None) -> "Sites":
+    def matching(self, only: str | Sequence[str] | None) -> "Sites":
         """The groups that match any of the glob patterns in `only`; all of them for none."""
         if not only:
             return self
         patterns = [only] if isinstance(only, str) else only
-        for pattern in patterns:
-            if not any(group.matches(pattern) for group in self):
-                raise InputError(f'"{pattern}" selects nothing. The groups are: {listing(self._groups)}.')
         return Sites((g for g in self if any(map(g.matches, patterns))), chosen=True, patterns=patterns)
+
+    def select(self, only: str | Sequence[str] | None) -> "Sites":
+        """Like `matching`, but it refuses a pattern that matches no group."""
+        selected = self.matching(only)
+        for pattern in selected.patterns if only else ():
+            if not any(group.matches(pattern) for group in selected):
+                raise InputError(f'"{pattern}" selects nothing. The groups are: {listing(self._groups)}.')
+        return selected
 
     def synapses(self) -> list[Group]:
         return [group for group in self if group.kind.is_weight and group.role != "bias"]

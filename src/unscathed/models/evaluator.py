@@ -257,17 +257,13 @@ class Evaluator:
 
         A fault that misses all of them is refused, with those reasons.
         """
-        reasons, patterns = self.model.network.missed(self.inputs), [only] if isinstance(only, str) else only or ()
-        selected = (group for group in reasons if not only or any(map(group.matches, patterns)))
-        meant, names = Sites(selected, chosen=bool(only), patterns=patterns), defaultdict(set)
+        reasons = self.model.network.missed(self.inputs)
+        meant, names = Sites(reasons).matching(only), defaultdict(set)
         for group in (group for part in fault.parts for group in part.eligible(meant)):
             names[reasons[group]].add(f'"{group.layer or group.name}"')
         warnings = [f"Outside the fault domain: {listing(sorted(each), 5)}: {why}." for why, each in names.items()]
         for part in (part for part in fault.parts if part.eligible(meant)):
-            reached = (
-                group for group in self.logical_sites(part, only) if not only or any(map(group.matches, patterns))
-            )
-            if not part.eligible(Sites(reached, chosen=bool(only), patterns=patterns)):
+            if not part.eligible(self.logical_sites(part, only).matching(only)):
                 raise InputError(
                     " ".join([f'fault "{part.name}" reaches none of the sites that it is for.', *warnings])
                 )

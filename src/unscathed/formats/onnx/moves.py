@@ -21,13 +21,17 @@ def as_image(shape: Shape) -> Shape:
     return (*shape[:2], *[1] * (4 - len(shape)), *shape[2:])
 
 
+def _check_channels_first(node: OnnxNode) -> None:
+    if node.attributes.get("channels_last"):
+        raise InputError("it has its channels last, as in a file that onnxruntime has optimised. Use the original.")
+
+
 def sliding_of(node: OnnxNode, shape: Shape, window: Any) -> tuple[tuple[int, int], Sliding, Shape]:
     """The window and the sliding of a convolution or a pool as those on `as_image`, and its output's own sides."""
     sides, settings = as_image(shape)[2:], node.attributes
     rank, mode = len(shape) - 2, settings.get("auto_pad", "NOTSET")
     check_choice("auto_pad", mode, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
-    if settings.get("channels_last"):
-        raise InputError("it has its channels last, as in a file that onnxruntime has optimised. Use the original.")
+    _check_channels_first(node)
 
     def pair(values: Any, fill: int) -> Any:
         if len(values) != rank:
@@ -54,8 +58,7 @@ def sliding_of(node: OnnxNode, shape: Shape, window: Any) -> tuple[tuple[int, in
 
 def reduced_axes(node: OnnxNode, rank: int, given: Any = None) -> tuple[list[int], bool]:
     """The axes that a global pool or a reduction takes, and whether it keeps them."""
-    if node.attributes.get("channels_last"):
-        raise InputError("it has its channels last, as in a file that onnxruntime has optimised. Use the original.")
+    _check_channels_first(node)
     if "Global" in node.operator:
         return list(range(2, rank)), True
     return setting(node, "axes", given) or list(range(rank)), bool(node.attributes.get("keepdims", 1))

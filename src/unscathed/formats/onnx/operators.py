@@ -18,8 +18,9 @@ from unscathed.formats.onnx.constants import FOLDED, RESHAPES, new_shape, order_
 from unscathed.formats.onnx.file import QONNX_OPERATORS, OnnxNode
 from unscathed.formats.onnx.formulas import Averages, JoinedTensors, PairOfTensors, WeightedSums
 from unscathed.formats.onnx.moves import MOVES, as_image, move_of, reduced_axes, sliding_of
-from unscathed.formats.onnx.quantisers import CodeGrid, QuantisedConstant, check_fit, compact, linear_grid, qonnx_grid
+from unscathed.formats.onnx.quantisers import CodeGrid, QuantisedConstant, check_fit, linear_grid, qonnx_grid
 from unscathed.formats.onnx.reals import Dequantised, RealTensor
+from unscathed.support.broadcasting import narrowest
 from unscathed.support.errors import InputError
 
 f32 = np.float32
@@ -156,7 +157,7 @@ class NodeReader:
             return RealTensor.of(biased)
         if isinstance(other, QuantisedConstant) and isinstance(value.formula, Dequantised) and operation != "divide":
             grid = other.grid
-            if grid.storage.bits <= 8 and compact(grid.scale).size == compact(grid.zero).size == 1:
+            if grid.storage.bits <= 8 and narrowest(grid.scale).size == narrowest(grid.zero).size == 1:
                 stored = self.builder.stored(other.values.transpose(other.order), grid.codes, value.shape)
                 other = RealTensor.of(Dequantised(stored, grid.step, grid.kernel))
         if isinstance(other, RealTensor):

@@ -10,6 +10,7 @@ from unscathed.engines.integer.graph.codes import BIPOLAR, Codes, Weights
 from unscathed.faults.storage import Integer
 from unscathed.formats.graphs.builder import Shape, checked_scale
 from unscathed.formats.onnx.file import OnnxNode
+from unscathed.support.broadcasting import narrowest
 from unscathed.support.errors import InputError, check_choice, check_count
 
 f32 = np.float32
@@ -32,14 +33,6 @@ _ROUNDING_MODES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "HALF_UP": lambda x: np.sign(x) * np.floor(np.abs(x) + 0.5),
     "HALF_DOWN": lambda x: np.sign(x) * np.ceil(np.abs(x) - 0.5),
 }
-
-
-def compact(values: np.ndarray) -> np.ndarray:
-    """The smallest array with as many axes that broadcasts to these values."""
-    for axis in range(values.ndim):
-        if np.all(values == (first := values.take([0], axis))):
-            values = first
-    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +69,7 @@ class CodeGrid:
         if self.storage.bits > 8:
             name = "int16" if self.storage.bits == 16 else f"{self.storage.bits}-bit"
             raise InputError(f"it has {name} activations, and up to 8 bits are supported.")
-        if compact(self.scale).size > 1 or compact(self.zero).size > 1:
+        if narrowest(self.scale).size > 1 or narrowest(self.zero).size > 1:
             raise InputError("its activations have a scale for each channel, and only one for all is supported.")
         return BIPOLAR if self.bipolar else Codes(self.storage.low, self.storage.high, int(self.zero.flat[0]))
 
@@ -174,7 +167,7 @@ class QuantisedConstant:
         def moved(values: np.ndarray) -> np.ndarray:
             return np.broadcast_to(values, self.values.shape).transpose(self.order).reshape(shape)
 
-        grid = replace(self.grid, scale=compact(moved(self.grid.scale)), zero=compact(moved(self.grid.zero)))
+        grid = replace(self.grid, scale=narrowest(moved(self.grid.scale)), zero=narrowest(moved(self.grid.zero)))
         return self.of(moved(self.values), grid, self.memory)
 
     def weights(self, layout: str) -> tuple[Weights, np.ndarray]:
@@ -186,7 +179,7 @@ class QuantisedConstant:
         own = "".join(layout[self.order.index(axis)] for axis in range(len(layout)))
         parts = []
         for values in (self.grid.scale, self.grid.zero):
-            values = compact(values.reshape((1,) * (len(own) - values.ndim) + values.shape))
+            values = narrowest(values.reshape((1,) * (len(own) - values.ndim) + values.shape))
             if values.size != values.shape[own.index("O")]:
                 raise InputError("its weights must have one scale and zero point, or one for each output channel.")
             parts.append(values.ravel())

@@ -11,7 +11,8 @@ from scipy.special import erf, expit, ndtr
 
 from unscathed.engines.integer.graph.ends import ARITHMETIC, Arithmetic
 from unscathed.formats.graphs.builder import CodedTensor, GraphBuilder, Shape, all_codes
-from unscathed.formats.onnx.quantisers import CodeGrid, compact
+from unscathed.formats.onnx.quantisers import CodeGrid
+from unscathed.support.broadcasting import narrowest
 from unscathed.support.errors import InputError
 
 f32 = np.float32
@@ -39,7 +40,7 @@ def applied(steps: Steps, values: np.ndarray) -> np.ndarray:
 
 def reshaped(operand: np.ndarray, shape: Shape, new: Shape) -> np.ndarray:
     """An operand for a tensor of this shape, as one for the same tensor in a `new` shape."""
-    return compact(np.broadcast_to(operand, shape).reshape(new)) if operand.ndim else operand
+    return narrowest(np.broadcast_to(operand, shape).reshape(new)) if operand.ndim else operand
 
 
 def is_uniform(steps: Steps) -> bool:
@@ -154,7 +155,7 @@ class RealTensor:
         operand = np.asarray(operand, f32)
         if np.isnan(operand).any() or np.broadcast_shapes(operand.shape, self.shape) != self.shape:
             raise InputError(f"a constant of shape {operand.shape} holds NaN, or does not fit shape {self.shape}.")
-        operand = compact(operand)
+        operand = narrowest(operand)
         operand = operand.reshape(()) if operand.size == 1 else operand
         for move in reversed(self.moves):
             if (operand := move.before(name, operand)) is None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unscathed.engines.integer.graph.activations import fixed_point, rescaled
+from unscathed.engines.integer.graph.activations import fixed_point, halves_away, rescaled
 from unscathed.support import limits
 from unscathed.support.errors import InputError
 
@@ -19,11 +19,7 @@ class Quantisation(NamedTuple):
     zero: int
 
     def code_of(self, value: float) -> int:
-        return self.zero + int(_away(np.clip(f32(value) / self.scale, -1e6, 1e6)))
-
-
-def _away(values: Any) -> Any:
-    return np.trunc(values + np.copysign(0.5, values, dtype=np.float64))
+        return self.zero + int(halves_away(np.clip(f32(value) / self.scale, -1e6, 1e6)))
 
 
 def _times(values: np.ndarray, multiplier: Any, rounding: str = "twice-away") -> np.ndarray:
@@ -32,7 +28,7 @@ def _times(values: np.ndarray, multiplier: Any, rounding: str = "twice-away") ->
 
 def _halved(values: np.ndarray, times: Any) -> np.ndarray:
     """Divided by 2^times, with halves away from zero."""
-    return _away(values / 2.0**times).astype(np.int64)
+    return halves_away(values / 2.0**times).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,7 @@ class MicroRuntime:
 
     def curve(self, function: Any, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
         """A logistic or a tanh."""
-        return _away(function(x * float(source.scale)) / float(output.scale)) + output.zero
+        return halves_away(function(x * float(source.scale)) / float(output.scale)) + output.zero
 
 
 @dataclass(frozen=True)
@@ -105,7 +101,7 @@ class ReferenceRuntime(MicroRuntime):
         return relu(x, source, output).clip(max=output.code_of(6))
 
     def curve(self, function: Any, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
-        return _away(function(f32(x) * source.scale) * (1 / output.scale)) + output.zero
+        return halves_away(function(f32(x) * source.scale) * (1 / output.scale)) + output.zero
 
 
 @dataclass(frozen=True)
@@ -133,7 +129,7 @@ class OptimisedRuntime(ReferenceRuntime):
         self, channels: int, sums: np.ndarray, cells: int, source: Quantisation, output: Quantisation
     ) -> Any:
         multiplier = source.scale / (f32(cells) * output.scale)
-        offset = output.zero - _away(f32(source.zero) * source.scale / output.scale)
+        offset = output.zero - halves_away(f32(source.zero) * source.scale / output.scale)
         return _vector_loop(channels, sums, multiplier) + offset
 
     def convert(self, size: int, x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:
@@ -215,7 +211,7 @@ RUNTIMES = {
 
 
 def average(sums: np.ndarray, cells: int) -> np.ndarray:
-    return _away(sums / cells)
+    return halves_away(sums / cells)
 
 
 def relu(x: np.ndarray, source: Quantisation, output: Quantisation) -> np.ndarray:

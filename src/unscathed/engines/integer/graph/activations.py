@@ -21,6 +21,11 @@ def fixed_point(multiplier: Any) -> tuple[np.ndarray, np.ndarray]:
     return (mantissa >> carry) * kept, (exponent + carry) * kept
 
 
+def halves_away(values: Any) -> Any:
+    """The nearest whole numbers, with halves away from zero."""
+    return np.trunc(values + np.copysign(0.5, values, dtype=np.float64))
+
+
 def wrapped(values: Any) -> Any:
     """64-bit integers as a 32-bit register holds them."""
     return ((values + 2**31) & (2**32 - 1)) - 2**31

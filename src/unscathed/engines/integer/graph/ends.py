@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from unscathed.engines.integer.graph.activations import halves_away
 from unscathed.engines.integer.graph.codes import Codes, settle
 from unscathed.engines.integer.graph.layers import Signal
 from unscathed.engines.integer.graph.reading import DataReading, RealRange
@@ -118,7 +119,7 @@ class GraphInput:
         elif self.rounding == "even":
             codes = np.rint(values) + self.codes.zero
         else:
-            codes = np.trunc(values + np.copysign(0.5, values, dtype=np.float64)) + self.codes.zero
+            codes = halves_away(values) + self.codes.zero
         return codes.clip(self.codes.low, self.codes.high)
 
 

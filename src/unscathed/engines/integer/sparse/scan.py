@@ -9,6 +9,7 @@ import numpy as np
 from unscathed.engines.integer.graph.activations import Thresholds
 from unscathed.engines.integer.graph.codes import Codes
 from unscathed.engines.integer.graph.layers import FullyConnected
+from unscathed.engines.integer.program.images import rounded_up
 from unscathed.engines.integer.program.program import Program
 from unscathed.engines.integer.program.runner import KernelRunner
 from unscathed.engines.integer.sparse.kernel import (
@@ -61,7 +62,7 @@ class SparseScanner:
         layers: Any = runner.program.graph.layers
         self.runner, self.layers, self.names = runner, layers, [layer.name for layer in layers]
         self.thresholds = np.concatenate([layer.activation.table for layer in layers[:-1]])
-        widths = [-(-layer.channels // PADDING) * PADDING for layer in layers]
+        widths = [rounded_up(layer.channels, PADDING) for layer in layers]
         self.starts = np.cumsum([0, *widths])
         later = [layer.weights.values for layer in layers[1:]]
         self.largest_weight = max(int(np.abs(weights, dtype=np.int16).max()) for weights in later)

@@ -146,6 +146,16 @@ def function_name(function: Any) -> str:
     return getattr(function, "__name__", str(function)).strip("_")
 
 
+@contextmanager
+def hooked(modules: Iterable[nn.Module], before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, each of the modules has these as its forward hooks."""
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(before))
+            stack.enter_context(module.register_forward_hook(after))
+        yield
+
+
 class CallListener(EagerMode):
     """Intercepts the calls of some submodules and of the torch functions between them, but none inside those."""
 
@@ -195,12 +205,8 @@ class CallListener(EagerMode):
 
     @contextmanager
     def attached(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in modules:
-                stack.enter_context(module.register_forward_pre_hook(self._enter))
-                stack.enter_context(module.register_forward_hook(self._leave))
-            with self:
-                yield
+        with hooked(modules, self._enter, self._leave), self:
+            yield
 
 
 def opened(layer: nn.Module, run: Callable[..., Any]) -> AbstractContextManager:

@@ -1,13 +1,14 @@
 """Noticing spikes that come from a class which nobody has declared."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
 from unscathed.engines.torch.libraries.probe import signal
+from unscathed.engines.torch.neurons.hooks import hooked
 from unscathed.engines.torch.weights.references import has_memory
 
 _COMPARISONS = ("gt", "ge", "lt", "le", "greater", "greater_equal", "heaviside", "sign")
@@ -57,10 +58,5 @@ class SpikeSpotter:
         if self._running.pop() is self._compared:
             self._compared = None
 
-    @contextmanager
-    def attached(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in modules:
-                stack.enter_context(module.register_forward_pre_hook(self._enter))
-                stack.enter_context(module.register_forward_hook(self._leave))
-            yield
+    def attached(self, modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+        return hooked(modules, self._enter, self._leave)

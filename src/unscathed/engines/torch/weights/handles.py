@@ -137,14 +137,6 @@ def as_values(tensor: torch.Tensor) -> tuple[np.ndarray, Storage]:
     return (tensor.float() if tensor.element_size() < 4 else tensor).numpy(), Float(name)
 
 
-def narrowest(values: np.ndarray) -> np.ndarray:
-    """The smallest array that broadcasts to `values`."""
-    for axis in range(values.ndim):
-        if np.all(values == (first := values.take([0], axis))):
-            values = first
-    return values
-
-
 def handle_of(name: str, homes: tuple[Reference, ...], tensor: torch.Tensor, **fields: Any) -> WeightHandle:
     """For a tensor whose own numbers are the sites. `fields` are those of the group."""
     values, storage = as_values(tensor)

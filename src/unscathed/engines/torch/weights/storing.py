@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from unscathed.engines.rounding import WeightFormat
-from unscathed.engines.torch.weights.handles import WeightHandle, narrowest
+from unscathed.engines.torch.weights.handles import WeightHandle
 from unscathed.faults.sites import Group, Kind
 from unscathed.faults.storage import Float
+from unscathed.support.broadcasting import narrowest
 from unscathed.support.errors import InputError
 
 

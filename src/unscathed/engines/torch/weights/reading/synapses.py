@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from unscathed.engines.torch.weights import operators
-from unscathed.engines.torch.weights.handles import WeightHandle, handle_of, narrowest
+from unscathed.engines.torch.weights.handles import WeightHandle, handle_of
 from unscathed.engines.torch.weights.intercepting import CodePath, ComputedHandle, changes_nothing
 from unscathed.engines.torch.weights.packed_int4 import packed_int4_handle
 from unscathed.engines.torch.weights.reading.codes import WeightCodes, codes_of, not_understood
@@ -15,6 +15,7 @@ from unscathed.engines.torch.weights.reading.layout import Operand, axes_in, exi
 from unscathed.engines.torch.weights.stored import StoredTensor
 from unscathed.faults.sites import Axes, Group, Kind
 from unscathed.faults.storage import Float, Integer
+from unscathed.support.broadcasting import narrowest
 
 
 class Synapses(NamedTuple):
